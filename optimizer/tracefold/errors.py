@@ -1,0 +1,51 @@
+"""The exceptions that tracefold raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class TracefoldError(Exception):
+    """Bad input or failed I/O. The message gives the file, the cause and the next step."""
+
+    def __init__(self, cause: str, *, file: object = None, hint: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.file = file
+        self.hint = hint
+
+    def __str__(self) -> str:
+        where = "" if self.file is None else f"{self.file}: "
+        return f"{where}{self.cause.rstrip('.')}. {self.hint}".rstrip()
+
+
+class OptionError(TracefoldError, ValueError):
+    """An option has an impossible value, or two options contradict each other."""
+
+
+class CheckError(TracefoldError):
+    """Verification or the compile limit failed. `report` says what happened; no model was written."""
+
+    def __init__(self, cause: str, *, file: object = None, hint: str = "", report: dict[str, Any] | None = None):
+        super().__init__(cause, file=file, hint=hint)
+        self.report = report or {}
+
+
+def suggest(typed: str, names: Iterable[str]) -> str:
+    """Return a sentence that offers the names nearest to what the user typed."""
+    known = list(dict.fromkeys(names))
+    if not known:
+        return "There are none to choose from."
+    core = typed.strip("*?").lower()
+    near = difflib.get_close_matches(core, known, n=3, cutoff=0.5) or [n for n in known if core in n.lower()][:3]
+    if near:
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    return f"Choose from {', '.join(map(repr, known[:8]))}{' and others' if len(known) > 8 else ''}."
+
+
+def brief(error: object) -> str:
+    """Return another library's error as one line of reasonable length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else text[:400] + "..."

@@ -1,0 +1,1 @@
+"""Reading and writing models, with their weights left on disk."""

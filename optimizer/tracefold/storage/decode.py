@@ -1,0 +1,255 @@
+"""Builds a `Model` from a skeleton.
+
+onnx-ir's own deserializer refuses map types and sparse attributes, drops sparse initializers and accepts
+undefined values, so the graphs are assembled here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tracefold.errors import TracefoldError
+from tracefold.limits import GRAPH_DEPTH
+from tracefold.storage.model import Model, set_weight
+from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.weights import Weight
+
+_Proto = TypeVar("_Proto", bound=Message)
+_Kind = ir.AttributeType
+_KINDS = {kind.value: kind for kind in _Kind}
+_LITERALS = {_Kind.FLOAT: "float", _Kind.FLOATS: "float", _Kind.INT: "int64", _Kind.INTS: "int64"}
+_EXPORT_AGAIN = "Export the model again, or repair the graph."
+
+
+def decode(skeleton: Skeleton, label: str = "<model>") -> Model:
+    proto = skeleton.proto
+    header = _without(proto, "graph", "functions")
+    model = Model(header, _opsets(proto.opset_import), label=label, external=skeleton.external)
+    model.payloads = list(skeleton.payloads)
+    try:
+        decoder = _Decoder(model)
+        model.graph = decoder.graph(proto.graph, {})
+        model.graph.opset_imports.update(model.opsets)
+        for function in proto.functions:
+            decoder.function(function)
+    except TracefoldError as error:
+        error.file = label
+        raise
+    return model
+
+
+def _without(proto: _Proto, *names: str) -> _Proto:
+    """Copy a message but for some fields, which are not copied even in passing."""
+    copy = type(proto)()
+    if len(UnknownFieldSet(proto)):  # Only a whole copy carries these along.
+        copy.CopyFrom(proto)
+        for field, _ in proto.ListFields():
+            copy.ClearField(field.name)
+    for field, value in proto.ListFields():
+        if field.name not in names:
+            if hasattr(getattr(copy, field.name), "extend"):
+                getattr(copy, field.name).extend(value)
+            else:
+                setattr(copy, field.name, _text(value) if field.type == field.TYPE_STRING else value)
+    return copy
+
+
+def _text(name: str | bytes) -> str:
+    if isinstance(name, bytes):  # Protobuf hands over bytes where a string is not UTF-8.
+        raise TracefoldError(f"the text {name[:40]!r} in it is not UTF-8", hint=_EXPORT_AGAIN)
+    return name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else _text(entry.domain): entry.version for entry in imports}
+
+
+class _Decoder:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.scopes: list[dict[str, ir.Value]] = []
+
+    def graph(self, proto: onnx.GraphProto, captured: dict[ir.Value, None]) -> ir.Graph:
+        """Decode a graph, and add the values that it reads to `captured`."""
+        if len(self.scopes) > GRAPH_DEPTH:
+            raise TracefoldError(f"its graphs are nested more than {GRAPH_DEPTH} deep", hint="Flatten the branches.")
+        model, main = self.model, not self.scopes
+        scope: dict[str, ir.Value] = {}
+        inputs = [self._define(scope, info.name) for info in proto.input]
+        stored: dict[str, ir.Value] = {}
+        for tensor in proto.initializer:
+            value = self._stored(scope, stored, tensor.name)
+            set_weight(value, Weight.from_proto(tensor, model.payloads))
+        for sparse in proto.sparse_initializer:
+            model.sparse[self._stored(scope, stored, sparse.values.name)] = sparse
+        if main and model.header.ir_version < 4:
+            inputs = [value for value in inputs if value.name not in stored]
+        nodes = self._nodes(proto.node, scope, captured)
+        outputs = [self._output(info.name, scope, nodes, captured) for info in proto.output]
+
+        self._declare(proto.value_info, scope)
+        model.declared.update(zip(outputs, proto.output, strict=True))
+        self._declare(proto.input, scope)
+        graph = ir.Graph(inputs, outputs, nodes=nodes, initializers=list(stored.values()), name=proto.name)
+        contents = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+        model.graph_headers[graph] = _without(proto, *contents)
+        model.pinned.update(scope[name] for name in _named_elsewhere(proto, model.header, main) if name in scope)
+        return graph
+
+    def function(self, proto: onnx.FunctionProto) -> None:
+        scope: dict[str, ir.Value] = {}
+        inputs = [self._define(scope, name) for name in proto.input]
+        nodes = self._nodes(proto.node, scope, {})
+        outputs = [self._output(name, scope, nodes, {}) for name in proto.output]
+        self._declare(proto.value_info, scope)
+        body = ir.Graph(inputs, outputs, nodes=nodes, opset_imports=_opsets(proto.opset_import))
+        defaults = [self._attribute(attribute, {}) for attribute in proto.attribute_proto]
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        function = ir.Function(domain, proto.name, proto.overload, graph=body, attributes=defaults)
+        self.model.functions[function.identifier()] = function
+        self.model.function_headers[function.identifier()] = _without(proto, "node", "input", "output", "value_info")
+
+    def _declare(self, infos: Iterable[onnx.ValueInfoProto], scope: dict[str, ir.Value]) -> None:
+        self.model.declared.update((scope[info.name], info) for info in infos if info.name in scope)
+
+    @staticmethod
+    def _define(scope: dict[str, ir.Value], name: str) -> ir.Value:
+        if name in scope or not name:
+            problem = f"the value {name!r} is defined twice" if name else "an input or initializer has no name"
+            raise TracefoldError(problem, hint=_EXPORT_AGAIN)
+        scope[name] = value = ir.Value(name=_text(name))
+        return value
+
+    def _stored(self, scope: dict[str, ir.Value], stored: dict[str, ir.Value], name: str) -> ir.Value:
+        stored[name] = scope[name] if name in scope and name not in stored else self._define(scope, name)
+        return stored[name]
+
+    def _find(self, name: str, reader: str) -> ir.Value:
+        for scope in reversed(self.scopes):
+            if name in scope:
+                return scope[name]
+        raise TracefoldError(f"{reader} reads the undefined value {name!r}", hint=_EXPORT_AGAIN)
+
+    def _output(
+        self, name: str, scope: dict[str, ir.Value], nodes: list[ir.Node], captured: dict[ir.Value, None]
+    ) -> ir.Value:
+        if name in scope:
+            return scope[name]
+        outer = self._find(name, "a graph output")
+        captured[outer] = None
+        nodes.append(ir.Node("", "Identity", [outer], outputs=[ir.Value(name=name)], name=""))
+        return nodes[-1].outputs[0]
+
+    def _nodes(
+        self, protos: Sequence[onnx.NodeProto], scope: dict[str, ir.Value], captured: dict[ir.Value, None]
+    ) -> list[ir.Node]:
+        protos = list(protos)
+        outputs = [[self._define(scope, n) if n else ir.Value(name="") for n in proto.output] for proto in protos]
+        waiting = {value for values in outputs for value in values}
+        self.scopes.append(scope)
+        reads: dict[ir.Node, list[ir.Value]] = {}
+        in_order = True
+        for proto, results in zip(protos, outputs, strict=True):
+            op_type = _text(proto.op_type)
+            inputs = [
+                (scope.get(name) or self._find(name, f"{op_type} node {proto.name!r}")) if name else None
+                for name in proto.input
+            ]
+            inner: dict[ir.Value, None] = {}
+            attributes = [self._attribute(attribute, inner) for attribute in proto.attribute]
+            domain, name = _text(proto.domain), _text(proto.name)
+            node = ir.Node(domain, op_type, inputs, attributes, overload=proto.overload, outputs=results, name=name)
+            self.model.node_protos[node] = proto
+            if op_type == "Constant" and not node.domain and len(attributes) == len(results) == 1:
+                set_weight(results[0], constant_weight(attributes[0]))
+            reads[node] = read = [*filter(None, inputs), *inner]
+            in_order = in_order and waiting.isdisjoint(read)
+            waiting.difference_update(results)
+        self.scopes.pop()
+        if self.scopes:
+            captured.update((value, None) for read in reads.values() for value in read)
+        return list(reads) if in_order else _sorted(reads)
+
+    def _attribute(self, proto: onnx.AttributeProto, captured: dict[ir.Value, None]) -> ir.Attr:
+        kind = _KINDS[proto.type]
+        if proto.ref_attr_name:
+            return ir.Attr(proto.name, kind, None, proto.ref_attr_name)
+        value: Any
+        if kind == _Kind.INT:
+            value = proto.i
+        elif kind == _Kind.INTS:
+            value = proto.ints
+        elif kind == _Kind.TENSOR:
+            value = Weight.from_proto(proto.t, self.model.payloads)
+        elif kind == _Kind.FLOAT:
+            value = proto.f
+        elif kind == _Kind.FLOATS:
+            value = proto.floats
+        elif kind == _Kind.STRING:
+            value = proto.s.decode(errors="surrogateescape")
+        elif kind == _Kind.STRINGS:
+            value = [item.decode(errors="surrogateescape") for item in proto.strings]
+        elif kind == _Kind.GRAPH:
+            value = self.graph(proto.g, captured)
+        elif kind == _Kind.GRAPHS:
+            value = [self.graph(graph, captured) for graph in proto.graphs]
+        else:
+            kind, value = _Kind.UNDEFINED, proto  # No pass looks inside the rarer kinds.
+        return ir.Attr(_text(proto.name), kind, value)
+
+
+def constant_weight(attribute: ir.Attr) -> Weight | None:
+    """Return the tensor that a Constant node with this attribute gives, if it is dense and known."""
+    if isinstance(attribute.value, Weight):
+        return attribute.value
+    value = attribute.value
+    if value is None or attribute.type not in (*_LITERALS, _Kind.STRING, _Kind.STRINGS):
+        return None
+    dims, items = ([len(value)], value) if isinstance(value, tuple) else ([], [value])
+    kind = _LITERALS.get(attribute.type, "string")
+    proto = onnx.TensorProto(data_type=ir.DataType[kind.upper()].value, dims=dims)
+    getattr(proto, f"{kind}_data").extend(i.encode(errors="surrogateescape") if kind == "string" else i for i in items)
+    return Weight.from_proto(proto, [])
+
+
+def _sorted(reads: dict[ir.Node, list[ir.Value]]) -> list[ir.Node]:
+    """Order nodes so that each follows what it reads, moving as few as possible."""
+    done: dict[ir.Node, None] = {}
+    for root in reads:
+        path = {} if root in done else {root: iter(reads[root])}
+        while path:
+            node = next(reversed(path))
+            for value in path[node]:
+                producer = value.producer()
+                if producer in path:
+                    raise TracefoldError(f"its graph has a cycle through {value.name!r}", hint=_EXPORT_AGAIN)
+                if producer is not None and producer in reads and producer not in done:
+                    path[producer] = iter(reads[producer])
+                    break
+            else:
+                done[path.popitem()[0]] = None
+    return list(done)
+
+
+def _named_elsewhere(graph: onnx.GraphProto, header: onnx.ModelProto, main: bool) -> Iterator[str]:
+    """Yield the names that annotations, sharding specs and training graphs refer to."""
+    for annotation in graph.quantization_annotation:
+        yield annotation.tensor_name
+        yield from (entry.value for entry in annotation.quant_parameter_tensor_names)
+    for node in graph.node if header.configuration else ():
+        if node.device_configurations:
+            yield from (*node.input, *node.output)
+    for info in header.training_info if main else ():
+        yield from (text for b in (*info.initialization_binding, *info.update_binding) for text in (b.key, b.value))
+        graphs = [info.initialization, info.algorithm]
+        for inner in graphs:
+            yield from (output.name for output in inner.output)
+            for node in inner.node:
+                yield from node.input
+                graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]

@@ -1,0 +1,198 @@
+"""Turns a `Model` back into a skeleton."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from tracefold.storage.model import Model, subgraphs, weight_of
+from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.spans import Payload
+from tracefold.storage.weights import Weight
+
+_Kind = ir.AttributeType
+
+
+def encode(model: Model) -> Skeleton:
+    encoder = Encoder(model)
+    proto = encoder.header()
+    encoder.graph(model.graph, proto.graph)
+    return Skeleton(proto, encoder.payloads, model.external)
+
+
+class Encoder:
+    """Writes graphs and nodes into protos. Where two values in one scope share a name, one gets a suffix."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.payloads = list(model.payloads)
+        self.names: dict[ir.Value, str] = {}
+        self._taken: list[set[str]] = [set()]
+        self._suffixes: dict[str, int] = {}
+
+    def header(self) -> onnx.ModelProto:
+        """Return the model's proto with everything in it but the main graph."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.model.header)
+        listed = {"" if entry.domain == "ai.onnx" else entry.domain: entry for entry in proto.opset_import}
+        for domain, version in self.model.opsets.items():
+            (listed[domain] if domain in listed else proto.opset_import.add(domain=domain)).version = version
+        for identifier, function in self.model.functions.items():
+            target = proto.functions.add()
+            target.CopyFrom(self.model.function_headers[identifier])
+            self._function(function.graph, target)
+        return proto
+
+    def name(self, values: Iterable[ir.Value]) -> None:
+        """Give each value that lacks one its name in the current scope."""
+        clashes = []
+        for value in values:
+            name = value.name
+            if value in self.names:
+                continue
+            if name and any(name in scope for scope in self._taken):
+                clashes.append(value)
+            else:
+                self.names[value] = name or ""
+                self._taken[-1].add(name or "")
+        for value in dict.fromkeys(clashes):
+            stem = name = value.name or ""
+            while any(name in scope for scope in self._taken):
+                self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+                name = f"{stem}_{self._suffixes[stem]}"
+            self.names[value] = name
+            self._taken[-1].add(name)
+
+    def _enter(self, graph: ir.Graph) -> list[ir.Node]:
+        nodes = list(graph)
+        self._taken.append(set())
+        inner = [*graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
+        self.name([*graph.inputs, *graph.outputs, *filter(self.model.pinned.__contains__, inner), *inner])
+        return nodes
+
+    def graph(self, graph: ir.Graph, proto: onnx.GraphProto) -> None:
+        model = self.model
+        if graph in model.graph_headers:
+            proto.CopyFrom(model.graph_headers[graph])
+        else:
+            proto.name = graph.name or "graph"
+        nodes = self._enter(graph)
+        for value in graph.inputs:
+            self._info(value, proto.input.add())
+        old = model.header.ir_version < 4  # Then each initializer had to be an input too.
+        for value in graph.initializers.values():
+            weight = weight_of(value)
+            if weight is None:
+                sparse = proto.sparse_initializer.add()
+                sparse.CopyFrom(model.sparse[value])
+                sparse.values.name = self.names[value]
+            elif graph is not model.graph and not value.is_graph_input() and (old or value.is_graph_output()):
+                self._constant_node(value, weight, proto.node.add())
+            else:
+                self.initializer(value, weight, proto)
+                if old and not value.is_graph_input():
+                    proto.input.append(onnx.helper.make_tensor_value_info(self.names[value], weight.dtype, weight.dims))
+        self._nodes(nodes, proto)
+        for value in graph.outputs:
+            self._info(value, proto.output.add())
+        for value in () if old else graph.initializers.values():
+            self._inner_info(value, proto)
+        self._taken.pop()
+
+    def initializer(self, value: ir.Value, weight: Weight, proto: onnx.GraphProto) -> None:
+        tensor = proto.initializer.add()
+        weight.write_into(tensor, self.payloads)
+        tensor.name = self.names[value]
+
+    def _function(self, body: ir.Graph, proto: onnx.FunctionProto) -> None:
+        nodes = self._enter(body)
+        proto.input.extend(self.names[value] for value in body.inputs)
+        proto.output.extend(self.names[value] for value in body.outputs)
+        for value in body.initializers.values():
+            weight = weight_of(value)
+            assert weight is not None
+            self._constant_node(value, weight, proto.node.add())
+        self._nodes(nodes, proto)
+        self._taken.pop()
+
+    def _nodes(self, nodes: list[ir.Node], proto: onnx.GraphProto | onnx.FunctionProto) -> None:
+        node_names: set[str] = set()
+        for index, node in enumerate(nodes):
+            target = proto.node.add()
+            self.node(node, target)
+            if name := node.name:
+                while name in node_names:  # onnxruntime refuses two nodes of one name.
+                    name = f"{name}_{index}"
+                node_names.add(name)
+                target.name = name
+            for value in node.outputs:
+                self._inner_info(value, proto)
+
+    def node(self, node: ir.Node, proto: onnx.NodeProto) -> None:
+        """Write a node. A kept proto without an op type lends only its doc string and metadata."""
+        if node in self.model.node_protos:
+            proto.CopyFrom(self.model.node_protos[node])
+            del proto.input[:], proto.output[:]
+        proto.input.extend(["" if value is None else self.names[value] for value in node.inputs])
+        proto.output.extend([self.names[value] for value in node.outputs])
+        if not proto.op_type:
+            proto.op_type = node.op_type
+            if node.domain:
+                proto.domain = node.domain
+            if node.overload:
+                proto.overload = node.overload
+        elif subgraphs(node):
+            del proto.attribute[:]
+        else:
+            return
+        for attribute in node.attributes.values():
+            self._attribute(attribute, proto.attribute.add())
+
+    def _attribute(self, attribute: ir.Attr, proto: onnx.AttributeProto) -> None:
+        value: Any = attribute.value
+        if attribute.type == _Kind.GRAPH and value is not None:
+            self.graph(value, proto.g)
+        elif attribute.type == _Kind.GRAPHS and value is not None:
+            for graph in value:
+                self.graph(graph, proto.graphs.add())
+        else:
+            write_attribute(attribute, proto, self.payloads)
+            return
+        proto.name, proto.type = attribute.name, attribute.type.value
+
+    def _constant_node(self, value: ir.Value, weight: Weight, proto: onnx.NodeProto) -> None:
+        proto.op_type = "Constant"
+        proto.output.append(self.names[value])
+        write_attribute(ir.Attr("value", _Kind.TENSOR, weight), proto.attribute.add(), self.payloads)
+
+    def _info(self, value: ir.Value, proto: onnx.ValueInfoProto) -> None:
+        if value in self.model.declared:
+            proto.CopyFrom(self.model.declared[value])
+        proto.name = self.names[value]
+
+    def _inner_info(self, value: ir.Value, proto: onnx.GraphProto | onnx.FunctionProto) -> None:
+        if value in self.model.declared and not value.is_graph_output() and not value.is_graph_input():
+            self._info(value, proto.value_info.add())
+
+
+def write_attribute(attribute: ir.Attr, proto: onnx.AttributeProto, payloads: list[Payload] | None) -> None:
+    """Write any attribute but a graph."""
+    value: Any = attribute.value
+    kind = attribute.type
+    if attribute.ref_attr_name:
+        proto.ref_attr_name = attribute.ref_attr_name
+    elif kind == _Kind.UNDEFINED:
+        proto.CopyFrom(value)
+        kind = _Kind(proto.type)
+    elif kind == _Kind.TENSOR:
+        value.write_into(proto.t, payloads)
+    elif kind == _Kind.STRING:
+        proto.s = value.encode(errors="surrogateescape")
+    elif kind == _Kind.STRINGS:
+        proto.strings.extend(item.encode(errors="surrogateescape") for item in value)
+    else:
+        ir.serde.serialize_attribute_into(proto, attribute)
+    proto.name, proto.type = attribute.name, kind.value

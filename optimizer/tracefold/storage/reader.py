@@ -1,0 +1,150 @@
+"""Opens a model from a path, a proto or an onnx-ir model, and says why if it cannot."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from tracefold.errors import TracefoldError, brief
+from tracefold.storage import wire
+from tracefold.storage.external import attach_external_data
+from tracefold.storage.skeleton import INLINE_LIMIT, Skeleton, tensors
+from tracefold.storage.spans import Source
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+
+_TEXT_FORMATS = {
+    **dict.fromkeys([".txtpb", ".textproto", ".prototxt", ".pbtxt"], "textproto"),
+    **dict.fromkeys([".json", ".onnxjson"], "json"),
+    **dict.fromkeys([".onnxtxt", ".onnxtext"], "onnxtxt"),
+}
+
+
+@dataclass
+class Stored:
+    """A model as it came."""
+
+    skeleton: Skeleton
+    label: str  # the path as typed, or a description of an object
+    files: list[Path] = field(default_factory=list)  # the model file, then its data files
+    runnable: bool = False  # whether onnxruntime can open `files[0]` as it is
+
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files) if self.files else self.skeleton.size()
+
+
+def read_model(model: ModelLike) -> Stored:
+    if isinstance(model, onnx.ModelProto | ir.Model):
+        return _from_memory(model)
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"expected a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
+    label = os.fspath(model)
+    try:
+        return _from_file(Path(label), label)
+    except TracefoldError as error:
+        error.file = label
+        raise
+    except OSError as error:
+        hint = "Check the path." if isinstance(error, FileNotFoundError) else "Check the path and its permissions."
+        raise TracefoldError(f"cannot be read: {error.strerror}", file=label, hint=hint) from error
+
+
+def _from_memory(model: onnx.ModelProto | ir.Model) -> Stored:
+    folders: dict[str, Path] = {}
+    proto = model if isinstance(model, onnx.ModelProto) else _serialize(model, folders)
+    label = f"<{proto.graph.name or 'model'}>"
+    if not proto.HasField("graph"):
+        raise TracefoldError("the model has no graph", hint="Pass a loaded ONNX model or its path.")
+    skeleton = Skeleton(proto)
+    for tensor in tensors(proto):
+        if any(entry.key == "location" and entry.value not in folders for entry in tensor.external_data):
+            hint = "Pass the model's path instead, or load it with its external data."
+            if tensor.data_location == tensor.EXTERNAL:
+                raise TracefoldError(f"the data of tensor {tensor.name!r} is not loaded", file=label, hint=hint)
+    if folders:
+        attach_external_data(skeleton, folders.__getitem__)
+    return Stored(skeleton, label)
+
+
+def _serialize(model: ir.Model, folders: dict[str, Path]) -> onnx.ModelProto:
+    """Serialize an onnx-ir model, and note in `folders` where each of its data files lies."""
+    held = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    held += [attr.value for node in model.graph.all_nodes() for attr in node.attributes.values()]
+    names = [(tensor, tensor.name) for tensor in held if isinstance(tensor, ir.TensorProtocol)]
+    folders |= {os.fspath(t.location): Path(t.base_dir) for t in held if isinstance(t, ir.ExternalTensor)}
+    try:
+        return ir.serde.serialize_model(model)
+    finally:
+        for tensor, name in names:  # Serializing renames tensors after their values.
+            if tensor.name != name:
+                tensor.name = name
+
+
+def _from_file(path: Path, label: str) -> Stored:
+    if path.exists() and not path.is_file():
+        what = "a folder" if path.is_dir() else "not a regular file"
+        raise TracefoldError(f"is {what}", hint="Give the path of an .onnx file.")
+    source = Source(path)
+    if not source.size:
+        raise TracefoldError("is empty", hint="Export or download the model again.")
+    text_format = _TEXT_FORMATS.get(path.suffix.lower())
+    try:
+        skeleton, has_locations = _parse_text(path, text_format) if text_format else _parse_binary(source)
+        if not skeleton.proto.HasField("graph") or skeleton.proto.ir_version < 1:
+            raise ValueError("it has no graph or no IR version")
+        if skeleton.proto.ir_version >= 3 and not skeleton.proto.opset_import:
+            raise ValueError("it names no opset")
+    except (ValueError, DecodeError) as error:
+        raise _not_a_model(source, error) from error
+    data_files = attach_external_data(skeleton, lambda _: path.parent) if has_locations else []
+    linked = bool(data_files) and any(file.is_symlink() or file.stat().st_nlink > 1 for file in [path, *data_files])
+    runnable = not text_format and not linked and source.size <= INLINE_LIMIT and path.suffix.lower() != ".ort"
+    return Stored(skeleton, label, [path, *data_files], runnable)
+
+
+def _parse_binary(source: Source) -> tuple[Skeleton, bool]:
+    data, payloads = wire.strip(source)
+    return Skeleton(onnx.ModelProto.FromString(data), payloads), b"location" in data
+
+
+def _parse_text(path: Path, text_format: str) -> tuple[Skeleton, bool]:
+    data = path.read_bytes()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            serializer = onnx.serialization.registry.get(text_format)
+            return Skeleton(serializer.deserialize_proto(text, onnx.ModelProto())), True
+    except Exception as error:  # Each format's parser has exceptions of its own.
+        detail = error.args[0] if error.args else error
+        raise ValueError(detail.decode(errors="replace") if isinstance(detail, bytes) else detail) from error
+
+
+def _not_a_model(source: Source, error: Exception) -> TracefoldError:
+    head = source.read(0, min(source.size, 512)).tobytes()
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    export = "Export the model with torch.onnx.export first."
+    for found, what, hint in [
+        (start.startswith(b"version https://git-lfs"), "a Git LFS pointer", "Run `git lfs pull` to fetch the model."),
+        (
+            start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")),
+            "an HTML page",
+            "Download the file itself, from its raw or download link.",
+        ),
+        (head[4:8] == b"TFL3", "a TFLite file", "Convert it with tf2onnx first."),
+        (head[4:8] == b"ORTM", "in onnxruntime's ORT format", "Use the .onnx file that it was made from."),
+        (head.startswith(b"PK\x03\x04"), "a zip archive, such as a PyTorch checkpoint", export),
+        (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05", "a pickle, such as a PyTorch checkpoint", export),
+        (head[8:10] == b'{"', "a safetensors file", export),
+        (head.startswith(b"\x89HDF"), "an HDF5 file, such as a Keras model", "Convert it with tf2onnx first."),
+        (head.startswith(b"\x1f\x8b"), "a gzip archive", "Unpack it first."),
+    ]:
+        if found:
+            return TracefoldError(f"is {what}, not an ONNX model", hint=hint)
+    cause = f"is truncated, damaged or not an ONNX model ({brief(error)})"
+    return TracefoldError(cause, hint="Export or download the model again.")

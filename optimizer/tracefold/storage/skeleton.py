@@ -1,0 +1,116 @@
+"""A model as it is stored: a proto whose large tensors are references, and how to write it out."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+
+from tracefold.storage import spans, wire
+from tracefold.storage.spans import Payload, Span
+
+INLINE_LIMIT = 2**31 - 1  # protobuf's largest message
+_ALIGNMENT = 16
+
+
+@dataclass
+class Skeleton:
+    proto: onnx.ModelProto
+    payloads: list[Payload] = field(default_factory=list)
+    external: bool = False  # whether the weights belong in a side file even if they would fit inline
+
+    def _inline_pieces(self) -> list[Payload]:
+        return wire.splice(self.proto.SerializeToString(), self.payloads, wire.inline)
+
+    def size(self) -> int:
+        """Return the size of the model as a single file."""
+        return sum(map(len, self._inline_pieces()))
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        _write(self._inline_pieces(), buffer)
+        return buffer.getvalue()
+
+    def to_proto(self) -> onnx.ModelProto:
+        """Return an ordinary proto, with every weight read into memory."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        for tensor in tensors(proto):
+            if tensor.HasField("raw_data"):
+                tensor.raw_data = bytes(spans.read(wire.resolve(tensor.raw_data, self.payloads)))
+        return proto
+
+    def write(self, path: Path, data_name: str | None = None) -> list[Path]:
+        """Write the model, and its data file beside it if it needs one. Return the files, the model last."""
+        pieces = [] if self.external else self._inline_pieces()
+        written = []
+        if self.external or sum(map(len, pieces)) > INLINE_LIMIT:
+            data = _DataFile(data_name or f"{path.name}.data")
+            pieces = wire.splice(self.proto.SerializeToString(), self.payloads, data.place)
+            if data.pieces:
+                written.append(path.with_name(data.name))
+                with written[0].open("wb") as file:
+                    _write(data.pieces, file)
+        with path.open("wb") as file:
+            _write(pieces, file)
+        return [*written, path]
+
+
+class _DataFile:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pieces: list[Payload] = []
+        self._size = 0
+        self._offsets: dict[object, int] = {}
+
+    def place(self, payload: Payload) -> list[Payload]:
+        """Give a payload its place in the file, and return the tensor fields that point there."""
+        key = payload if isinstance(payload, Span) else id(payload)
+        if key not in self._offsets:
+            padding = bytes(-self._size % _ALIGNMENT)
+            self._offsets[key] = self._size + len(padding)
+            self.pieces += [padding, payload]
+            self._size += len(padding) + len(payload)
+        fields = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+        for name, value in (("location", self.name), ("offset", self._offsets[key]), ("length", len(payload))):
+            fields.external_data.add(key=name, value=str(value))
+        return [fields.SerializeToString()]
+
+
+def _write(pieces: list[Payload], file: BinaryIO) -> None:
+    for piece in pieces:
+        if isinstance(piece, Span):
+            spans.copy(piece, file)
+        else:
+            file.write(piece)
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield every tensor of a model, wherever it is kept."""
+    graphs = [model.graph, *(g for info in model.training_info for g in (info.initialization, info.algorithm))]
+    for graph in graphs:
+        yield from _graph_tensors(graph)
+    for function in model.functions:
+        yield from _attribute_tensors([*function.attribute_proto, *(a for n in function.node for a in n.attribute)])
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _attribute_tensors(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        for sparse in [*attribute.sparse_tensors, *[attribute.sparse_tensor] * attribute.HasField("sparse_tensor")]:
+            yield from (sparse.values, sparse.indices)
+        for graph in [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]:
+            yield from _graph_tensors(graph)

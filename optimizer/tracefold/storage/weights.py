@@ -1,0 +1,179 @@
+"""The tensor type of every constant in a graph. Its bytes stay on disk until they are needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+import xxhash
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tracefold.errors import TracefoldError
+from tracefold.storage import spans, wire
+from tracefold.storage.spans import Bytes, Payload, Spill
+
+Array = npt.NDArray[Any]
+_SPILLED = 1 << 16
+_SAMPLE = 256
+
+
+class Weight:
+    """An immutable tensor: a dtype, dims, and either raw bytes or a proto with typed fields."""
+
+    __slots__ = ("_array", "_digest", "_proto", "dims", "dtype", "name", "payload", "size")
+
+    def __init__(
+        self, dtype: ir.DataType, dims: Sequence[int], payload: Payload | None, proto: onnx.TensorProto | None = None
+    ) -> None:
+        self.dtype = dtype
+        self.dims = tuple(dims)
+        self.size = math.prod(self.dims)
+        self.payload = payload
+        self.name: str | None = None  # onnx-ir assigns it; the value's name is the one written.
+        self._proto = proto  # Typed fields are kept because varints are smaller than raw bytes.
+        self._digest: str | None = None
+        self._array: Array | None = None
+
+    @staticmethod
+    def from_proto(proto: onnx.TensorProto, payloads: list[Payload]) -> Weight:
+        try:
+            dtype = ir.DataType(proto.data_type)
+        except ValueError:
+            dtype = ir.DataType.UNDEFINED
+        dims = tuple(proto.dims)
+        if dtype == ir.DataType.UNDEFINED:
+            raise _damaged(proto, f"has the unknown element type {proto.data_type}")
+        if min(dims, default=0) < 0:
+            raise _damaged(proto, f"has the impossible shape {list(dims)}")
+        if proto.data_location == proto.EXTERNAL:
+            raise _damaged(proto, "is external but names no file")
+        raw = proto.HasField("raw_data") and dtype != ir.DataType.STRING
+        kept = None
+        if not raw or proto.doc_string or proto.metadata_props or len(UnknownFieldSet(proto)):
+            kept = onnx.TensorProto()
+            kept.CopyFrom(proto)
+            kept.ClearField("raw_data")
+        weight = Weight(dtype, dims, wire.resolve(proto.raw_data, payloads) if raw else None, kept)
+        if weight.payload is not None:
+            found, needed, unit = len(weight.payload), weight.nbytes, "bytes"
+        else:
+            found, unit = len(getattr(proto, onnx.helper.tensor_dtype_to_field(dtype))), "values"
+            packed = dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4)
+            needed = weight.nbytes if packed else weight.size * (2 if dtype.name.startswith("COMPLEX") else 1)
+        if found != needed:
+            raise _damaged(proto, f"has {found} {unit} where its shape {list(dims)} needs {needed}")
+        return weight
+
+    @staticmethod
+    def from_array(array: npt.ArrayLike, spill: Spill | None = None) -> Weight:
+        """Copy an array; a large one goes to `spill` if there is one."""
+        array = np.asarray(array)
+        if array.dtype.kind in "OUS":
+            strings = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
+            proto = onnx.TensorProto(data_type=onnx.TensorProto.STRING, string_data=strings)
+            return Weight(ir.DataType.STRING, array.shape, None, proto)
+        dtype = ir.DataType.from_numpy(array.dtype)
+        if dtype.bitwidth < 8:
+            return Weight(dtype, array.shape, ir.Tensor(array).tobytes())
+        if spill is None or array.nbytes < _SPILLED:
+            return Weight(dtype, array.shape, array.tobytes())
+        return Weight(dtype, array.shape, spill.add(_raw_blocks(array)))
+
+    @property
+    def shape(self) -> ir.Shape:
+        return ir.Shape(self.dims, frozen=True)
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype == ir.DataType.STRING:
+            return self.stored_bytes
+        return tensor_bytes(self.dtype, self.size)
+
+    @property
+    def stored_bytes(self) -> int:
+        """About how many bytes the data takes in a file."""
+        if self.payload is not None:
+            return len(self.payload)
+        assert self._proto is not None
+        return self._proto.ByteSize() - len(self._proto.name)
+
+    def numpy(self) -> Array:
+        """Return the values, for reading only. Strings come as bytes objects."""
+        if self._array is not None:
+            return self._array
+        array: Array
+        if self.payload is not None and self.dtype.bitwidth >= 8:
+            array = np.frombuffer(spans.read(self.payload), self.dtype.numpy()).reshape(self.dims)
+        elif self.dtype == ir.DataType.STRING:
+            array = np.array(list(self.to_proto().string_data), object).reshape(self.dims)
+        else:
+            array = ir.serde.TensorProtoTensor(self.to_proto()).numpy()
+        if array.nbytes < wire.LARGE:
+            self._array = array
+        return array
+
+    def raw(self) -> Payload:
+        """Return the values as bytes that do not depend on how the file encoded them."""
+        if self.payload is not None:
+            return self.payload
+        if self.dtype == ir.DataType.STRING:
+            return b"".join(len(item).to_bytes(8, "little") + item for item in self.numpy().flat)
+        return ir.serde.TensorProtoTensor(self.to_proto()).tobytes()
+
+    def sample(self) -> tuple[object, ...]:
+        """Return a cheap key on which equal weights agree. Small weights agree only if they are equal."""
+        raw = self.raw()
+        starts = (0,) if len(raw) <= _SAMPLE else (0, (len(raw) - _SAMPLE) // 2, len(raw) - _SAMPLE)
+        return (self.dtype, self.dims, *(bytes(spans.read(raw, start, _SAMPLE)) for start in starts))
+
+    def digest(self) -> str:
+        """Return a 128-bit hash of the bytes."""
+        if self._digest is None:
+            state = xxhash.xxh3_128()
+            for chunk in spans.chunks(self.raw()):
+                state.update(chunk)
+            self._digest = state.hexdigest()
+        return self._digest
+
+    def reshaped(self, dims: Sequence[int]) -> Weight:
+        """Return the same bytes under other dims, without reading them."""
+        return Weight(self.dtype, dims, self.payload, self._proto)
+
+    def to_proto(self) -> onnx.TensorProto:
+        proto = onnx.TensorProto()
+        self.write_into(proto, None)
+        return proto
+
+    def write_into(self, proto: onnx.TensorProto, payloads: list[Payload] | None) -> None:
+        """Fill an empty proto. Large data becomes a marker into `payloads`, if those are given."""
+        if self._proto is not None:
+            proto.CopyFrom(self._proto)
+            del proto.dims[:]
+            proto.ClearField("name")
+        proto.dims.extend(self.dims)
+        proto.data_type = self.dtype.value
+        if self.payload is not None:
+            if payloads is not None and len(self.payload) >= wire.LARGE:
+                proto.raw_data = wire.mark(self.payload, payloads)
+            else:
+                proto.raw_data = bytes(spans.read(self.payload))
+
+
+def tensor_bytes(dtype: ir.DataType, size: int) -> int:
+    return (size * dtype.bitwidth + 7) // 8
+
+
+def _raw_blocks(array: Array) -> Iterable[Bytes]:
+    """Yield an array's bytes in C order without a second whole copy of it."""
+    rows = len(array) if array.flags.c_contiguous else max(1, spans.CHUNK * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        yield np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data
+
+
+def _damaged(proto: onnx.TensorProto, problem: str) -> TracefoldError:
+    return TracefoldError(f"tensor {proto.name!r} {problem}", hint="Export the model again.")
