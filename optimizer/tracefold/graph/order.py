@@ -1,0 +1,73 @@
+"""Linear orders of a graph's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+from tracefold.graph.query import reads
+from tracefold.storage.model import subgraphs
+
+
+def ancestors(
+    values: Iterable[ir.Value],
+    within: Callable[[ir.Node], bool] = lambda node: True,
+    inputs: Callable[[ir.Node], Iterable[ir.Value]] = reads,
+) -> list[ir.Node]:
+    """Return the nodes that compute `values`, depth first, each after those that it reads."""
+    seen: set[ir.Node] = set()
+    order: list[ir.Node] = []
+    stack: list[tuple[ir.Node | None, Iterator[ir.Value]]] = [(None, iter(values))]
+    while stack:
+        for value in stack[-1][1]:
+            node = value.producer()
+            if node is not None and node not in seen and within(node):
+                seen.add(node)
+                stack.append((node, iter(inputs(node))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return order
+
+
+def canonical_order(graph: ir.Graph) -> list[ir.Node]:
+    """Return a graph's live nodes in an order that depends on their wiring alone."""
+    return ancestors(graph.outputs, lambda node: node.graph is graph, _canonical_reads)
+
+
+def named_subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """Return a node's subgraphs in the order of their attributes' names."""
+    graphs = subgraphs(node)
+    if len(graphs) < 2:
+        return graphs
+    values = (node.attributes[name].value for name in sorted(node.attributes))
+    return [g for value in values for g in (value if isinstance(value, tuple) else [value]) if isinstance(g, ir.Graph)]
+
+
+def _canonical_reads(node: ir.Node) -> list[ir.Value]:
+    values = [value for value in node.inputs if value is not None]
+    for graph in named_subgraphs(node):
+        seen: set[ir.Node] = set()
+        stack = list(reversed(graph.outputs))
+        while stack:
+            value = stack.pop()
+            producer = value.producer()
+            if value.graph is not graph:
+                values.append(value)
+            elif producer is not None and producer not in seen:
+                seen.add(producer)
+                stack += reversed(_canonical_reads(producer))
+    return values
+
+
+def sort_canonically(graph: ir.Graph) -> None:
+    """Put nodes and constants in canonical order, with those that reach no output last."""
+    nodes = dict.fromkeys([*canonical_order(graph), *graph])
+    graph.extend(nodes)  # This moves nodes that the graph already has.
+    for node in nodes:
+        for inner in subgraphs(node):
+            sort_canonically(inner)
+    for name in sorted(graph.initializers):
+        graph.initializers.add(graph.initializers.pop(name))

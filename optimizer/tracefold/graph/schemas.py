@@ -1,0 +1,155 @@
+"""Which nodes are standard, well-formed ops, and which of those always give the same result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from tracefold.graph.query import constant
+from tracefold.storage.model import FunctionId, Model, all_nodes, subgraphs
+
+RANDOM = frozenset(
+    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"]
+)
+QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
+# Backends recognize quantized layers by these nodes.
+QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
+OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
+_NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+_HARMLESS = frozenset([*_NEWEST, "com.microsoft"])  # the domains whose ops have no side effects
+
+
+class Signature(NamedTuple):
+    schema: onnx.defs.OpSchema
+    required: tuple[int, ...]  # inputs that may not be left out
+    most_inputs: int
+    least_outputs: int
+    attribute_kinds: dict[str, int]
+    required_attributes: frozenset[str]
+    # For each output: the index of an input with its element type, or that type, or None.
+    output_types: tuple[int | ir.DataType | None, ...]
+
+
+@lru_cache(maxsize=4096)
+def signature(op_type: str, domain: str, version: int) -> Signature | None:
+    if version > _NEWEST.get(domain, 0) or version < 1:
+        return None
+    if not domain and version < OLDEST_OPSET and op_type not in ("Identity", "Constant"):
+        return None
+    try:
+        schema = onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+    inputs, attributes = schema.inputs, schema.attributes
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    input_types = [formal.type_str for formal in inputs]
+    output_types: list[int | ir.DataType | None] = []
+    for formal in schema.outputs:
+        only = next(iter(formal.types)) if len(formal.types) == 1 else ""
+        if only.startswith("tensor("):
+            output_types.append(ir.DataType[only[7:-1].upper()])
+        else:
+            same = formal.is_homogeneous and formal.type_str in input_types
+            output_types.append(input_types.index(formal.type_str) if same else None)
+    return Signature(
+        schema,
+        tuple(index for index, formal in enumerate(inputs[: schema.min_input]) if formal.option != optional),
+        schema.max_input,
+        schema.min_output,
+        {name: attribute.type.value for name, attribute in attributes.items()},
+        frozenset(name for name, attribute in attributes.items() if attribute.required),
+        tuple(output_types),
+    )
+
+
+def supports(op_type: str, version: int, dtype: ir.DataType) -> bool:
+    """Return whether the standard op exists at this opset and takes `dtype` as its first input."""
+    found = signature(op_type, "", version)
+    return found is not None and f"tensor({dtype.name.lower()})" in found.schema.inputs[0].types
+
+
+class Standard:
+    """Judges the nodes of one root graph, whose opsets may differ from the model's."""
+
+    def __init__(self, model: Model, root: ir.Graph | None = None) -> None:
+        self.model = model
+        self.opsets = model.opsets if root is None or root is model.graph else root.opset_imports
+        self.opset = self.opsets.get("", 0)
+        self._signatures: dict[ir.Node, Signature | None] = {}
+        self._calls: dict[FunctionId, tuple[bool, bool]] = {}
+
+    def signature(self, node: ir.Node) -> Signature | None:
+        """Return the node's signature if it is a standard op that follows it, and None for any other node."""
+        if node not in self._signatures:
+            self._signatures[node] = self._check(node)
+        return self._signatures[node]
+
+    def _check(self, node: ir.Node) -> Signature | None:
+        found = signature(node.op_type, node.domain, self.opsets.get(node.domain, 0))
+        if found is None or (self.model.functions and node.op_identifier() in self.model.functions):
+            return None
+        inputs, attributes = node.inputs, node.attributes.data
+        if len(inputs) > found.most_inputs or len(node.outputs) < max(found.least_outputs, 1):
+            return None
+        if any(index >= len(inputs) or inputs[index] is None for index in found.required):
+            return None
+        for name, attribute in attributes.items():
+            opaque = attribute.type == ir.AttributeType.UNDEFINED
+            kind = attribute.value.type if opaque else attribute.type
+            if attribute.ref_attr_name or found.attribute_kinds.get(name) != kind:
+                return None
+        return found if attributes.keys() >= found.required_attributes else None
+
+    def is_random(self, node: ir.Node) -> bool:
+        if node.domain:
+            return False
+        if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+            training = constant(self.model, node.inputs[2])
+            return training is None or bool(training.numpy().any())
+        return node.op_type in RANDOM
+
+    def is_pure(self, node: ir.Node) -> bool:
+        """Return whether a node may be computed ahead of time, or merged with its twin."""
+        if self.model.functions and node.op_identifier() in self.model.functions:
+            given = not any(attribute.is_ref() for attribute in node.attributes.values())
+            return given and not subgraphs(node) and self._called(node)[1]
+        if self.signature(node) is None or not self._is_repeatable(node):
+            return False
+        return all(self.is_pure(inner) for graph in subgraphs(node) for inner in graph)
+
+    def _is_repeatable(self, node: ir.Node) -> bool:
+        sparse = node.op_type == "Constant" and "sparse_value" in node.attributes
+        return not sparse and node.op_type not in QUANTIZATION and not self.is_random(node)
+
+    def is_removable(self, node: ir.Node) -> bool:
+        """Return whether a node does nothing but give its outputs. An unknown op might."""
+        functions = self.model.functions
+        return all(
+            self._called(inner)[0] if functions and inner.op_identifier() in functions else inner.domain in _HARMLESS
+            for inner in (all_nodes([node]) if node.attributes.data else [node])
+        )
+
+    def _called(self, call: ir.Node) -> tuple[bool, bool]:
+        """Return whether all that a call of a function runs is removable, and whether it is pure."""
+        identifier = call.op_identifier()
+        if identifier not in self._calls:
+            ops = list(called_ops(self.model, identifier))
+            known = all(signature(n.op_type, n.domain, self.model.opsets.get(n.domain, self.opset)) for n in ops)
+            pure = known and all(map(self._is_repeatable, ops))
+            self._calls[identifier] = (all(node.domain in _HARMLESS for node in ops), pure)
+        return self._calls[identifier]
+
+
+def called_ops(model: Model, function: FunctionId) -> Iterator[ir.Node]:
+    """Yield the nodes of a function and of those that it calls, each once, without the calls themselves."""
+    called = [function]
+    for identifier in called:
+        for node in all_nodes(model.functions[identifier]):
+            if node.op_identifier() not in model.functions:
+                yield node
+            elif node.op_identifier() not in called:
+                called.append(node.op_identifier())

@@ -1,0 +1,1 @@
+"""Symbolic types, shapes and shape vectors."""

@@ -1,0 +1,98 @@
+"""Asks the onnx package about one node, for ops that have no rule here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from tracefold.graph.schemas import signature
+from tracefold.graph.shapes.dims import Dim
+from tracefold.graph.shapes.facts import MOST_VALUES, DataType, Op
+from tracefold.storage.encode import write_attribute
+
+
+class Declared(NamedTuple):
+    dtype: ir.DataType = DataType.UNDEFINED
+    shape: tuple[int | str | None, ...] | None = None
+    container: bytes | None = None
+
+
+def read_type(proto: onnx.TypeProto) -> Declared:
+    """Read a declared type. Negative sizes, `?` and empty names mean nothing."""
+    if not proto.HasField("tensor_type"):
+        return Declared(container=_without_shapes(proto).SerializeToString() or None)
+    tensor = proto.tensor_type
+    try:
+        dtype = DataType(tensor.elem_type)
+    except ValueError:
+        dtype = DataType.UNDEFINED
+    if not tensor.HasField("shape"):
+        return Declared(dtype)
+    sizes = (dim.dim_value if dim.HasField("dim_value") else str(dim.dim_param) for dim in tensor.shape.dim)
+    meaningless = ("", "?", "-1", "None")
+    return Declared(dtype, tuple(None if s in meaningless or (isinstance(s, int) and s < 0) else s for s in sizes))
+
+
+def _without_shapes(proto: onnx.TypeProto) -> onnx.TypeProto:
+    copy = inner = onnx.TypeProto()
+    copy.CopyFrom(proto)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return copy
+
+
+def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim | None] | None]]:
+    """Return each output's type and sizes; an empty list if onnx cannot tell."""
+    node = op.node
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.output.extend(f"o{index}" if value.name else "" for index, value in enumerate(node.outputs))
+    for attribute in node.attributes.values():
+        write_attribute(attribute, proto.attribute.add(), None)
+    labels: dict[Dim, str] = {}
+    inputs: list[tuple[Declared, bytes | None] | None] = []
+    for value in node.inputs:
+        proto.input.append("" if value is None else f"i{len(inputs)}")
+        if value is None:
+            inputs.append(None)
+            continue
+        facts, weight = op.facts_of(value), op.constant_of(value)
+        if facts.dtype == DataType.UNDEFINED and facts.container is None:
+            return []
+        shape = facts.shape and tuple(
+            size if isinstance(size, int) else labels.setdefault(size, f"d{len(labels)}") for size in facts.shape
+        )
+        data = weight.to_proto().SerializeToString() if weight and weight.size <= MOST_VALUES else None
+        inputs.append((Declared(facts.dtype, shape, facts.container), data))
+    sizes = {label: size for size, label in labels.items()}
+    return [
+        (result, None if result.shape is None else [sizes.get(s) if isinstance(s, str) else s for s in result.shape])
+        for result in _ask(proto.SerializeToString(), version, tuple(inputs))
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _ask(serialized: bytes, version: int, inputs: tuple[tuple[Declared, bytes | None] | None, ...]) -> list[Declared]:
+    node = onnx.NodeProto.FromString(serialized)
+    found = signature(node.op_type, node.domain, version)
+    assert found is not None
+    types, data = {}, {}
+    for name, entry in zip(node.input, inputs, strict=True):
+        if entry is not None:
+            (dtype, shape, container), tensor = entry
+            types[name] = onnx.TypeProto.FromString(container or b"")
+            if container is None:
+                types[name] = onnx.helper.make_tensor_type_proto(dtype, shape)
+            if tensor is not None:
+                data[name] = onnx.TensorProto.FromString(tensor)
+    opsets = [onnx.helper.make_opsetid(node.domain, version)]
+    try:
+        results = onnx.shape_inference.infer_node_outputs(found.schema, node, types, data, opset_imports=opsets)
+    except Exception:  # C++ exceptions of many classes, all meaning that the node is not understood
+        return []
+    return [read_type(results[name]) if name in results else Declared() for name in node.output]

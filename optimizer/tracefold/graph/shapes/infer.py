@@ -1,0 +1,240 @@
+"""Infers facts node by node, starting from the model's inputs. Shapes declared further in are never trusted.
+
+The onnx-shape-inference package does this with sympy, and takes longer for one pass over a large graph
+than a whole run of tracefold does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from tracefold.graph.query import attr, constant
+from tracefold.graph.schemas import Signature, Standard
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.dims import Dim, Sym
+from tracefold.graph.shapes.facts import DataType, Facts, Op, UnknownError, facts_of_weight, normal_axis
+from tracefold.graph.shapes.fallback import Declared, infer_with_onnx, read_type
+from tracefold.graph.shapes.rules import RULES
+from tracefold.graph.shapes.values import infer_values
+from tracefold.storage.model import Model, all_nodes, subgraphs, weight_of
+from tracefold.storage.weights import Weight
+
+Sizes = Sequence[Dim | None] | None
+_NOTHING = Facts()
+_MOST_AXES = 32
+# onnx's inference is known to differ from what onnxruntime computes for these, so only their ranks are taken.
+_RANK_ONLY = frozenset(["STFT", "DFT", "MaxUnpool", "StringNormalizer", "CenterCropPad", "QLinearConv"])
+
+
+class Shapes:
+    """The facts of one root graph and its subgraphs."""
+
+    def __init__(self, model: Model, root: ir.Graph | None = None, opaque: Collection[str] = ()) -> None:
+        """The contents of what the `opaque` ops give are taken to be unknown."""
+        self.model = model
+        self.opaque = opaque
+        self.root = model.graph if root is None else root
+        self.standard = Standard(model, self.root)
+        self.opset = self.standard.opset
+        self.owners: dict[ir.Graph, ir.Node] = {}
+        self.axis_names: dict[str, Sym] = {}
+        self._facts: dict[ir.Value, Facts] = {}
+        self._unknowns: dict[tuple[ir.Value, int], Sym] = {}
+        self._invalid: set[ir.Node] = set()
+        for node in all_nodes(self.root):
+            self.adopt(node)
+
+    def adopt(self, node: ir.Node) -> None:
+        for graph in subgraphs(node):
+            self.owners[graph] = node
+
+    def infer_all(self) -> Shapes:
+        for node in all_nodes(self.root):
+            self.infer(node)
+        return self
+
+    def __getitem__(self, value: ir.Value) -> Facts:
+        facts = self._facts.get(value)
+        if facts is None:
+            facts = self._facts[value] = self._leaf(value)
+        return facts
+
+    def __setitem__(self, value: ir.Value, facts: Facts) -> None:
+        self._facts[value] = facts
+
+    def constant(self, value: ir.Value) -> Weight | None:
+        return constant(self.model, value)
+
+    def op(self, node: ir.Node | None) -> Op | None:
+        """Return a view of a node if it is a valid op of the default domain."""
+        if node is None or node.domain or node in self._invalid or self.standard.signature(node) is None:
+            return None
+        return Op(node, self.opset, self.__getitem__, self.constant)
+
+    def declared(self, value: ir.Value) -> Declared:
+        info = self.model.declared.get(value)
+        return Declared() if info is None else read_type(info.type)
+
+    def _leaf(self, value: ir.Value) -> Facts:
+        weight = weight_of(value)
+        if not value.is_graph_input():
+            if value in self.model.sparse:
+                sparse = self.model.sparse[value]
+                return Facts(DataType(sparse.values.data_type), tuple(sparse.dims))
+            return _NOTHING if weight is None else facts_of_weight(weight, value not in self.model.pinned)
+        declared = self.declared(value)
+        sizes: Sizes = None
+        if value.graph is self.model.graph and declared.shape is not None:
+            sizes = [self._axis(size, declared.shape) for size in declared.shape]
+            if weight is not None and not _fits(weight.dims, declared.shape):
+                sizes = None
+        elif value.graph in self.owners:
+            sizes = self._body_input(value, self.owners[value.graph], declared)
+        elif value.graph is not self.model.graph:
+            return _NOTHING  # A function may be called with any types.
+        return self._complete(value, declared.dtype, sizes, declared.container)
+
+    def _axis(self, size: int | str | None, shape: Sequence[int | str | None]) -> Dim | None:
+        if not isinstance(size, str):
+            return size
+        return self.axis_names.setdefault(size, dims.unknown(size)) if shape.count(size) == 1 else None
+
+    def _body_input(self, value: ir.Value, owner: ir.Node, declared: Declared) -> Sizes:
+        assert value.graph is not None
+        index, op = list(value.graph.inputs).index(value), self.op(owner)
+        if op is not None and op.type == "Loop" and index == 0 and declared.shape == ():
+            return ()
+        if op is None or op.type != "Scan" or self.opset < 9:
+            return None  # What a Loop carries may change shape on every trip.
+        try:
+            sizes, scanned = list(op.shape(index)), index - (len(owner.inputs) - op.attr("num_scan_inputs"))
+            if scanned >= 0:
+                axes = op.attr("scan_input_axes")
+                del sizes[normal_axis(axes[scanned] if axes else 0, len(sizes))]
+        except (UnknownError, ValueError, IndexError):
+            return None
+        return sizes
+
+    def _complete(self, value: ir.Value, dtype: ir.DataType, sizes: Sizes, container: bytes | None = None) -> Facts:
+        """Give each unknown size a symbol, the same one whenever the value is inferred again."""
+        if sizes is None or len(sizes) > _MOST_AXES:
+            return Facts(dtype, None, None, container)
+        shape = []
+        for axis, size in enumerate(sizes):
+            if size is None or not (0 <= size < 2**63 if isinstance(size, int) else dims.is_tractable(size)):
+                size = self._unknowns.get((value, axis)) or self._unknowns.setdefault((value, axis), dims.unknown())
+            shape.append(size)
+        return Facts(dtype, tuple(shape), None, container)
+
+    def infer(self, node: ir.Node) -> bool:
+        """Infer a node's outputs from its inputs. Return whether anything about them changed."""
+        results = self._outputs(node)
+        changed = False
+        for index, value in enumerate(node.outputs):
+            facts = results[index] if index < len(results) else _NOTHING
+            if facts.dtype == DataType.UNDEFINED and facts.container is None and self.root is self.model.graph:
+                declared = self.declared(value)  # Types, unlike shapes, are checked when a model loads.
+                facts = Facts(declared.dtype, facts.shape, None, declared.container)
+            if node.op_type in self.opaque:
+                facts = facts._replace(values=None)
+            if facts != self._facts.get(value):
+                self._facts[value] = facts
+                changed = True
+        return changed
+
+    def _outputs(self, node: ir.Node) -> list[Facts]:
+        found = self.standard.signature(node)
+        if found is None:
+            return []
+        if node.op_type == "Constant":
+            return [self._leaf(node.outputs[0])]
+        if node.op_type == "Identity":
+            assert node.inputs[0] is not None
+            return [self[node.inputs[0]]]
+        if subgraphs(node):
+            return self._control_flow(node)
+        op = Op(node, self.opset, self.__getitem__, self.constant)
+        rule = None if node.domain else RULES.get(node.op_type)
+        try:
+            if rule is None:
+                raise NotImplementedError
+            shapes: Sequence[Sizes] = rule(op)
+        except NotImplementedError:
+            return self._from_onnx(op, found)
+        except UnknownError:
+            shapes = ()
+        except (ValueError, IndexError):
+            self._invalid.add(node)
+            shapes = ()
+        results = [
+            self._complete(value, self._dtype(op, found, index), shapes[index] if index < len(shapes) else None)
+            for index, value in enumerate(node.outputs)
+        ]
+        dtype, shape, _, _ = results[0]
+        if len(results) == 1 and shape is not None and (values := infer_values(op, dtype, shape)) is not None:
+            return [Facts(dtype, shape, values)]
+        return results
+
+    def _dtype(self, op: Op, found: Signature, index: int) -> ir.DataType:
+        if op.type == "Cast":
+            return DataType(op.attr("to")) if 0 <= op.attr("to") <= max(DataType) else DataType.UNDEFINED
+        if op.type == "ConstantOfShape":
+            return DataType.FLOAT if op.attr("value") is None else DataType(op.attr("value").dtype)
+        source = found.output_types[min(index, len(found.output_types) - 1)]
+        if isinstance(source, DataType):
+            return source
+        value = None if source is None else op.get(source)
+        return DataType.UNDEFINED if value is None else self[value].dtype
+
+    def _from_onnx(self, op: Op, found: Signature) -> list[Facts]:
+        results = infer_with_onnx(op, self.standard.opsets[op.node.domain])
+        return [
+            self._complete(
+                value,
+                declared.dtype,
+                [None] * len(sizes) if sizes is not None and (op.type in _RANK_ONLY) else sizes,
+                declared.container,
+            )
+            if not op.node.domain  # The shapes of ai.onnx.ml ops vary between runtimes.
+            else Facts(declared.dtype, container=declared.container)
+            for value, (declared, sizes) in zip(op.node.outputs, results, strict=False)
+        ]
+
+    def _control_flow(self, node: ir.Node) -> list[Facts]:
+        if node.op_type == "If":
+            pairs = zip(node.outputs, *(graph.outputs for graph in subgraphs(node)), strict=False)
+            return [self._either(value, self[a], self[b]) for value, a, b in pairs]
+        if node.op_type not in ("Loop", "Scan"):
+            return []
+        results = attr(node, "body").outputs[node.op_type == "Loop" :]
+        facts = [Facts(self[value].dtype, container=self[value].container) for value in results]
+        op = self.op(node)
+        if op is not None and op.type == "Scan" and self.opset >= 9 and not op.attr("scan_output_axes"):
+            states = len(node.inputs) - op.attr("num_scan_inputs")
+            for index, (value, inner) in enumerate(zip(node.outputs, results, strict=False)):
+                try:
+                    steps = op.shape(states)[(op.attr("scan_input_axes") or [0])[0]]
+                    sizes = op.shape(index) if index < states else (steps, *op.shape(inner))
+                except (UnknownError, IndexError):
+                    continue
+                # Sizes that arise inside the body mean nothing outside it.
+                outer = {size for given in op.inputs for size in self[given].shape or ()}
+                kept = [size if isinstance(size, int) or size in outer else None for size in sizes]
+                facts[index] = self._complete(value, facts[index].dtype, kept)
+        return facts
+
+    def _either(self, value: ir.Value, a: Facts, b: Facts) -> Facts:
+        sizes: Sizes = None
+        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+            sizes = [x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)]
+        if a.container != b.container:
+            return _NOTHING
+        return self._complete(value, a.dtype, sizes, a.container)
+
+
+def _fits(sizes: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+    return len(sizes) == len(declared) and all(
+        not isinstance(want, int) or want == size for size, want in zip(sizes, declared, strict=True)
+    )
