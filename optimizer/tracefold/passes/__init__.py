@@ -1,0 +1,1 @@
+"""The passes that fold, promote and copy constants."""

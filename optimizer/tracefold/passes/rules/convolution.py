@@ -1,0 +1,123 @@
+"""Convolutions and Gemms that take a per-channel scale and shift into their weights, or a Pad into their pads."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.query import use_count
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.facts import Op, known
+from tracefold.passes.ledger import SLACK
+from tracefold.passes.rewrite import Result, Rewrite, require, rule
+from tracefold.passes.rules.linear import GEMM_TYPES
+from tracefold.storage.weights import Array
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
+
+def _channels(layer: Op) -> int:
+    shape = layer.dims(1)
+    if layer.type == "Gemm":
+        return shape[0 if layer.attr("transB") else 1]
+    return shape[0] if layer.type == "Conv" else shape[1] * int(layer.attr("group", 1))
+
+
+def _bias(layer: Op, b: Rewrite) -> Array:
+    """Return what a layer adds to each channel."""
+    if layer.get(2) is None:
+        return np.zeros(_channels(layer))
+    array = b.fill(layer[2]) if layer.constant_of(layer[2]) is None else layer.weight(2).numpy()
+    require(layer.rank(2) < 2 or layer.shape(2)[0] == 1)
+    return np.broadcast_to(known(array).astype(np.float64).ravel(), _channels(layer)) * float(layer.attr("beta", 1))
+
+
+def _scaled_weight(layer: Op, scale: Array) -> Array:
+    weight = layer.weight(1)
+    require(use_count(layer[1]) == 1 or weight.nbytes <= SLACK)  # Otherwise the file would hold it twice.
+    array = weight.numpy()
+    scale = scale.astype(np.promote_types(array.dtype, np.float32))
+    if layer.type == "ConvTranspose":
+        groups = layer.attr("group", 1)
+        grouped = array.reshape(groups, -1, array.shape[1], array[0, 0].size)
+        scaled = grouped * scale.reshape(groups, 1, -1, 1)
+    elif layer.type == "Gemm" and not layer.attr("transB"):
+        scaled = array * scale
+    else:
+        scaled = array.reshape(len(scale), -1) * scale[:, None]
+    return np.asarray(scaled, array.dtype).reshape(array.shape)
+
+
+def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> ir.Value:
+    """Return `layer` * scale + shift as one node."""
+    require(layer.dtype(1) in GEMM_TYPES and 0 not in layer.dims(1))
+    dtype = layer.dtype(1).numpy()
+    with np.errstate(all="ignore"):
+        bias = (_bias(layer, b) * (1 if scale is None else scale) + shift).astype(dtype)
+        require(np.isfinite(bias).all())
+        weight: ir.Value | Array = layer[1]
+        if scale is not None:
+            weight = _scaled_weight(layer, scale)
+            require(np.isfinite(weight).all())
+    needed = bias.any() or layer.get(2) is not None
+    return b.again(layer, layer[0], weight, bias if needed else None, beta=None)
+
+
+@rule("BatchNormalization", exact=False)
+def fuse_batch_norm(op: Op, b: Rewrite) -> Result:
+    """BatchNormalization(Conv(x)) -> Conv(x), and likewise after ConvTranspose, Gemm and a matrix MatMul"""
+    require(len(op.node.outputs) == 1 and not op.attr("training_mode") and op.attr("spatial", 1))
+    layer = b.source(op[0], (*_LAYERS, "MatMul"), reader=op)
+    if layer.type == "MatMul":
+        require(layer.rank(0) == layer.rank(1) == 2)
+        layer.type = "Gemm"
+    count = _channels(layer)
+    require(all(op.shape(index) == (count,) for index in range(1, 5)))
+    gain, offset, mean, variance = (_vector(op, b, index) for index in range(1, 5))
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + op.attr("epsilon", np.float32(1e-5)))
+        return _fused(layer, b, scale, offset - mean * scale)
+
+
+def _vector(op: Op, b: Rewrite, index: int) -> Array:
+    array = known(b.fill(op[index])) if op.constant_of(op[index]) is None else op.weight(index).numpy()
+    return np.broadcast_to(array.astype(np.float64), op.dims(index))
+
+
+@rule("Add Sub Mul Div", exact=False)
+def fuse_channelwise(op: Op, b: Rewrite) -> Result:
+    """Mul or Add of Conv(x) and a constant for each channel -> Conv(x), and likewise ConvTranspose and Gemm"""
+    for index in (0, 1) if op.type in ("Add", "Mul") else (0,):
+        layer = b.find(op[index], _LAYERS, reader=op)
+        if layer is None or op.constant_of(op[1 - index]) is None:
+            continue
+        count, rank = _channels(layer), layer.rank(1)
+        shape = dims.padded(op.shape(1 - index), rank)
+        require(len(shape) == rank and shape[1] in (1, count) and dims.product(shape) == shape[1])
+        vector = np.broadcast_to(op.weight(1 - index).numpy().astype(np.float64).ravel(), count)
+        if op.type in ("Add", "Sub"):
+            return _fused(layer, b, None, vector if op.type == "Add" else -vector)
+        require(vector.all())
+        return _fused(layer, b, vector if op.type == "Mul" else 1 / vector, np.zeros(count))
+    return None
+
+
+@rule("Conv")
+def fuse_pad(op: Op, b: Rewrite) -> Result:
+    """Conv(Pad(x)) with zeros on the spatial axes -> Conv(x) with larger pads"""
+    pad = b.source(op[0], "Pad")
+    window = families.window(op)
+    require(pad.attr("mode", "constant") == "constant" and window.auto_pad in ("NOTSET", "VALID"))
+    require((pad.attr("value", 0) if pad.get(2) is None else pad.scalar(2)) == 0)
+    before, after = (known(dims.static(side)) for side in zip(*families.paddings(pad), strict=True))
+    require(not any(before[:2] + after[:2]) and min(before + after) >= 0)
+    pads = [old + new for old, new in zip(window.before + window.after, before[2:] + after[2:], strict=True)]
+    return b.again(op, pad[0], *op.node.inputs[1:], pads=pads, auto_pad=None)
+
+
+@rule("Conv ConvTranspose Gemm")
+def zero_bias(op: Op, b: Rewrite) -> Result:
+    """Conv(x, w, zeros) -> Conv(x, w), and likewise ConvTranspose and Gemm"""
+    require(known(b.fill(op[2])) == 0 and (op.type != "Gemm" or (op.opset >= 11 and np.isfinite(op.attr("beta", 1)))))
+    return b.again(op, op[0], op[1], beta=None)

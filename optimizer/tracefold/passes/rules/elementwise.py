@@ -1,0 +1,64 @@
+"""Pairs of elementwise ops that one op does exactly."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tracefold.graph import families
+from tracefold.graph.shapes.facts import FLOATS, Op, known
+from tracefold.passes.rewrite import Result, Rewrite, require, rule
+
+
+def _bounds(op: Op) -> tuple[float | None, float | None]:
+    """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme."""
+    if op.type == "Relu":
+        return 0, math.inf
+    low, high = (op.attr(name) if op.get(i) is None else op.scalar(i).item() for i, name in ((1, "min"), (2, "max")))
+    require(low == low and high == high and (low is None or high is None or low <= high))
+    return low, high
+
+
+@rule("Clip Relu")
+def clip_chain(op: Op, b: Rewrite) -> Result:
+    """Clip(Relu(x)), Relu(Clip(x)) or Clip(Clip(x)) -> Clip(x)"""
+    inner = b.source(op[0], ("Clip", "Relu"), reader=op)
+    require("Clip" in (op.type, inner.type) and (op.dtype() in FLOATS or op.dtype().is_integer()))
+    lows, highs = zip(_bounds(inner), _bounds(op), strict=True)
+    low = None if None in lows and set(lows) <= {None, -math.inf} else max(set(lows) - {None})
+    high = None if None in highs and set(highs) <= {None, math.inf} else min(set(highs) - {None})
+    require(low is None or high is None or low <= high)
+    if op.opset < 11:
+        return b.Clip(inner[0], min=None if low is None else float(low), max=None if high is None else float(high))
+    return b.Clip(inner[0], *(None if bound is None else b.like(op[0], bound) for bound in (low, high)))
+
+
+@rule("Abs Ceil Floor Relu Round Sign")
+def repeated_op(op: Op, b: Rewrite) -> Result:
+    """Relu(Relu(x)) -> Relu(x), and likewise Abs, Ceil, Floor, Round and Sign"""
+    return b.source(op[0], op.type).out
+
+
+@rule("Neg Not BitwiseNot")
+def double_negation(op: Op, b: Rewrite) -> Result:
+    """Neg(Neg(x)) or Not(Not(x)) -> x"""
+    return b.source(op[0], op.type)[0]
+
+
+@rule("Where")
+def negated_condition(op: Op, b: Rewrite) -> Result:
+    """Where(Not(c), x, y) -> Where(c, y, x)"""
+    return b.Where(b.source(op[0], "Not", reader=op)[0], op[2], op[1])
+
+
+@rule("GreaterOrEqual Less")
+def index_sign(op: Op, b: Rewrite) -> Result:
+    """Range(0, n) >= 0 -> a fill of true, and Range(0, n) < 0 -> a fill of false"""
+    require(op.shape(1) == () and op.scalar(1) == 0 and op.opset >= 9)
+    value = op[0]
+    while view := b.find(value, families.VIEWS):
+        value = view[0]
+    counted = b.source(value, "Range")
+    require(known(counted.ints(0))[0] >= 0 and known(counted.ints(2))[0] > 0)
+    return b.Expand(np.bool_(op.type == "GreaterOrEqual"), b.Shape(op[0]))

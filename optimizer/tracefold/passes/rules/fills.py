@@ -1,0 +1,72 @@
+"""Fills and broadcasts, which are cheaper as their scalars than as tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.facts import PLAIN, Op, known
+from tracefold.passes.rewrite import Result, Rewrite, require, rule
+
+_FILLS = ("ConstantOfShape", "Expand")
+
+
+def _spread(b: Rewrite, value: ir.Value) -> Op | None:
+    """Return the fill or broadcast that gives a value, unless the `pool` policy is about to store it."""
+    op = b.find(value, _FILLS)
+    return None if op is None or (b.pool and op.node in b.derived) else op
+
+
+def _seed(b: Rewrite, spread: Op) -> ir.Value:
+    return spread[0] if spread.type == "Expand" else b.const(known(b.fill(spread.out)))
+
+
+def _seed_shape(spread: Op) -> dims.Shape:
+    return spread.shape() if spread.type == "Expand" else ()
+
+
+def _target(spread: Op) -> ir.Value:
+    return spread[spread.type == "Expand"]
+
+
+@rule(families.BROADCASTING)
+def fill_operand(op: Op, b: Rewrite) -> Result:
+    """Add(x, fill) -> Add(x, scalar) and Add(x, Expand(y)) -> Add(x, y), if the result keeps its shape"""
+    require(op.opset >= 8 or op.type not in ("Max", "Mean", "Min", "Sum"))
+    for index, value in enumerate(op.inputs):
+        if spread := _spread(b, value):
+            shapes = [_seed_shape(spread) if i == index else op.shape(i) for i in range(len(op.inputs))]
+            if dims.broadcast_shapes(*shapes) == op.shape(op.out):
+                return b.again(op, *op.inputs[:index], _seed(b, spread), *op.inputs[index + 1 :])
+    return None
+
+
+@rule(families.UNARY | families.BROADCASTING)
+def fill_arithmetic(op: Op, b: Rewrite) -> Result:
+    """Mul(fill, constant) -> a fill of their product, and likewise for other elementwise ops"""
+    varying = [value for value in op.inputs if op.constant_of(value) is None or op.shape(value) != ()]
+    require(len(varying) == 1 and op.opset >= 9)
+    spread = known(_spread(b, varying[0]))
+    require(b.find(varying[0], _FILLS, reader=op) and b.fill(varying[0]) is not None and op.dtype(op.out) in PLAIN)
+    require(not (op.type in ("Div", "Mod") and op.dtype().is_integer()))  # An empty fill never divides by zero.
+    seed = _seed(b, spread)
+    return b.Expand(b.again(op, *(seed if value is varying[0] else value for value in op.inputs)), _target(spread))
+
+
+@rule("Expand")
+def expand_chain(op: Op, b: Rewrite) -> Result:
+    """Expand(Expand(x)) or Expand(fill) -> Expand(x), if the second covers the first"""
+    inner = known(_spread(b, op[0]))
+    target = tuple(map(known, known(op.vector(1))))
+    require(dims.broadcast_shapes(_seed_shape(inner), target) == op.shape(op.out))
+    return b.Expand(_seed(b, inner), op[1])
+
+
+@rule([*families.VIEWS, "Transpose", "Slice", "Tile"])
+def reshaped_fill(op: Op, b: Rewrite) -> Result:
+    """A static Reshape, Transpose, Slice or Tile of a fill -> a fill of that shape"""
+    known(_spread(b, op[0]))
+    b.source(op[0], _FILLS, reader=op)
+    return b.Expand(b.const(known(b.fill(op[0]))), np.array(op.dims(op.out), np.int64))

@@ -1,0 +1,88 @@
+"""Transposes that merge or cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.families import permutation
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.dims import Shape
+from tracefold.graph.shapes.facts import Op, UnknownError
+from tracefold.passes.rewrite import Result, Rewrite, require, rule
+
+
+def _transpose(b: Rewrite, value: ir.Value, perm: Sequence[int]) -> ir.Value:
+    return value if list(perm) == sorted(perm) else b.Transpose(value, perm=list(perm))
+
+
+def _composed(first: Op, second: Op) -> list[int]:
+    inner, outer = permutation(first), permutation(second)
+    require(len(inner) == len(outer))
+    return [inner[axis] for axis in outer]
+
+
+@rule("Transpose")
+def idle_transpose(op: Op, b: Rewrite) -> Result:
+    """Transpose(x) that moves nothing -> x"""
+    perm = permutation(op)
+    if list(perm) == sorted(perm):
+        return op[0]
+    return op[0] if all(op.shape()[a] == op.shape()[i] == 1 for i, a in enumerate(perm) if a != i) else None
+
+
+@rule("Transpose")
+def transpose_chain(op: Op, b: Rewrite) -> Result:
+    """Transpose(Transpose(x)) -> Transpose(x), or x"""
+    inner = b.source(op[0], "Transpose")
+    perm = _composed(inner, op)
+    require(perm == sorted(perm) or b.find(op[0], "Transpose", reader=op))
+    return _transpose(b, inner[0], perm)
+
+
+@rule("Transpose", late=True, must_shrink=True)
+def transposes_around(op: Op, b: Rewrite) -> Result:
+    """Transpose(f(Transpose(x))) -> f(x) for elementwise nodes f, if the two cancel"""
+    chain: list[tuple[Op, int]] = []
+    reader, value = op, op[0]
+    while not (inner := b.find(value, "Transpose")):
+        step = b.source(value, families.UNARY | families.BROADCASTING | {"Clip"}, reader)
+        varying = [i for i, operand in enumerate(step.node.inputs) if operand and step.facts_of(operand).shape != ()]
+        require(len(varying) == 1 and len(chain) < 8)
+        chain.append((step, varying[0]))
+        reader, value = step, step[varying[0]]
+    perm = _composed(inner, op)
+    require(chain and perm == sorted(perm))
+    result = inner[0]
+    for step, index in reversed(chain):
+        result = b.again(step, *step.node.inputs[:index], result, *step.node.inputs[index + 1 :])
+    return result
+
+
+def _groups(fine: Shape, coarse: Shape) -> list[list[int]]:
+    """Return, for each axis of `coarse`, the run of axes of `fine` that it merges."""
+    groups: list[list[int]] = []
+    axis = 0
+    for size in coarse:
+        groups.append([])
+        while dims.product(fine[i] for i in groups[-1]) != size or (not groups[-1] and fine[axis : axis + 1] == (1,)):
+            if axis == len(fine):
+                raise UnknownError
+            groups[-1].append(axis)
+            axis += 1
+    require(groups and all(size == 1 for size in fine[axis:]))
+    groups[-1] += range(axis, len(fine))
+    return groups
+
+
+@rule("Reshape", late=True)
+def merged_transpose(op: Op, b: Rewrite) -> Result:
+    """Reshape(Transpose(Reshape(x))) that merges axes only to part them again -> Transpose(x)"""
+    middle = b.source(op[0], "Transpose", reader=op)
+    inner = b.source(middle[0], "Reshape", reader=middle)
+    given = inner.shape()
+    groups = _groups(given, middle.shape())
+    perm = [axis for index in permutation(middle) for axis in groups[index]]
+    return _transpose(b, inner[0], perm) if tuple(given[axis] for axis in perm) == op.shape(op.out) else None

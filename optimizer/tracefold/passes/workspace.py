@@ -1,0 +1,212 @@
+"""A root graph under rewriting: the queue of nodes to visit, and the one way to change the graph."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+import onnx_ir as ir
+
+from tracefold.graph.clone import inherit_notes
+from tracefold.graph.edit import add_initializer, is_unused, redirect, remove_node, take_over
+from tracefold.graph.numbering import Numbering
+from tracefold.graph.query import name_of, reads, use_count
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.passes.ledger import Ledger, Released, name_bytes, released
+from tracefold.passes.rewrite import Rewrite
+from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs
+
+# Positions sort in execution order. A node put before (5, inf) gets (5, n, inf), so none ever has to move.
+Position = tuple[float, ...]
+_FEW_READERS = 8
+
+
+@dataclass
+class Settings:
+    pool: bool = False
+    max_growth: int = 4096
+    skip_ops: frozenset[str] = frozenset()
+    skip_rules: frozenset[str] = frozenset()
+
+
+@dataclass
+class Tally:
+    hits: Counter[str] = field(default_factory=Counter)
+    left: dict[ir.Node, str] = field(default_factory=dict)  # constant nodes that were not folded, and why
+
+
+class Workspace:
+    def __init__(
+        self,
+        model: Model,
+        root: ir.Graph,
+        settings: Settings,
+        ledger: Ledger,
+        tally: Tally,
+        numbering: Numbering | None,
+    ) -> None:
+        self.model, self.root, self.settings = model, root, settings
+        self.ledger, self.tally, self.numbering = ledger, tally, numbering
+        self.shapes = Shapes(model, root, settings.skip_ops)
+        self.standard = self.shapes.standard
+        self.build = Rewrite(self.shapes, settings.skip_ops, settings.pool)
+        self.position: dict[ir.Node, Position] = {node: (i, math.inf) for i, node in enumerate(all_nodes(root))}
+        self.new_constants = [value for graph in all_graphs(root) for value in graph.initializers.values()]
+        self._heap = [(position, node) for node, position in self.position.items()]
+        self._queued = set(self.position)
+        self._serial = count()
+
+    def enabled(self, rule: str) -> bool:
+        return rule not in self.settings.skip_rules
+
+    def pop(self) -> ir.Node | None:
+        """Return the earliest queued node that is still in the graph."""
+        while self._heap:
+            node = heapq.heappop(self._heap)[1]
+            self._queued.remove(node)
+            if node in self.position:
+                return node
+        return None
+
+    def push(self, node: ir.Node) -> None:
+        if node not in self._queued and node in self.position:
+            self._queued.add(node)
+            heapq.heappush(self._heap, (self.position[node], node))
+
+    def push_readers(self, value: ir.Value, levels: int = 1) -> None:
+        """Queue the nodes that read a value and, with more levels, their readers."""
+        if value.is_graph_output() and value.graph in self.shapes.owners:
+            self.push(self.shapes.owners[value.graph])
+        for node, _ in value.uses():
+            self.push(node)
+            graph = node.graph
+            while graph is not value.graph and graph in self.shapes.owners:
+                self.push(self.shapes.owners[graph])
+                graph = self.shapes.owners[graph].graph
+            for output in node.outputs if levels > 1 else ():
+                if use_count(output) <= _FEW_READERS:
+                    self.push_readers(output, levels - 1)
+
+    def encloses(self, outer: ir.Graph | None, graph: ir.Graph | None) -> bool:
+        while graph is not outer and graph in self.shapes.owners:
+            graph = self.shapes.owners[graph].graph
+        return graph is outer
+
+    def precedes(self, first: ir.Node, second: ir.Node) -> bool:
+        """Return whether `second` can read what `first` gives."""
+        return self.position[first] < self.position[second] and self.encloses(first.graph, second.graph)
+
+    def replace(self, rule: str, replacements: Mapping[ir.Value, ir.Value], must_shrink: bool = False) -> bool:
+        """Put what `build` holds into the graph in place of some values, unless the file would grow too much."""
+        build = self.build
+        fresh = {*build.constants, *(value for node in build.nodes for value in node.outputs)}
+        plan, renamed = self._with_outputs_kept(replacements, fresh)
+        going = released(self.standard, plan, set(plan.values()))
+        growth = self.ledger.cost(build.nodes, build.constants) - going.bytes
+        for old, new in plan.items():
+            longer = name_bytes(new) - name_bytes(old)
+            growth += -longer * (use_count(new) + 1) if old in renamed else longer * use_count(old)
+        shrinks = not must_shrink or _weight(build.nodes) < _weight(going.nodes)
+        if not plan or not shrinks or not self.ledger.affords(growth):
+            build.discard()
+            return False
+        self.ledger.growth += growth
+        self.tally.hits[rule] += 1
+        self._insert(plan)
+        for old, new in plan.items():
+            self.push_readers(old, levels=2)
+            redirect(old, new)
+            if old in renamed:
+                take_over(self.model, old, new)
+            if self.numbering is not None:
+                self.numbering.hand_over(old, new)
+            if use_count(new) <= _FEW_READERS:  # Its readers have new company.
+                self.push_readers(new)
+        self.remove(going)
+        return True
+
+    def _with_outputs_kept(
+        self, replacements: Mapping[ir.Value, ir.Value], fresh: set[ir.Value]
+    ) -> tuple[dict[ir.Value, ir.Value], set[ir.Value]]:
+        """Return the replacements as they can be made, and the old values whose names pass to the new."""
+        plan: dict[ir.Value, ir.Value] = {}
+        renamed, named = set(), set()
+        for old, new in replacements.items():
+            free = new not in named and not (new.is_graph_output() or new.is_graph_input())
+            free = free and new not in self.model.pinned and new not in self.model.sparse
+            if old.is_graph_output() and not (free and (new in fresh or new.graph is old.graph)):
+                producer = old.producer()
+                if producer is not None and producer.op_type == "Identity" and producer.inputs[0] is new:
+                    continue
+                new = self.build.Identity(new)
+            elif not old.is_graph_output() and not (free and new in fresh):
+                plan[old] = new
+                continue
+            plan[old] = new
+            renamed.add(old)
+            named.add(new)
+        return plan, renamed
+
+    def _insert(self, plan: Mapping[ir.Value, ir.Value]) -> None:
+        build = self.build
+        producers = [node for old in plan if (node := old.producer()) is not None]
+        if not producers:
+            return
+        anchor = min(producers, key=self.position.__getitem__)
+        assert anchor.graph is not None
+        for old, new in plan.items():
+            home = old.graph if new in build.constants else None
+            if home is not None and not new.is_initializer():
+                add_initializer(self.model, home, new)
+        for value in build.constants:
+            if not value.is_initializer():
+                add_initializer(self.model, anchor.graph, value)
+        self.new_constants += build.constants
+        if build.nodes:
+            anchor.graph.insert_before(anchor, build.nodes)
+            if not build.nodes[-1].name and build.nodes[-1] not in self.model.node_protos:
+                build.nodes[-1].name = anchor.name
+                inherit_notes(self.model, self.model.node_protos.get(anchor), build.nodes[-1])
+        for node in all_nodes(build.nodes):
+            self.position[node] = (*self.position[anchor][:-1], next(self._serial), math.inf)
+            self.shapes.adopt(node)
+            self.new_constants += [value for graph in subgraphs(node) for value in graph.initializers.values()]
+            self.push(node)
+        build.nodes, build.constants = [], []
+
+    def remove(self, going: Released) -> None:
+        operands = dict.fromkeys(value for node in going.nodes for value in reads(node))
+        for node in going.nodes:
+            for inner in all_nodes([node]):
+                self.position.pop(inner, None)
+                self.build.derived.pop(inner, None)
+            remove_node(node)
+        for value in going.constants:
+            if value.graph is not None and value.is_initializer():
+                del value.graph.initializers[name_of(value)]
+        for value in operands:
+            if 0 < use_count(value) <= 2:  # A rule may have been waiting for its node to be the only reader.
+                self.push_readers(value, levels=2)
+            if use_count(value) == 0 and (producer := value.producer()) is not None:
+                self.push(producer)
+
+    def remove_if_dead(self, node: ir.Node) -> bool:
+        if not (is_unused(self.model, node) and self.enabled("dead_code") and self.standard.is_removable(node)):
+            return False
+        self.drop(node.outputs)
+        self.tally.hits["dead_code"] += node not in self.position
+        return node not in self.position
+
+    def drop(self, unused: Iterable[ir.Value]) -> None:
+        going = released(self.standard, unused)
+        self.ledger.growth -= going.bytes
+        self.remove(going)
+
+
+def _weight(nodes: Iterable[ir.Node]) -> tuple[int, int]:
+    counts = [len(node.inputs) for node in nodes]
+    return len(counts), sum(counts)

@@ -1,0 +1,156 @@
+"""Runs models in a child process, so that one which crashes, hangs or eats memory costs only that child."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from tracefold import limits
+from tracefold.errors import brief
+from tracefold.storage.weights import Weight
+
+_RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
+
+
+class RunError(Exception):
+    """onnxruntime could not load or run a model. `fatal` is set if that took a new process to get over."""
+
+    def __init__(self, reason: str, fatal: bool = False) -> None:
+        super().__init__(reason)
+        self.fatal = fatal
+
+
+def explain(error: object) -> str:
+    """Return onnxruntime's message without its codes and C++ signatures."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
+    text = re.sub(r"\S+\.(cc|h|cpp):\d+ [^(\n]*\(.*?\)( const)?( \[with .*?\])? ", "", text)
+    return brief(text.replace("Non-zero status code returned while running", "In").replace("Status Message: ", ""))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.parent = os.getpid()
+        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+        )
+
+    def ask(self, data_bytes: int, **request: Any) -> Any:
+        assert self.process.stdin and self.process.stdout
+        seconds, memory = limits.run_seconds(data_bytes), limits.run_memory(data_bytes)
+        start = time.monotonic()
+        try:
+            pickle.dump(request | {"seconds": seconds, "memory": memory}, self.process.stdin, protocol=5)
+            self.process.stdin.flush()
+            result, error = pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            if time.monotonic() - start >= seconds:
+                raise RunError(f"it takes more than {seconds:.0f} s ({_RAISE_LIMITS})", fatal=True) from None
+            raise RunError(f"onnxruntime crashed with status {self.process.returncode}", fatal=True) from None
+        except BaseException:
+            self.stop()
+            raise
+        if error is not None and re.search(r"bad_alloc|Failed to allocate|MemoryError|Unable to allocate", error):
+            raise RunError(f"it needs more than {memory / limits.GIB:.1f} GiB of memory ({_RAISE_LIMITS})")
+        if error is not None:
+            raise RunError(explain(error))
+        return result
+
+    @property
+    def usable(self) -> bool:
+        return self.parent == os.getpid() and self.process.poll() is None
+
+    def stop(self) -> None:
+        if self.parent == os.getpid():
+            self.process.kill()
+            with suppress(OSError), self.process:  # This closes the pipes and waits.
+                pass
+
+
+_idle: list[_Worker] = []
+
+
+def warm_up() -> None:
+    """Start a child now, so that its imports overlap with other work."""
+    if not _idle:
+        with suppress(OSError):
+            _idle.append(_Worker())
+
+
+@atexit.register
+def shut_down() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+def _take() -> _Worker:
+    with suppress(IndexError):
+        while not (worker := _idle.pop()).usable:
+            worker.stop()
+        return worker
+    try:
+        return _Worker()
+    except OSError as error:
+        raise RunError(f"no process could be started for onnxruntime: {error.strerror}", fatal=True) from error
+
+
+class Session:
+    def __init__(self, worker: _Worker, model_bytes: int) -> None:
+        self._worker = worker
+        self._model_bytes = model_bytes
+
+    def run(self, feed: Mapping[str, Any], most_bytes: int = 0) -> dict[str, Any]:
+        """Return the outputs by name. One larger than `most_bytes`, if that is set, comes back as None."""
+        if not self._worker.usable:
+            raise RunError("onnxruntime has stopped", fatal=True)
+        size = self._model_bytes + sum(getattr(value, "nbytes", 0) for value in feed.values())
+        packed = {name: _pack(value) for name, value in feed.items()}
+        results = self._worker.ask(size, feed=packed, most_bytes=most_bytes)
+        return {name: _unpack(result) for name, result in results.items()}
+
+
+@contextmanager
+def session(model: Path | bytes, model_bytes: int, *, seed: int = 0, threads: int = 0) -> Iterator[Session]:
+    """Open a model with graph optimizations off. The limits on time and memory grow with `model_bytes`."""
+    worker = _take()
+    try:
+        source = model if isinstance(model, bytes) else str(model.absolute())
+        worker.ask(model_bytes, model=source, seed=seed, threads=threads)
+        yield Session(worker, model_bytes)
+    finally:
+        if worker.usable:
+            with suppress(RunError):
+                worker.ask(model_bytes, model=None)
+                _idle.append(worker)
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2:  # a type of ml_dtypes
+        weight = Weight.from_array(value)
+        return weight.dtype.value, weight.dims, weight.raw()
+    return value
+
+
+def _unpack(result: Any) -> Any:
+    if not isinstance(result, tuple):
+        return result
+    element_type, shape, data = result
+    return ir.serde.TensorProtoTensor(onnx.TensorProto(data_type=element_type, dims=shape, raw_data=data)).numpy()
