@@ -1,4 +1,4 @@
-"""The exceptions that tracefold raises on purpose."""
+"""The exceptions that tracefold raises on purpose, and helpers for their wording."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ class TracefoldError(Exception):
 
     def __str__(self) -> str:
         where = "" if self.file is None else f"{self.file}: "
+        if "\n" in self.cause:
+            return f"{where}{self.cause}\n{self.hint}".rstrip()
         return f"{where}{self.cause.rstrip('.')}. {self.hint}".rstrip()
 
 
@@ -39,7 +41,9 @@ def suggest(typed: str, names: Iterable[str]) -> str:
     if not known:
         return "There are none to choose from."
     core = typed.strip("*?").lower()
-    near = difflib.get_close_matches(core, known, n=3, cutoff=0.5) or [n for n in known if core in n.lower()][:3]
+    lowered = {name.lower(): name for name in reversed(known)}
+    close = difflib.get_close_matches(core, lowered, n=3, cutoff=0.5) or [n for n in lowered if core in n][:3]
+    near = [lowered[name] for name in close]
     if near:
         return f"Did you mean {' or '.join(map(repr, near))}?"
     return f"Choose from {', '.join(map(repr, known[:8]))}{' and others' if len(known) > 8 else ''}."
@@ -49,3 +53,10 @@ def brief(error: object) -> str:
     """Return another library's error as one line of reasonable length."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 400 else text[:400] + "..."
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot break a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from tracefold.graph.edit import detach
+from tracefold.graph.edit import add_initializer, detach
 from tracefold.graph.query import attrs
 from tracefold.graph.shapes.dims import Shape
 from tracefold.graph.shapes.facts import DataType, Op, known
@@ -106,7 +106,7 @@ class Builder:
     def move_into(self, graph: ir.Graph) -> None:
         """Append what was built to a graph."""
         for value in self.constants:
-            graph.initializers.add(value)
+            add_initializer(self.model, graph, value)
         graph.extend(self.nodes)
         self.nodes, self.constants = [], []
 

@@ -44,7 +44,7 @@ class Cloner:
 
     def _node(self, node: ir.Node) -> ir.Node:
         inputs = [None if value is None else self.values.get(value, value) for value in node.inputs]
-        attributes = [copy for attribute in node.attributes.values() if (copy := self._attribute(attribute))]
+        attributes = list(filter(None, map(self._attribute, node.attributes.values())))
         outputs = [self._value(value) for value in node.outputs]
         copy = ir.Node(
             node.domain, node.op_type, inputs, attributes, overload=node.overload, outputs=outputs, name=node.name or ""

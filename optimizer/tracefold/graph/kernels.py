@@ -27,7 +27,7 @@ def _slice(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
         start, end = known(static([cut.start, cut.end]))
         taken = families.clamp(start, end, cut.step, data.shape[cut.axis])
         index[cut.axis] = slice(taken.start, taken.stop if taken.stop >= 0 else None, cut.step) if taken else slice(0)
-    return data[(*index, ...)]
+    return data[tuple(index)] if index else data
 
 
 def _gather(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:

@@ -12,13 +12,13 @@ from tracefold.storage.model import Model, subgraphs
 class Numbering:
     """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, inputs_first: bool = True) -> None:
         self._values: dict[ir.Value, int] = {}
         self._nodes: dict[ir.Node, int] = {}
         self._next_value, self._next_node = count(), count()
         graphs = [model.graph]
         for graph in graphs:
-            for value in graph.inputs:
+            for value in graph.inputs if inputs_first else ():
                 self.value(value)
             for node in graph:
                 self.node(node)

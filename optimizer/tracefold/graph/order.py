@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx_ir as ir
 
 from tracefold.graph.query import reads
+from tracefold.graph.schemas import HARMLESS
 from tracefold.storage.model import subgraphs
 
 
@@ -33,8 +34,20 @@ def ancestors(
 
 
 def canonical_order(graph: ir.Graph) -> list[ir.Node]:
-    """Return a graph's live nodes in an order that depends on their wiring alone."""
-    return ancestors(graph.outputs, lambda node: node.graph is graph, _canonical_reads)
+    """Return a graph's live nodes in an order that depends on their wiring alone.
+
+    Unknown ops that reach no output count as live, and come last in the order that they have.
+    """
+
+    def behind(values: Iterable[ir.Value]) -> list[ir.Node]:
+        return ancestors(values, lambda node: node.graph is graph and node not in order, _canonical_reads)
+
+    order: dict[ir.Node, None] = {}
+    order.update(dict.fromkeys(behind(graph.outputs)))
+    for node in graph:
+        if node.domain not in HARMLESS and node not in order:
+            order.update(dict.fromkeys([*behind(_canonical_reads(node)), node]))
+    return list(order)
 
 
 def named_subgraphs(node: ir.Node) -> list[ir.Graph]:

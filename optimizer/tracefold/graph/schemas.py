@@ -20,7 +20,7 @@ QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
 QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
 OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
 _NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
-_HARMLESS = frozenset([*_NEWEST, "com.microsoft"])  # the domains whose ops have no side effects
+HARMLESS = frozenset([*_NEWEST, "com.microsoft"])  # the domains whose ops have no side effects
 
 
 class Signature(NamedTuple):
@@ -60,7 +60,7 @@ def signature(op_type: str, domain: str, version: int) -> Signature | None:
         tuple(index for index, formal in enumerate(inputs[: schema.min_input]) if formal.option != optional),
         schema.max_input,
         schema.min_output,
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         tuple(output_types),
     )
@@ -129,7 +129,7 @@ class Standard:
         """Return whether a node does nothing but give its outputs. An unknown op might."""
         functions = self.model.functions
         return all(
-            self._called(inner)[0] if functions and inner.op_identifier() in functions else inner.domain in _HARMLESS
+            self._called(inner)[0] if functions and inner.op_identifier() in functions else inner.domain in HARMLESS
             for inner in (all_nodes([node]) if node.attributes.data else [node])
         )
 
@@ -140,7 +140,7 @@ class Standard:
             ops = list(called_ops(self.model, identifier))
             known = all(signature(n.op_type, n.domain, self.model.opsets.get(n.domain, self.opset)) for n in ops)
             pure = known and all(map(self._is_repeatable, ops))
-            self._calls[identifier] = (all(node.domain in _HARMLESS for node in ops), pure)
+            self._calls[identifier] = (all(node.domain in HARMLESS for node in ops), pure)
         return self._calls[identifier]
 
 

@@ -161,7 +161,7 @@ class Encoder:
         else:
             write_attribute(attribute, proto, self.payloads)
             return
-        proto.name, proto.type = attribute.name, attribute.type.value
+        proto.MergeFrom(onnx.AttributeProto(name=attribute.name, type=attribute.type.name))
 
     def _constant_node(self, value: ir.Value, weight: Weight, proto: onnx.NodeProto) -> None:
         proto.op_type = "Constant"
@@ -195,4 +195,4 @@ def write_attribute(attribute: ir.Attr, proto: onnx.AttributeProto, payloads: li
         proto.strings.extend(item.encode(errors="surrogateescape") for item in value)
     else:
         ir.serde.serialize_attribute_into(proto, attribute)
-    proto.name, proto.type = attribute.name, kind.value
+    proto.MergeFrom(onnx.AttributeProto(name=attribute.name, type=kind.name))

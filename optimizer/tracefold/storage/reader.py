@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,10 +19,11 @@ from tracefold.storage import wire
 from tracefold.storage.external import attach_external_data
 from tracefold.storage.skeleton import INLINE_LIMIT, Skeleton, tensors
 from tracefold.storage.spans import Source
+from tracefold.storage.staging import writing
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
-_TEXT_FORMATS = {
+TEXT_FORMATS = {
     **dict.fromkeys([".txtpb", ".textproto", ".prototxt", ".pbtxt"], "textproto"),
     **dict.fromkeys([".json", ".onnxjson"], "json"),
     **dict.fromkeys([".onnxtxt", ".onnxtext"], "onnxtxt"),
@@ -37,6 +41,20 @@ class Stored:
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files) if self.files else self.skeleton.size()
+
+
+@contextmanager
+def on_disk(stored: Stored) -> Iterator[Path]:
+    """Yield a model's own file if onnxruntime can open that, and otherwise a temporary copy."""
+    if stored.runnable:
+        yield stored.files[0]
+        return
+    with writing(Path(tempfile.gettempdir())):
+        folder = tempfile.TemporaryDirectory(prefix="tracefold-", ignore_cleanup_errors=True)
+    with folder:
+        with writing(path := Path(folder.name, "model.onnx")):
+            stored.skeleton.write(path)
+        yield path
 
 
 def read_model(model: ModelLike) -> Stored:
@@ -93,7 +111,7 @@ def _from_file(path: Path, label: str) -> Stored:
     source = Source(path)
     if not source.size:
         raise TracefoldError("is empty", hint="Export or download the model again.")
-    text_format = _TEXT_FORMATS.get(path.suffix.lower())
+    text_format = TEXT_FORMATS.get(path.suffix.lower())
     try:
         skeleton, has_locations = _parse_text(path, text_format) if text_format else _parse_binary(source)
         if not skeleton.proto.HasField("graph") or skeleton.proto.ir_version < 1:

@@ -98,8 +98,3 @@ def writing(path: Path) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         hint = "Free some space or write to another disk." if full else "Choose a place that you can write to."
         raise TracefoldError(f"cannot be written: {error.strerror or error}", file=path, hint=hint) from error
-
-
-def same_file(path: Path, others: Iterable[Path]) -> bool:
-    """Return whether `path` exists and is one of `others`, under any name."""
-    return path.exists() and any(other.exists() and path.samefile(other) for other in others)

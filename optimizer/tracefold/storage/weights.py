@@ -134,10 +134,7 @@ class Weight:
     def digest(self) -> str:
         """Return a 128-bit hash of the bytes."""
         if self._digest is None:
-            state = xxhash.xxh3_128()
-            for chunk in spans.chunks(self.raw()):
-                state.update(chunk)
-            self._digest = state.hexdigest()
+            self._digest = digest(self.raw())
         return self._digest
 
     def reshaped(self, dims: Sequence[int]) -> Weight:
@@ -162,6 +159,13 @@ class Weight:
                 proto.raw_data = wire.mark(self.payload, payloads)
             else:
                 proto.raw_data = bytes(spans.read(self.payload))
+
+
+def digest(payload: Payload) -> str:
+    state = xxhash.xxh3_128()  # SHA-256 would take longer than all the rest of a run.
+    for chunk in spans.chunks(payload):
+        state.update(chunk)
+    return state.hexdigest()
 
 
 def tensor_bytes(dtype: ir.DataType, size: int) -> int:

@@ -65,6 +65,12 @@ def resolve(raw_data: bytes, payloads: list[Payload]) -> Payload:
     return raw_data
 
 
+def substitute(data: bytes, payloads: list[Payload], describe: Callable[[Payload], bytes]) -> bytes:
+    """Swap each marker in a serialized message for a description of its payload, which is fit for hashing."""
+    first, *rest = data.split(_MAGIC)
+    return first + b"".join(describe(payloads[int.from_bytes(part[:4], "little")]) + part[4:] for part in rest)
+
+
 def _varint(value: int) -> bytes:
     digits = bytearray()
     while value > 0x7F:

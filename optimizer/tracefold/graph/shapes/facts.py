@@ -17,9 +17,8 @@ MOST_VALUES = 64  # Longer integer tensors are data, not shapes.
 TRACKED = frozenset([DataType.INT64, DataType.INT32, DataType.BOOL])
 FLOATS = frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16])
 # The types that plain numpy holds, and so an .npz file.
-PLAIN = frozenset(
-    DataType[name] for name in "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
-)
+PLAIN = frozenset(dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8)
+PLAIN |= {DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BOOL}
 
 
 class UnknownError(Exception):

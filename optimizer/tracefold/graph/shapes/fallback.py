@@ -55,6 +55,10 @@ def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim |
     for attribute in node.attributes.values():
         write_attribute(attribute, proto.attribute.add(), None)
     labels: dict[Dim, str] = {}
+
+    def label(size: Dim) -> int | str:
+        return size if isinstance(size, int) else labels.setdefault(size, f"d{len(labels)}")
+
     inputs: list[tuple[Declared, bytes | None] | None] = []
     for value in node.inputs:
         proto.input.append("" if value is None else f"i{len(inputs)}")
@@ -64,12 +68,10 @@ def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim |
         facts, weight = op.facts_of(value), op.constant_of(value)
         if facts.dtype == DataType.UNDEFINED and facts.container is None:
             return []
-        shape = facts.shape and tuple(
-            size if isinstance(size, int) else labels.setdefault(size, f"d{len(labels)}") for size in facts.shape
-        )
+        shape = None if facts.shape is None else tuple(map(label, facts.shape))
         data = weight.to_proto().SerializeToString() if weight and weight.size <= MOST_VALUES else None
         inputs.append((Declared(facts.dtype, shape, facts.container), data))
-    sizes = {label: size for size, label in labels.items()}
+    sizes = {name: size for size, name in labels.items()}
     return [
         (result, None if result.shape is None else [sizes.get(s) if isinstance(s, str) else s for s in result.shape])
         for result in _ask(proto.SerializeToString(), version, tuple(inputs))

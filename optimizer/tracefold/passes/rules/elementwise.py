@@ -14,7 +14,7 @@ from tracefold.passes.rewrite import Result, Rewrite, require, rule
 def _bounds(op: Op) -> tuple[float | None, float | None]:
     """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme."""
     if op.type == "Relu":
-        return 0, math.inf
+        return 0, math.inf if op.dtype() in FLOATS else None
     low, high = (op.attr(name) if op.get(i) is None else op.scalar(i).item() for i, name in ((1, "min"), (2, "max")))
     require(low == low and high == high and (low is None or high is None or low <= high))
     return low, high
@@ -26,8 +26,8 @@ def clip_chain(op: Op, b: Rewrite) -> Result:
     inner = b.source(op[0], ("Clip", "Relu"), reader=op)
     require("Clip" in (op.type, inner.type) and (op.dtype() in FLOATS or op.dtype().is_integer()))
     lows, highs = zip(_bounds(inner), _bounds(op), strict=True)
-    low = None if None in lows and set(lows) <= {None, -math.inf} else max(set(lows) - {None})
-    high = None if None in highs and set(highs) <= {None, math.inf} else min(set(highs) - {None})
+    low = None if None in lows and set(lows) <= {None, -math.inf} else max(x for x in lows if x is not None)
+    high = None if None in highs and set(highs) <= {None, math.inf} else min(x for x in highs if x is not None)
     require(low is None or high is None or low <= high)
     if op.opset < 11:
         return b.Clip(inner[0], min=None if low is None else float(low), max=None if high is None else float(high))

@@ -45,3 +45,12 @@ def gemm_transpose(op: Op, b: Rewrite) -> Result:
                 inputs[2] = b.like(op[0], np.zeros(1))
             return b.Gemm(*inputs, **(_as_gemm(op) | {flag: None if op.attr(flag) else 1}))
     return None
+
+
+@rule("Transpose", exact=False)
+def transposed_gemm(op: Op, b: Rewrite) -> Result:
+    """Transpose(Gemm(a, b)) -> Gemm(b, a) with both transposed, if it has no bias"""
+    inner = b.source(op[0], "Gemm", reader=op)
+    require(inner.get(2) is None and families.permutation(op) == (1, 0))
+    flags = {"transA": None if inner.attr("transB") else 1, "transB": None if inner.attr("transA") else 1}
+    return b.again(inner, inner[1], inner[0], **flags)

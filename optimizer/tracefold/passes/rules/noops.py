@@ -48,9 +48,9 @@ def same_shape(op: Op, b: Rewrite) -> Result:
     require(len(op.node.outputs) == 1)
     if op.type == "Tile":
         return op[0] if set(known(op.ints(1))) <= {1} else None
-    if op.type in ("Reshape", "Expand") and (measured := b.find(op[1], "Shape")):
-        if measured[0] is op[0] and not measured.node.attributes:
-            return op[0]
+    measured = b.find(op[1], "Shape") if op.type in ("Reshape", "Expand") else None
+    if measured and measured[0] is op[0] and not measured.node.attributes:
+        return op[0]
     return op[0] if op.shape() == op.shape(op.out) else None
 
 

@@ -103,7 +103,7 @@ def implied_unsqueeze(op: Op, b: Rewrite) -> Result:
         if inner is None or inner.facts_of(value).values is not None:
             continue
         inputs = [inner[0] if other is value else other for other in op.inputs]
-        if dims.padded(op.shape(inner[0]), op.rank(index)) == op.shape(index):
-            if max(map(op.rank, inputs)) == op.rank(op.out):
-                return b.again(op, *inputs)
+        leading = dims.padded(op.shape(inner[0]), op.rank(index)) == op.shape(index)
+        if leading and max(map(op.rank, inputs)) == op.rank(op.out):
+            return b.again(op, *inputs)
     return None

@@ -1,0 +1,1 @@
+"""Graphs as text: the log, the trace, JSON and DOT."""

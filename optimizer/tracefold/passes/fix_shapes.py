@@ -1,0 +1,86 @@
+"""Fixes dynamic axes of a model's interface on request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from tracefold.errors import TracefoldError, suggest
+from tracefold.graph.query import name_of
+from tracefold.graph.shapes.fallback import read_type
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.storage.model import Model, weight_of
+
+
+def fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]) -> None:
+    """A named axis that is fixed on one input is fixed everywhere. A size of -1 leaves an axis as it is."""
+    inputs = {name_of(value): value for value in model.graph.inputs}
+    declared = {name: read_type(model.declared[value].type).shape or () for name, value in inputs.items()}
+    known_axes = [size for shape in declared.values() for size in shape if isinstance(size, str)]
+    for axis in axes:
+        if axis not in known_axes:
+            hint = suggest(axis, known_axes) if known_axes else "Its inputs have no named axes; use --input-shape."
+            raise TracefoldError(f"--dim {axis!r} names no axis of an input", file=model.label, hint=hint)
+    sizes = dict(axes)
+    for name, wanted in input_shapes.items():
+        if name not in inputs:
+            cause = f"--input-shape {name!r} names no input"
+            raise TracefoldError(cause, file=model.label, hint=suggest(name, inputs))
+        _fix_input(model, inputs[name], list(wanted), sizes)
+    for value, info in list(model.declared.items()):
+        if any(dim.dim_param in sizes for dim in info.type.tensor_type.shape.dim):
+            for dim in _own_shape(model, value).dim:
+                if dim.dim_param in sizes:
+                    dim.dim_value = sizes[dim.dim_param]
+    for name, value in inputs.items():
+        default, shape = weight_of(value), read_type(model.declared[value].type).shape or ()
+        if default and any(isinstance(a, int) and a != b for a, b in zip(shape, default.dims, strict=False)):
+            cause = f"input {name!r} has a default of shape {list(default.dims)}, which the fixed sizes do not fit"
+            raise TracefoldError(cause, file=model.label, hint="Leave that axis dynamic.")
+
+
+def _own_shape(model: Model, value: ir.Value) -> onnx.TensorShapeProto:
+    """Return a value's declared shape, in a copy that is safe to change."""
+    info = onnx.ValueInfoProto()
+    info.CopyFrom(model.declared[value])
+    model.declared[value] = info
+    return info.type.tensor_type.shape
+
+
+def _fix_input(model: Model, value: ir.Value, wanted: list[int], sizes: dict[str, int]) -> None:
+    def refuse(problem: str, hint: str) -> TracefoldError:
+        return TracefoldError(f"--input-shape {value.name!r}: {problem}", file=model.label, hint=hint)
+
+    declared = read_type(model.declared[value].type)
+    if declared.container is not None:
+        raise refuse("that input is not a tensor", "Name another input.")
+    shape = (None,) * len(wanted) if declared.shape is None else declared.shape
+    shown = "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
+    if len(shape) != len(wanted):
+        raise refuse(f"the input {shown} has rank {len(shape)}, not {len(wanted)}", "Give one size for each axis.")
+    proto = _own_shape(model, value)
+    proto.SetInParent()
+    for axis, (old, new) in enumerate(zip(shape, wanted, strict=True)):
+        dim = proto.dim.add() if declared.shape is None else proto.dim[axis]
+        if new == -1:
+            continue
+        if not 0 <= new < 2**62:
+            raise refuse(f"{new} is not a size", "Use -1 for an axis that stays dynamic.")
+        if isinstance(old, int) and old != new:
+            raise refuse(f"axis {axis} of {shown} is fixed at {old}, not {new}", "Only dynamic axes can be set.")
+        if isinstance(old, str) and shape.count(old) == 1 and sizes.setdefault(old, new) != new:
+            raise refuse(f"axis {old!r} is set to both {sizes[old]} and {new}", "Give it one size.")
+        dim.dim_value = new
+
+
+def refine_outputs(shapes: Shapes) -> None:
+    """Declare the output sizes that have become static."""
+    model = shapes.model
+    for value in model.graph.outputs:
+        inferred, declared = shapes[value].shape, shapes.declared(value).shape
+        if inferred is not None and declared is not None and len(inferred) == len(declared):
+            for dim, size in zip(_own_shape(model, value).dim, inferred, strict=True):
+                if isinstance(size, int):
+                    dim.dim_value = size

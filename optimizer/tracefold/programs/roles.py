@@ -1,0 +1,83 @@
+"""Finds the constants that decide a shape or an axis.
+
+They are part of a structure's fingerprint, which is the same in every release: the tables may gain new ops,
+and nothing else about them may change.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from tracefold.graph.families import names
+from tracefold.graph.query import attr
+from tracefold.storage.model import Model, all_nodes, subgraphs, weight_of
+
+_DECIDING_INPUTS = {
+    op_type: indices
+    for ops, indices in [
+        ("ConstantOfShape BlackmanWindow HammingWindow HannWindow", (0,)),
+        ("Reshape Expand Tile Squeeze Unsqueeze Split SplitToSequence TopK OneHot Upsample Compress", (1,)),
+        ("CumSum CumProd LogCumSumExp CenterCropPad AffineGrid SequenceAt SequenceErase", (1,)),
+        ("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd", (1,)),
+        ("ReduceSum ReduceSumSquare", (1,)),
+        ("MaxUnpool NonMaxSuppression SequenceInsert", (2,)),
+        ("MelWeightMatrix", (0, 1)),
+        ("Col2Im DFT", (1, 2)),
+        ("Pad STFT", (1, 3)),
+        ("Range", (0, 1, 2)),
+        ("Resize", (1, 2, 3)),
+        ("Slice", (1, 2, 3, 4)),
+    ]
+    for op_type in ops.split()
+}
+# Integers pass through these on their way into a shape, even beside values that come from an input.
+_PLUMBING = names("Add Cast Concat Div Gather Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
+_MEASURES = ("Shape", "Size")
+
+
+def shape_deciders(model: Model) -> set[ir.Value]:
+    """Return the constants, and the values on the way, from which a shape or an axis is computed."""
+    pending: list[tuple[ir.Value | None, bool]] = []
+    passed: dict[ir.Value, list[ir.Value | None]] = {}  # across the borders of functions and subgraphs
+    from_data: set[ir.Value] = {value for value in model.graph.inputs if not value.is_initializer()}
+    for node in (node for root in model.roots() for node in all_nodes(root)):
+        inputs = node.inputs
+        if not node.domain:
+            deciding = _DECIDING_INPUTS.get(node.op_type, ())
+            pending += [(inputs[index], False) for index in deciding if index < len(inputs)]
+            if node.op_type == "Loop" and inputs and len(node.outputs) > len(inputs) - 2:
+                pending.append((inputs[0], False))  # The trip count is the length of what it scans out.
+        if node.op_type not in _MEASURES and not from_data.isdisjoint(inputs):
+            from_data.update(node.outputs)
+        _link(model, node, passed)
+
+    found: set[ir.Value] = set()
+    seen: set[tuple[ir.Value, bool]] = set()
+    while pending:
+        value, integers_only = pending.pop()
+        if value is None or (value, integers_only) in seen:
+            continue
+        seen.add((value, integers_only))
+        weight, producer = weight_of(value), value.producer()
+        if weight is not None and not (integers_only and weight.dtype.is_floating_point()):
+            found.add(value)
+        if value in passed:
+            pending += [(source, integers_only) for source in passed[value]]
+        elif producer is not None and producer.op_type not in _MEASURES:
+            mixed = value in from_data
+            if not mixed or producer.op_type in _PLUMBING:
+                pending += [(operand, integers_only or mixed) for operand in producer.inputs]
+    return found
+
+
+def _link(model: Model, node: ir.Node, passed: dict[ir.Value, list[ir.Value | None]]) -> None:
+    pairs: list[tuple[ir.Value, ir.Value | None]] = []
+    if model.functions and (function := model.functions.get(node.op_identifier())):
+        pairs = [*zip(function.inputs, node.inputs, strict=False), *zip(node.outputs, function.outputs, strict=False)]
+    elif node.op_type == "If":
+        pairs = [pair for graph in subgraphs(node) for pair in zip(node.outputs, graph.outputs, strict=False)]
+    elif node.op_type in ("Loop", "Scan") and isinstance(body := attr(node, "body"), ir.Graph):
+        skip = 2 if node.op_type == "Loop" else 0
+        pairs = list(zip(body.inputs[skip:], node.inputs[skip:], strict=False))
+    for value, source in pairs:
+        passed.setdefault(value, []).append(source)

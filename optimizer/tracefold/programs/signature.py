@@ -1,0 +1,173 @@
+"""Describes a model in a form that ignores inner names, node order and how its constants are stored.
+
+The text that is hashed here is a stored format. Histories rely on it, so it must never change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from functools import cached_property
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import Message
+
+from tracefold.dump.text import format_attribute, format_tensor, type_text
+from tracefold.graph.numbering import Numbering
+from tracefold.graph.order import canonical_order
+from tracefold.graph.query import name_of
+from tracefold.graph.shapes.facts import PLAIN
+from tracefold.programs import outline
+from tracefold.programs.outline import Constant, Outline, Step
+from tracefold.programs.roles import shape_deciders
+from tracefold.storage import wire
+from tracefold.storage.model import Model, weight_of
+from tracefold.storage.weights import Weight, digest
+
+ID_LENGTH = 16
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+class Signature:
+    """A model's constants in canonical order, its structure's fingerprint, and its digest as a program."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.values: list[ir.Value] = []
+        self.weights: list[Weight] = []
+        self._tokens: dict[ir.Value, int | str] = {}
+        self._nodes: list[ir.Node] = []
+        self._settings: list[list[tuple[str, Any]]] = []
+        self._wiring: list[object] = []
+        self._others: list[object] = []
+        self._graph(model.graph)
+        self._in_main = len(self.values)
+        for identifier in sorted(model.functions):
+            function = model.functions[identifier]
+            defaults = [(name, self._setting(function.attributes[name])) for name in sorted(function.attributes)]
+            self._others.append([identifier, sorted(function.opset_imports.items()), defaults])
+            self._graph(function.graph)
+        self._others += [self._message(info) for info in model.header.training_info]
+
+    def _graph(self, graph: ir.Graph) -> None:
+        for value in graph.inputs:
+            self._tokens[value] = len(self._tokens)
+            if (default := weight_of(value)) is not None:
+                self._wiring.append(["default", self._tokens[value]])
+                self.values.append(value)
+                self.weights.append(default)
+        for node in canonical_order(graph):
+            if node.op_type == "Constant" and node.outputs and weight_of(node.outputs[0]) is not None:
+                continue
+            inputs = [None if value is None else self._token(value) for value in node.inputs]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            attributes = node.attributes.data
+            settings = [(name, self._setting(attributes[name])) for name in sorted(attributes)]
+            for value in node.outputs:
+                self._tokens[value] = len(self._tokens)
+            self._nodes.append(node)
+            self._settings.append(settings)
+            self._wiring.append([*node.op_identifier(), inputs, [int(bool(value.name)) for value in node.outputs]])
+        self._wiring.append([len(graph.inputs), [self._token(value) for value in graph.outputs]])
+
+    def _token(self, value: ir.Value) -> int | str:
+        if value not in self._tokens:
+            weight = weight_of(value)
+            if weight is not None:
+                self._tokens[value] = f"c{len(self.values)}"
+                self.values.append(value)
+                self.weights.append(weight)
+            else:
+                self._tokens[value] = len(self._tokens)
+                sparse = onnx.SparseTensorProto()
+                sparse.CopyFrom(self.model.sparse[value])
+                sparse.values.name = sparse.indices.name = ""
+                self._others.append(self._message(sparse))
+        return self._tokens[value]
+
+    def _setting(self, attribute: ir.Attr) -> Any:
+        value = attribute.value
+        if attribute.ref_attr_name:
+            return {"ref": attribute.ref_attr_name}
+        if isinstance(value, Weight):
+            return {"tensor": [value.dtype.value, value.dims, value.digest()]}
+        if isinstance(value, Message):
+            return {"message": self._message(value)}
+        items = value if isinstance(value, tuple) else (value,)
+        if items and isinstance(items[0], float):
+            return {"float": struct.pack(f"<{len(items)}f", *items).hex()}
+        if items and isinstance(items[0], ir.Graph):
+            for graph in items:
+                self._graph(graph)
+            return {"graphs": len(items)}
+        return value
+
+    def _message(self, message: Message) -> str:
+        data = message.SerializeToString(deterministic=True)
+        return digest(wire.substitute(data, self.model.payloads, lambda payload: digest(payload).encode()))
+
+    @cached_property
+    def roles(self) -> list[str]:
+        deciders, roles = shape_deciders(self.model), []
+        for slot, (value, weight) in enumerate(zip(self.values, self.weights, strict=True)):
+            if slot >= self._in_main:
+                roles.append(outline.IN_FUNCTION)
+            elif value in deciders:
+                roles.append(outline.SHAPE)
+            elif weight.dtype not in PLAIN or (value.is_graph_input() and value.graph is not self.model.graph):
+                roles.append(outline.UNFEEDABLE)
+            else:
+                roles.append(outline.PINNED if value in self.model.pinned else outline.FREE)
+        return roles
+
+    @cached_property
+    def _interface(self) -> list[list[str]]:
+        graph, declared = self.model.graph, self.model.declared
+        sides = [("input", graph.inputs), ("output", graph.outputs)]
+        return [[side, name_of(v), type_text(declared[v].type)] for side, values in sides for v in values]
+
+    @cached_property
+    def _opsets(self) -> dict[str, int]:
+        used = {"", *(node.domain for node in self._nodes)}
+        return {domain: version for domain, version in sorted(self.model.opsets.items()) if domain in used}
+
+    def _digest(self, with_bytes: list[bool]) -> str:
+        pairs = zip(self.weights, with_bytes, strict=True)
+        constants = [[weight.dtype.value, weight.dims, weight.digest() if whole else None] for weight, whole in pairs]
+        return _hash([self._opsets, self._interface, self._wiring, self._settings, constants, self._others])
+
+    def program(self) -> str:
+        """Return a digest of the structure and of every constant."""
+        return self._digest([True] * len(self.weights))[:ID_LENGTH]
+
+    def outline(self, numbering: Numbering) -> Outline:
+        constants = [
+            Constant(name_of(value), w.dtype.name.lower(), list(w.dims), role, w.digest(), _preview(w, role))
+            for value, w, role in zip(self.values, self.weights, self.roles, strict=True)
+        ]
+        nodes = [
+            Step(numbering.label(node), node.op_type, {name: _shown(node, name, setting) for name, setting in settings})
+            for node, settings in zip(self._nodes, self._settings, strict=True)
+        ]
+        structure = self._digest([role != outline.FREE for role in self.roles])
+        family = _hash([entry[:2] for entry in self._interface])
+        return Outline(structure, _hash(self._wiring), family, self._opsets, self._interface, constants, nodes)
+
+
+def _preview(weight: Weight, role: str) -> str:
+    return format_tensor(weight) if weight.size == 1 or (role == outline.SHAPE and weight.size <= 8) else ""
+
+
+def _shown(node: ir.Node, name: str, setting: Any) -> str:
+    """Return a short attribute as text, and any other as `#` and a digest."""
+    value = node.attributes[name].value
+    short = isinstance(value, int | float | str) or (isinstance(value, tuple) and len(value) <= 8)
+    plain = not isinstance(setting, dict) or "float" in setting
+    return format_attribute(value) if short and plain else "#" + _hash(setting)
