@@ -63,10 +63,8 @@ def _opsets(shapes: Shapes, nodes: Sequence[ir.Node], calls: bool) -> dict[str, 
     for node in all_nodes(nodes):
         found = shapes.standard.signature(node)
         assert found is not None
-        through_body = found.schema.has_function or found.schema.has_context_dependent_function
-        since = found.schema.since_version
-        if through_body and not node.domain:  # Such a body may exist only for the model's own opset.
-            since = max(since, min(shapes.opset, 21))
+        # An op that runs through its function body may have one only from some later opset on.
+        since = max(found.schema.since_version, 0 if node.domain else min(shapes.opset, 21))
         opsets[node.domain] = max(opsets.get(node.domain, 0), since)
     return opsets
 

@@ -26,11 +26,12 @@ _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
 
 
 class RunError(Exception):
-    """onnxruntime could not load or run a model. `fatal` is set if that took a new process to get over."""
+    """onnxruntime could not load or run a model."""
 
-    def __init__(self, reason: str, fatal: bool = False) -> None:
+    def __init__(self, reason: str, fatal: bool = False, limit: bool = False) -> None:
         super().__init__(reason)
-        self.fatal = fatal
+        self.fatal = fatal  # The child process is gone.
+        self.limit = limit  # The model may be fine, but it ran out of time or memory.
 
 
 def explain(error: object) -> str:
@@ -63,13 +64,15 @@ class _Worker:
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
             if time.monotonic() - start >= seconds:
-                raise RunError(f"it takes more than {seconds:.0f} s ({_RAISE_LIMITS})", fatal=True) from None
+                raise RunError(
+                    f"it takes more than {seconds:.0f} s ({_RAISE_LIMITS})", fatal=True, limit=True
+                ) from None
             raise RunError(f"onnxruntime crashed with status {self.process.returncode}", fatal=True) from None
         except BaseException:
             self.stop()
             raise
         if error is not None and re.search(r"bad_alloc|Failed to allocate|MemoryError|Unable to allocate", error):
-            raise RunError(f"it needs more than {memory / limits.GIB:.1f} GiB of memory ({_RAISE_LIMITS})")
+            raise RunError(f"it needs more than {memory / limits.GIB:.1f} GiB of memory ({_RAISE_LIMITS})", limit=True)
         if error is not None:
             raise RunError(explain(error))
         return result

@@ -11,7 +11,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
@@ -89,6 +88,7 @@ def main() -> None:
         while True:
             request = pickle.load(sys.stdin.buffer)
             faulthandler.dump_traceback_later(request["seconds"], exit=True)  # works without the GIL
+            reply: tuple[Any, str | None]
             try:
                 reply = (_serve(request, state), None)
             except Exception as error:

@@ -1,0 +1,60 @@
+"""onnxruntime sessions in this process, with its optimizations on: those that users run and train in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnxruntime as ort
+
+from tracefold.errors import TracefoldError, suggest
+from tracefold.limits import MIB
+from tracefold.runtime.sandbox import explain
+from tracefold.storage.reader import Stored, on_disk
+from tracefold.storage.skeleton import Skeleton
+
+_SUFFIX = "ExecutionProvider"
+_PASSED_IN_MEMORY = 4 * MIB
+
+
+def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
+    """Accept `cuda` as well as `CUDAExecutionProvider`."""
+    available = ort.get_available_providers()
+    spellings = {text.lower(): name for name in available for text in (name, name.removesuffix(_SUFFIX))}
+    wanted = [names] if isinstance(names, str) else list(names or ["cpu"])
+    for name in wanted:
+        if name.lower() not in spellings:
+            raise TracefoldError(f"this onnxruntime has no execution provider {name!r}", hint=suggest(name, available))
+    return [spellings[name.lower()] for name in wanted]
+
+
+@contextmanager
+def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
+    """Turn onnxruntime's exceptions, which share no base class, into ours."""
+    try:
+        yield
+    except TracefoldError:
+        raise
+    except Exception as error:
+        raise TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint) from error
+
+
+def create_session(skeleton: Skeleton, label: str, providers: Sequence[str], alone: bool = False) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    if not alone:  # Threads that spin after a run take the cores from whichever session runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+
+    def create(model: str | bytes) -> Any:
+        return ort.InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+
+    with translated(label, "load it"):
+        if sum(map(len, skeleton.payloads)) < _PASSED_IN_MEMORY:
+            session = create(skeleton.to_bytes())
+        else:  # A session would keep the bytes for as long as it lives.
+            with on_disk(Stored(skeleton, label)) as path:
+                session = create(str(path))
+    if providers[0] not in session.get_providers():
+        raise TracefoldError(f"{providers[0]} failed to start", file=label, hint="Check its drivers and libraries.")
+    return session

@@ -1,0 +1,161 @@
+"""Runs two models in onnxruntime, one after the other, and compares their outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from tracefold.dump.text import type_text
+from tracefold.graph.functions import expands_too_far
+from tracefold.graph.schemas import RANDOM
+from tracefold.runtime import inputs, sandbox
+from tracefold.runtime.compare import Tolerance, difference
+from tracefold.runtime.inputs import CannotGuessError, Feed
+from tracefold.runtime.sandbox import RunError
+from tracefold.runtime.seeding import seed_alike
+from tracefold.storage.decode import decode
+from tracefold.storage.reader import Stored, on_disk
+
+PASSED, FAILED, NOT_VERIFIED, SKIPPED = "passed", "failed", "not verified", "skipped"
+_RUNS = 2
+Run = tuple[Feed, dict[str, Any]]
+
+
+@dataclass
+class Verdict:
+    status: str
+    detail: str
+    runs: list[Run] = field(default_factory=list)  # the inputs used, with the original's outputs
+    steady: bool = True  # whether the original gives those outputs every time
+
+
+def verify(
+    original: Stored,
+    result: Stored,
+    tolerance: Tolerance,
+    given: Feed | None = None,
+    feeds: Mapping[str, Any] | None = None,
+) -> Verdict:
+    """`given` replaces generated inputs; `feeds` holds the inputs that only `result` has."""
+    feeds = feeds or {}
+    if problem := _interface_difference(original.skeleton.proto.graph, result.skeleton.proto.graph):
+        return Verdict(FAILED, problem)
+    if original.skeleton.proto.functions and expands_too_far(decode(original.skeleton)):
+        return Verdict(NOT_VERIFIED, "its functions expand without end, or nearly")
+    seeded = None
+    if _may_be_random(original.skeleton.proto) or _may_be_random(result.skeleton.proto):
+        seeded = seed_alike(original.skeleton, result.skeleton)
+    if seeded is not None:
+        original, result = Stored(seeded[0], original.label), Stored(seeded[1], result.label)
+
+    own = {info.name for info in original.skeleton.proto.graph.input}
+    extra = {info.name for info in inputs.required(result.skeleton.proto.graph)} - own
+    candidates = [given] if given is not None else inputs.generate(result.skeleton.proto.graph, {*feeds, *extra})
+    try:
+        runs, remark = _expected(original, candidates)
+    except CannotGuessError as error:
+        return Verdict(NOT_VERIFIED, f"its inputs cannot be generated: {error}; pass --inputs")
+    except RunError as error:
+        return Verdict(NOT_VERIFIED, str(error))
+
+    try:
+        with opened(result, seed=2) as session:
+            actual = [session.run({**feeds, **feed}) for feed, _ in runs]
+    except RunError as error:
+        return Verdict(FAILED, f"the result does not run: {error}")
+    faults = _faults(runs, actual, tolerance)
+    unsteady = _unsteady_outputs(original, runs, tolerance) if faults else set()
+    faults = _faults(runs, actual, tolerance, unsteady.__contains__) if unsteady else faults
+    if faults:
+        return Verdict(FAILED, "; ".join(list(faults.values())[:3]))
+    remarks = ["on the given inputs" if given is not None else f"on {_described(runs)}", remark]
+    remarks += ["random nodes seeded alike"] if seeded and not unsteady else []
+    if unsteady:
+        remarks.append(f"only type and rank compared for {', '.join(map(repr, sorted(unsteady)))}, which is random")
+    return Verdict(PASSED, "; ".join(filter(None, remarks)), runs, not seeded and not unsteady)
+
+
+@contextmanager
+def opened(stored: Stored, seed: int = 1) -> Iterator[sandbox.Session]:
+    with on_disk(stored) as path, sandbox.session(path, stored.size(), seed=seed) as session:
+        yield session
+
+
+def _interface_difference(original: onnx.GraphProto, result: onnx.GraphProto) -> str | None:
+    before, after = ([info.name for info in graph.output] for graph in (original, result))
+    if before != after:
+        return f"the outputs are {after}, expected {before}"
+    taken = {info.name for info in result.input}
+    lost = [info for info in inputs.required(original) if info.name not in taken]
+    return f"the input {lost[0].name!r} ({type_text(lost[0].type)}) is missing" if lost else None
+
+
+def _may_be_random(model: onnx.ModelProto) -> bool:
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for nodes in bodies:
+        for node in nodes:
+            if node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2):
+                return True
+            bodies += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
+    return False
+
+
+def _expected(original: Stored, candidates: Iterable[Feed]) -> tuple[list[Run], str]:
+    """Run the original until two sets of inputs have worked."""
+    runs: list[Run] = []
+    errors: list[RunError] = []
+    loaded = False
+    try:
+        with opened(original) as session:
+            loaded = True
+            for feed in candidates:
+                try:
+                    runs.append((feed, session.run(feed)))
+                except RunError as error:
+                    errors.append(error)
+                if len(runs) == _RUNS or (runs and not feed) or (errors and (errors[-1].fatal or not feed)):
+                    break
+    except CannotGuessError:
+        if not runs and not errors:
+            raise
+    except RunError as error:
+        raise RunError(f"onnxruntime cannot {'run' if loaded else 'load'} the original: {error}") from error
+    if not runs:
+        generated = not isinstance(candidates, list) and feed
+        advice = " on generated inputs (pass --inputs)" if generated else ""
+        raise RunError(f"the original does not run{advice}: {errors[0]}")
+    return runs, "the original ran on no other" if errors and len(runs) < _RUNS else ""
+
+
+def _faults(
+    runs: list[Run],
+    actual: list[dict[str, Any]],
+    tolerance: Tolerance,
+    is_random: Callable[[str], bool] = lambda name: False,
+) -> dict[str, str]:
+    faults: dict[str, str] = {}
+    for (_, expected), got in zip(runs, actual, strict=True):
+        for name, want in expected.items():
+            if fault := difference(want, got[name], tolerance, values=not is_random(name)):
+                faults.setdefault(name, f"output {name!r} {fault}")
+    return faults
+
+
+def _unsteady_outputs(original: Stored, runs: list[Run], tolerance: Tolerance) -> set[str]:
+    """Return the outputs on which the original disagrees with itself under another global seed."""
+    try:
+        with opened(original, seed=3) as session:
+            return set(_faults(runs, [session.run(feed) for feed, _ in runs], tolerance))
+    except RunError:
+        return set()
+
+
+def _described(runs: list[Run]) -> str:
+    if not runs[0][0]:
+        return "constants alone"
+    shapes = {tuple(getattr(value, "shape", None) for value in feed.values()) for feed, _ in runs}
+    return "generated inputs" + (" at two sizes" if len(shapes) > 1 else "")

@@ -1,0 +1,53 @@
+"""Where data and gradients flow in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.query import reads
+from tracefold.graph.schemas import QUANTIZATION
+from tracefold.graph.shapes.facts import DataType
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.storage.model import subgraphs
+
+_QUANTIZED = QUANTIZATION | {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return what a node reads for more than its type or shape."""
+    if node.domain or node.op_type not in families.SHAPE_READS:
+        return reads(node)
+    measured = families.SHAPE_READS[node.op_type]
+    return [value for index, value in enumerate(node.inputs) if value is not None and index not in measured]
+
+
+def carries_gradient(shapes: Shapes, value: ir.Value) -> bool:
+    """Integers and booleans do not, unless they are quantized floats, whose gradient must not vanish unnoticed."""
+    dtype, producer = shapes[value].dtype, value.producer()
+    if dtype == DataType.UNDEFINED or dtype.is_floating_point():
+        return True
+    return producer is not None and producer.op_type in _QUANTIZED
+
+
+def varying_values(shapes: Shapes, nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return `sources` and the values that have a gradient with respect to them."""
+    varying = set(sources)
+    for node in nodes:
+        if (subgraphs(node) or not varying.isdisjoint(node.inputs)) and not varying.isdisjoint(data_inputs(node)):
+            varying.update(value for value in node.outputs if carries_gradient(shapes, value))
+    return varying
+
+
+def backward_order(nodes: Sequence[ir.Node], varying: Collection[ir.Value], ends: Iterable[ir.Value]) -> list[ir.Node]:
+    """Return the nodes between the sources of `varying` and `ends`, the last first."""
+    wanted = {value for value in ends if value in varying}
+    order = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            operands = [value for value in data_inputs(node) if value in varying]
+            wanted.update(operands)
+            order += [node] * bool(operands)
+    return order

@@ -1,0 +1,112 @@
+"""Gradients of activations. At a kink they take PyTorch's side."""
+
+from __future__ import annotations
+
+import math
+
+from tracefold.graph.shapes.facts import Op
+from tracefold.training.tape import Tape, Value, gradient
+
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
+
+
+@gradient("Relu")
+def relu(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.gate(g, b.Greater(op.out, 0))
+
+
+@gradient("LeakyRelu")
+def leaky_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
+    alpha = op.attr("alpha", 0.01)
+    return b.Mul(g, b.Add(b.gate(b.like(g, 1 - alpha), b.Greater(op[0], 0)), alpha))
+
+
+@gradient("PRelu", (0, 1))
+def parametric_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
+    if i:
+        return b.unbroadcast(b.Mul(g, b.Min(op[0], 0)), op[1], op.facts_of(op.out).shape)
+    return b.Where(b.Greater(op[0], 0), g, b.Mul(g, op[1]))
+
+
+@gradient("ThresholdedRelu")
+def thresholded_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.gate(g, b.Greater(op[0], op.attr("alpha", 1.0)))
+
+
+@gradient("Shrink")
+def shrink(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.gate(g, b.Greater(b.Abs(op[0]), op.attr("lambd", 0.5)))
+
+
+@gradient("Elu Selu Celu")
+def exponential_unit(op: Op, b: Tape, g: Value, i: int) -> Value:
+    alpha = op.attr("alpha", _SELU_ALPHA if op.type == "Selu" else 1.0)
+    gamma = op.attr("gamma", _SELU_GAMMA) if op.type == "Selu" else 1.0
+    below = b.Add(b.Div(op.out, alpha), 1) if op.type == "Celu" else b.Add(op.out, alpha * gamma)
+    return b.Mul(g, b.Where(b.Greater(op[0], 0), gamma, below))
+
+
+@gradient("Sigmoid")
+def sigmoid(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.Mul(g, b.Mul(op.out, b.Sub(1, op.out)))
+
+
+@gradient("Tanh")
+def tanh(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.Mul(g, b.Sub(1, b.Mul(op.out, op.out)))
+
+
+@gradient("HardSigmoid")
+def hard_sigmoid(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.gate(b.Mul(g, op.attr("alpha", 0.2)), b.And(b.Greater(op.out, 0), b.Less(op.out, 1)))
+
+
+@gradient("HardSwish")
+def hard_swish(op: Op, b: Tape, g: Value, i: int) -> Value:
+    x = op[0]
+    return b.gate(b.Mul(g, b.Where(b.Less(x, 3), b.Add(b.Div(x, 3), 0.5), 1)), b.Greater(x, -3))
+
+
+@gradient("Softplus")
+def softplus(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.Mul(g, b.Sigmoid(op[0]))
+
+
+@gradient("Softsign")
+def softsign(op: Op, b: Tape, g: Value, i: int) -> Value:
+    denominator = b.Add(b.Abs(op[0]), 1)
+    return b.Div(g, b.Mul(denominator, denominator))
+
+
+@gradient("Gelu")
+def gelu(op: Op, b: Tape, g: Value, i: int) -> Value:
+    x, square = op[0], b.Mul(op[0], op[0])
+    if op.attr("approximate") == "tanh":
+        scale, cubic = math.sqrt(2 / math.pi), 0.044715
+        gate = b.Tanh(b.Mul(x, b.Add(b.Mul(square, scale * cubic), scale)))
+        density = b.Mul(b.Sub(1, b.Mul(gate, gate)), b.Add(b.Mul(square, 1.5 * scale * cubic), scale / 2))
+    else:
+        gate = b.Erf(b.Mul(x, math.sqrt(0.5)))
+        density = b.Exp(b.Sub(-math.log(2 * math.pi) / 2, b.Mul(square, 0.5)))
+    return b.Mul(g, b.Add(b.Add(b.Mul(gate, 0.5), 0.5), b.Mul(x, density)))
+
+
+def _without_nans(op: Op, b: Tape) -> Value:
+    """Attention is exported as Where(IsNaN(y), 0, y), for rows that are wholly masked. Those get no gradient."""
+    for reader in map(b.shapes.op, op.out.consumers()):
+        if reader is not None and reader.type == "Where" and reader[2] is op.out:
+            test = reader[0].producer()
+            if test is not None and test.op_type == "IsNaN" and test.inputs[0] is op.out:
+                return b.Where(reader[0], 0, op.out)
+    return op.out
+
+
+@gradient("Softmax")
+def softmax(op: Op, b: Tape, g: Value, i: int) -> Value:
+    y = _without_nans(op, b)
+    return b.Mul(y, b.Sub(g, b.sum(b.Mul(g, y), [op.attr("axis", -1)])))
+
+
+@gradient("LogSoftmax")
+def log_softmax(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return b.Sub(g, b.Mul(b.Exp(op.out), b.sum(g, [op.attr("axis", -1)])))

@@ -1,0 +1,161 @@
+"""Gradients of convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from tracefold.graph import families
+from tracefold.graph.families import Window
+from tracefold.graph.query import attrs
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.facts import Op, known
+from tracefold.training.tape import NoGradientError, Tape, Value, gradient, lowering
+
+_MOST_TAPS = 49
+_END = 2**63 - 1
+
+
+class _Geometry:
+    """How windows over a large tensor give a small one: a Conv's input and output, or a ConvTranspose's reverse.
+
+    With `before` and `after` added, or taken away where negative, the windows cover the large tensor exactly.
+    """
+
+    def __init__(self, op: Op, b: Tape) -> None:
+        self.b = b
+        self.window = window = families.window(op)
+        self.rank = len(window.kernel) + 2
+        large, small = (op.out, op[0]) if op.type == "ConvTranspose" else (op[0], op.out)
+        covered = b.Add(b.Mul(b.Sub(b.Shape(small, start=2), 1), list(window.strides)), window.spans)
+        excess = b.Sub(covered, b.Shape(large, start=2))
+        self.before = b.const(window.before, np.int64)
+        if window.auto_pad.startswith("SAME") or op.attr("output_shape"):
+            total = b.Max(b.Add(excess, list(op.attr("output_padding") or [0])), 0)
+            self.before = b.Div(total if window.auto_pad == "SAME_UPPER" else b.Add(total, 1), 2)
+        self.after = b.Sub(excess, self.before)
+        self.settings = {"strides": window.strides, "dilations": window.dilations, "group": op.attr("group")}
+
+    def _pads(self, sign: int) -> Value:
+        return self.b.Mul(self.b.Concat([0, 0], self.before, [0, 0], self.after, axis=0), sign)
+
+    def padded(self, large: Value) -> Value:
+        return self.b.Pad(large, self._pads(1))
+
+    def cropped(self, covered: Value) -> Value:
+        return self.b.Pad(covered, self._pads(-1))
+
+    def gather(self, large: Value, weight: Value) -> Value:
+        return self.b.Conv(self.padded(large), weight, **self.settings)
+
+    def spread(self, small: Value, weight: Value) -> Value:
+        """The adjoint of `gather`."""
+        b, window = self.b, self.window
+        before, after = (dims.static(b.shapes[side].values) for side in (self.before, self.after))
+        if before is None or after is None or any(-a >= s for a, s in zip(after, window.strides, strict=True)):
+            return self.cropped(b.ConvTranspose(small, weight, **self.settings))
+        pads = [span - 1 - pad for span, pad in zip(window.spans * 2, before + after, strict=True)]
+        if set(window.strides) == {1} and min(pads) >= 0:  # A plain Conv is faster.
+            return b.Conv(small, self._flipped(weight), pads=pads, **self.settings)
+        pads, extra = [*before, *(max(pad, 0) for pad in after)], [max(-pad, 0) for pad in after]
+        return b.ConvTranspose(small, weight, pads=pads, output_padding=extra, **self.settings)
+
+    def _flipped(self, weight: Value) -> Value:
+        """Reverse the kernel, and swap its input and output channels within each group."""
+        b, groups = self.b, self.settings["group"] or 1
+        outputs, inputs, *kernel = known(dims.static(b.shape(weight)))
+        taps = b.Reshape(weight, [groups, outputs // groups, inputs, math.prod(kernel)])
+        reverse = b.Gather(taps, list(reversed(range(math.prod(kernel)))), axis=3)
+        return b.Reshape(b.Transpose(reverse, perm=[0, 2, 1, 3]), [groups * inputs, outputs // groups, *kernel])
+
+    def weight_gradient(self, large: Value, small: Value, shape: tuple[int, ...]) -> Value:
+        b, window, groups = self.b, self.window, self.settings["group"] or 1
+        large, spatial = self.padded(large), list(range(2, self.rank))
+        if groups > 1 or math.prod(window.kernel) > _MOST_TAPS:
+            # A convolution over the batch, with the small tensor as its kernel.
+            sizes = b.Shape(large, start=2)
+            parted = b.Reshape(large, b.Concat([0, groups, shape[1]], sizes, axis=0))
+            moved = b.Transpose(parted, perm=[2, 1, 0, *(axis + 1 for axis in spatial)])
+            data = b.Reshape(moved, b.Concat([shape[1], -1], sizes, axis=0))
+            kernel = b.Transpose(small, perm=[1, 0, *spatial])
+            result = b.Conv(data, kernel, strides=window.dilations, dilations=window.strides, group=groups)
+            return b.Transpose(result, perm=[1, 0, *spatial])
+        # One matrix product for each tap of the kernel, with channels last.
+        large, small = (b.Transpose(value, perm=[0, *spatial, 1]) for value in (large, small))
+        rows = b.Flatten(small, axis=-1)
+        taps = [b.Gemm(rows, b.Flatten(tap, axis=-1), transA=1) for tap in _taps(b, large, window, first_axis=1)]
+        return b.Reshape(b.Concat(*(b.Unsqueeze(tap, [2]) for tap in taps), axis=2), list(shape))
+
+
+def _taps(b: Tape, covered: Value, window: Window, first_axis: int) -> Iterator[Value]:
+    """Yield what each position in the kernel sees of a tensor that the windows cover exactly."""
+    for position in product(*map(range, window.kernel)):
+        axes = enumerate(zip(position, window.dilations, window.spans, window.strides, strict=True), first_axis)
+        yield b.slice(covered, [(a, at * d, at * d + 1 - span or _END, step) for a, (at, d, span, step) in axes])
+
+
+@gradient("Conv ConvTranspose", (0, 1, 2))
+def convolution(op: Op, b: Tape, g: Value, i: int) -> Value:
+    if i == 2:
+        return b.sum(b.sum(g, range(2, op.rank(1)), keep=False), [0], keep=False)
+    geometry = _Geometry(op, b)
+    if i == 0:
+        return geometry.spread(g, op[1]) if op.type == "Conv" else geometry.gather(g, op[1])
+    large, small = (op[0], g) if op.type == "Conv" else (g, op[0])
+    return geometry.weight_gradient(large, small, op.dims(1))
+
+
+def _tiles(op: Op) -> bool:
+    """Return whether a pool's windows lie side by side, wholly inside its input."""
+    window = families.window(op)
+    plain = not any(window.before + window.after) and set(window.dilations) == {1} and not op.attr("ceil_mode")
+    return plain and window.kernel == window.strides and not window.auto_pad.startswith("SAME")
+
+
+def _repeated(b: Tape, small: Value, window: Window) -> Value:
+    scales = np.array([1, 1, *window.kernel], np.float32)
+    return b.Resize(small, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+@gradient("AveragePool")
+def average_pool(op: Op, b: Tape, g: Value, i: int) -> Value:
+    geometry = _Geometry(op, b)
+    window = geometry.window
+    if _tiles(op):
+        return geometry.cropped(_repeated(b, b.Div(g, math.prod(window.kernel)), window))
+    # Pooling ones shows what each window was divided by, whatever the rules at the edges are.
+    ones = b.Expand(b.like(g, 1), b.Concat([1, 1], b.Shape(op[0], start=2), axis=0))
+    kernel = b.like(g, np.ones((1, 1, *window.kernel)))
+    g = b.Mul(g, b.Div(b.again(op, ones), b.Max(geometry.gather(ones, kernel), 1)))
+    planes = b.Reshape(g, b.Concat([-1, 1], b.Shape(op.out, start=2), axis=0))
+    return b.reshape_like(geometry.spread(planes, kernel), op[0])
+
+
+@gradient("MaxPool")
+def max_pool(op: Op, b: Tape, g: Value, i: int) -> Value:
+    """MaxUnpool is no use here: it overwrites where windows overlap."""
+    if _tiles(op):  # Equal winners share the gradient. Asking for indices would slow the pool tenfold.
+        geometry = _Geometry(op, b)
+        window = geometry.window
+        won = b.cast(b.Equal(geometry.padded(op[0]), _repeated(b, op.out, window)), g)
+        share = b.AveragePool(won, kernel_shape=window.kernel, strides=window.strides)
+        g = b.Div(g, b.Mul(share, math.prod(window.kernel)))
+        return geometry.cropped(b.Mul(won, _repeated(b, g, window)))
+    if op.attr("storage_order"):
+        indices = b.multi("MaxPool", 2, op[0], **(attrs(op.node) | {"storage_order": None}))[1]
+    else:
+        indices = b.extra_output(op.node, 1)
+    flat = b.scatter_add(b.Reshape(op[0], [-1]), b.Reshape(indices, [-1]), b.Reshape(g, [-1]), 0)
+    return b.reshape_like(flat, op[0])
+
+
+@lowering("LpPool")
+def norm_pool(op: Op, b: Tape) -> list[Value]:
+    if op.attr("ceil_mode"):
+        raise NoGradientError("it rounds its output size up")
+    power, settings = op.attr("p", 2), attrs(op.node) | {"p": None, "count_include_pad": 1}
+    mean = b.AveragePool(b.Pow(b.Abs(op[0]), power), **settings)
+    return [b.Pow(b.Mul(mean, math.prod(op.attr("kernel_shape"))), 1 / power)]

@@ -1,0 +1,47 @@
+"""The losses, in standard ops. Each is a mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tracefold.training.tape import Tape, Value
+
+IGNORED = -100  # the class index that counts for nothing
+
+
+def _mean(b: Tape, value: Value) -> Value:
+    return b.ReduceMean(value, keepdims=0)
+
+
+def _same_shape(b: Tape, target: Value, output: Value) -> Value:
+    """A target with too few elements must fail, not broadcast."""
+    return b.cast(b.reshape_like(target, output), output)
+
+
+def mean_squared_error(b: Tape, output: Value, target: Value) -> Value:
+    return _mean(b, b.Pow(b.Sub(output, _same_shape(b, target, output)), 2))
+
+
+def binary_cross_entropy(b: Tape, logits: Value, target: Value) -> Value:
+    return _mean(b, b.Sub(b.Softplus(logits), b.Mul(logits, _same_shape(b, target, logits))))
+
+
+def cross_entropy(b: Tape, logits: Value, target: Value) -> Value:
+    """Classes lie on the last axis. With every label ignored the loss is 0."""
+    rows = b.Flatten(logits, axis=-1)
+    labels = b.Reshape(target, b.Concat(b.size(rows, 0), [1], axis=0), allowzero=1)
+    counted = b.Not(b.Equal(labels, IGNORED))
+    # Another negative label must fail, not count from the end.
+    indices = b.Where(counted, b.Where(b.Less(labels, 0), b.size(rows, 1), labels), np.int64(0))
+    picked = b.GatherElements(b.LogSoftmax(rows, axis=1), indices, axis=1)
+    count = b.Max(b.ReduceSum(b.cast(counted, logits), keepdims=0), 1)
+    return b.Div(b.ReduceSum(b.Where(counted, picked, 0), keepdims=0), b.Neg(count))
+
+
+LOSSES: dict[str, Callable[[Tape, Value, Value], Value]] = {
+    "mse": mean_squared_error,
+    "bce": binary_cross_entropy,
+    "cross-entropy": cross_entropy,
+}

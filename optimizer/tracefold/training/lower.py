@@ -1,0 +1,89 @@
+"""Rewrites ops that have no gradient rule as ops that do: by a lowering, or through their function body."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx
+
+from tracefold.graph.clone import Cloner
+from tracefold.graph.shapes.facts import Op, UnknownError, known
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import write_attribute
+from tracefold.storage.model import all_nodes
+from tracefold.storage.skeleton import Skeleton
+from tracefold.training import flow
+from tracefold.training.tape import LOWERINGS, NODE_RULES, RULES, NoGradientError, Tape, Value
+
+
+def lower(shapes: Shapes, parameters: Collection[Value], labels: dict[str, str]) -> bool:
+    """Lower the nodes between the parameters and the graph's outputs. Return whether there were any.
+
+    `labels` maps the names of values to the label of the node that they came from.
+    """
+    model, graph = shapes.model, shapes.model.graph
+    nodes, changed = list(graph), False
+    for node in flow.backward_order(nodes, flow.varying_values(shapes, nodes, parameters), graph.outputs):
+        op, b = shapes.op(node), Tape(shapes)
+        if op is None or (op.type not in LOWERINGS and (op.type in RULES or op.type in NODE_RULES)):
+            continue
+        try:
+            results = LOWERINGS.get(op.type, _function_body)(op, b)
+        except NoGradientError as error:
+            raise NoGradientError(str(error), node) from error
+        except (UnknownError, ValueError) as error:
+            raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error
+        if results is None:
+            b.discard()
+            continue
+        label = labels.get(op.out.name or "", op.type)
+        for value in (value for added in b.nodes for value in added.outputs if value.name):
+            value.name = model.fresh_name(value.name or "")
+            labels[value.name] = label
+        b.substitute(node, results)
+        changed = True
+    return changed
+
+
+def _function_body(op: Op, b: Tape) -> Sequence[Value | None] | None:
+    schema = known(b.shapes.standard.signature(op.node)).schema
+    body = _schema_body(op, schema)
+    if body is None:
+        return None
+    body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+    source = decode(Skeleton(onnx.ModelProto(ir_version=10, functions=[body])))
+    [function] = source.functions.values()
+    arguments = {**function.attributes, **op.node.attributes}
+    values = dict(zip(function.inputs, [*op.node.inputs, *[None] * len(function.inputs)], strict=False))
+    nodes, _ = Cloner(b.model, values, arguments, source).contents(function.graph)
+    b.nodes += nodes
+    for node in all_nodes(nodes):
+        b.shapes.adopt(node)
+        b.shapes.infer(node)
+    return [values[value] for value in function.outputs]
+
+
+def _schema_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
+    """Return the newest body that the standard gives for this node at the model's opset."""
+    if versions := [version for version in schema.function_opset_versions if version <= op.opset]:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(max(versions)))
+    versions = [version for version in schema.context_dependent_function_opset_versions if version <= op.opset]
+    if not versions:
+        return None
+    node = onnx.NodeProto(op_type=op.type, output=[value.name or "" for value in op.node.outputs])
+    node.input.extend("" if value is None else value.name or "" for value in op.node.inputs)
+    for attribute in op.node.attributes.values():
+        write_attribute(attribute, node.attribute.add(), None)
+    types = [onnx.TypeProto() if value is None else _type(op, value) for value in op.node.inputs]
+    serialized = schema.get_context_dependent_function_with_opset_version(
+        max(versions), node.SerializeToString(), [kind.SerializeToString() for kind in types]
+    )
+    return onnx.FunctionProto.FromString(serialized) if serialized else None
+
+
+def _type(op: Op, value: Value) -> onnx.TypeProto:
+    shape = op.facts_of(value).shape
+    sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+    return onnx.helper.make_tensor_type_proto(op.dtype(value), sizes)

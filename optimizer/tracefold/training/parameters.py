@@ -1,0 +1,141 @@
+"""Tells weights from the other float constants: masks, epsilons, scales, tables and statistics."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.order import ancestors
+from tracefold.graph.query import name_of
+from tracefold.graph.shapes.facts import FLOATS, PLAIN
+from tracefold.storage.model import Model, all_nodes, weight_of
+from tracefold.storage.weights import Weight
+from tracefold.training.flow import data_inputs
+
+_ANY = range(64)
+# Inputs where a float constant is a weight, whatever it holds.
+_WEIGHT_INPUTS = {
+    **dict.fromkeys(["MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "DeformConv"], _ANY),
+    **dict.fromkeys(["BatchNormalization", "LayerNormalization", "InstanceNormalization"], (1, 2)),
+    **dict.fromkeys(["GroupNormalization", "RMSNormalization", "PRelu"], (1, 2)),
+    **dict.fromkeys(["Gather", "GatherElements", "GatherND"], (0,)),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
+    "Attention": (0, 1, 2),
+}
+# Ops that take weights and other constants alike, so that a constant's name and contents have to decide.
+_MIXED = families.names("Add Sub Mul Div Sum Mean Concat Loop Scan")
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+# Inputs that steer an op. No weight gets to its layer through them.
+_STEERING_INPUTS = {
+    **dict.fromkeys(["Pow", "Clip", "Pad", "Resize", "Upsample", "Dropout", "DequantizeLinear"], _ANY[1:]),
+    **dict.fromkeys(["Sin", "Cos", "Range", "OneHot"], _ANY),
+    "BatchNormalization": (3, 4),
+}
+_WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:\d+)?$", re.IGNORECASE)
+_OTHER_NAME = re.compile(r"(^|[^a-z])(mean|std|var|variance|eps|epsilon|freqs?|cos|sin)([^a-z]|$)", re.IGNORECASE)
+_TRAINABLE = FLOATS & PLAIN  # An .npz file has to hold them.
+_MASKING = 1e4
+
+
+def float_constants(model: Model, output: ir.Value) -> list[ir.Value]:
+    """Return the float constants whose contents reach `output`."""
+    nodes = ancestors([output], inputs=data_inputs)
+    operands = dict.fromkeys([*(value for node in all_nodes(nodes) for value in data_inputs(node)), output])
+    return [
+        value
+        for value in operands
+        if (weight := weight_of(value)) and weight.dtype in _TRAINABLE and weight.size and value not in model.pinned
+    ]
+
+
+def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
+    """Return the candidates that are used as weights, directly or through nodes that only constants feed."""
+    nodes = list(all_nodes(model.graph))
+    from_data = {v for node in nodes for v in data_inputs(node) if v.is_graph_input() and weight_of(v) is None}
+    for node in nodes:
+        if not from_data.isdisjoint(data_inputs(node)):
+            from_data.update(node.outputs)
+
+    sure: set[ir.Value] = set()  # values in a weight's place
+    direct: set[ir.Value] = set()  # those of them that no arithmetic lies behind
+    maybe: set[ir.Value] = set(model.graph.outputs)
+    for node in reversed(nodes):
+        op_type, is_layer = "" if node.domain else node.op_type, not from_data.isdisjoint(node.outputs)
+        data = data_inputs(node)
+        for index, value in enumerate(node.inputs):
+            if value is None or value in from_data or value not in data or index in _STEERING_INPUTS.get(op_type, ()):
+                continue
+            if not is_layer:
+                for kind in (sure, maybe, *[direct] * (op_type not in families.BROADCASTING)):
+                    if not kind.isdisjoint(node.outputs):
+                        kind.add(value)
+            elif (index in _WEIGHT_INPUTS.get(op_type, ()) and not _makes_angles(node)) or _is_bias(node, value):
+                sure.add(value)
+                direct.add(value)
+            elif node.domain or (op_type in _MIXED and not _normalizes_input(node) and not _makes_angles(node)):
+                maybe.add(value)
+
+    # An exporter that stores weights as initializers uses Constant nodes for everything else.
+    has_initializers = any(value.producer() is None and value in sure for value in candidates)
+
+    def is_weight(value: ir.Value) -> bool:
+        weight, name = weight_of(value), name_of(value)
+        assert weight is not None
+        if value in direct and (weight.dims or value.producer() is None):
+            return value.producer() is None or weight.size > 1 or not has_initializers
+        if value not in sure and value not in maybe:
+            return False
+        if _WEIGHT_NAME.search(name):
+            return not _is_mask(weight, name)
+        if weight.size == 1 or _OTHER_NAME.search(name) or (has_initializers and value.producer() is not None):
+            return False
+        return not _is_mask(weight, name)
+
+    return [value for value in candidates if is_weight(value)]
+
+
+def _is_bias(node: ir.Node, value: ir.Value) -> bool:
+    """A vector added to a product. With more axes it could be a mask on attention scores."""
+    weight = weight_of(value)
+    if node.op_type != "Add" or weight is None or len(weight.dims) != 1 or _is_mask(weight, name_of(value)):
+        return False
+    producers = (operand.producer() for operand in node.inputs if operand is not None)
+    follows_product = any(producer is not None and producer.op_type in _PRODUCTS for producer in producers)
+    return follows_product and not _OTHER_NAME.search(name_of(value))
+
+
+def _normalizes_input(node: ir.Node) -> bool:
+    """(image - mean) / std"""
+    while node.op_type in ("Sub", "Div", "Cast", "Transpose") and node.inputs and node.inputs[0] is not None:
+        producer = node.inputs[0].producer()
+        if producer is None:
+            return weight_of(node.inputs[0]) is None
+        node = producer
+    return False
+
+
+def _makes_angles(node: ir.Node) -> bool:
+    """Positions times frequencies, on their way to both Sin and Cos."""
+    if node.op_type not in ("Mul", "MatMul", "Einsum"):
+        return False
+    ends, pending = set(), list(node.successors())
+    for reader in pending:
+        if reader.op_type in families.VIEWS | {"Transpose", "Concat", "Cast"} and len(pending) < 16:
+            pending += reader.successors()
+        else:
+            ends.add(reader.op_type)
+    return ends == {"Sin", "Cos"}
+
+
+def _is_mask(weight: Weight, name: str) -> bool:
+    array = weight.numpy().astype(np.float32)
+    low, high = array.min(), array.max()
+    if not max(-low, high) < _MASKING:
+        return True
+    if not ((array == low) | (array == high)).all():
+        return False
+    named = "mask" in name.lower() and "token" not in name.lower()
+    return named or bool(low != high and 0 in (low, high) and (array.ndim > 1 or high == 1) and array.size > 2)

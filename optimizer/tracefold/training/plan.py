@@ -1,0 +1,139 @@
+"""Prepares a model for training: the output to learn, the parameters, the loss node and the backward order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from tracefold.dump.text import facts_text
+from tracefold.errors import TracefoldError, suggest
+from tracefold.graph.edit import add_initializer, lift_constant, remove_dead
+from tracefold.graph.numbering import Numbering
+from tracefold.graph.query import matches, name_of, require_matches
+from tracefold.graph.schemas import Standard
+from tracefold.graph.shapes.facts import FLOATS, DataType, Facts
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.options import Options, listed
+from tracefold.passes.insert_constants import Copy, aliases, insert_constants
+from tracefold.storage.model import Model, weight_of
+from tracefold.training import flow
+from tracefold.training.parameters import float_constants, weights_among
+
+_LOSS_OPS = {"mse": "MeanSquaredErrorLoss", "cross-entropy": "SoftmaxCrossEntropyLoss", "bce": "BinaryCrossEntropyLoss"}
+
+
+@dataclass
+class Plan:
+    model: Model
+    options: Options
+    output_index: int
+    parameters: list[ir.Value]
+    loss: ir.Node | None = None  # Only the logs show it; the step spells it out in standard ops.
+    copies: list[Copy] = field(default_factory=list)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.model.graph.outputs[self.output_index]
+
+
+def choose(model: Model, options: Options) -> Plan:
+    """Pick the output and the parameters, without changing the model."""
+    names = [name_of(value) for value in model.graph.outputs]
+    wanted = options.output_name or next(iter(names), "")
+    if wanted not in names:
+        raise TracefoldError(f"it has no output {wanted!r}", file=model.label, hint=suggest(wanted, names))
+    output = model.graph.outputs[names.index(wanted)]
+    declared = Shapes(model).declared(output)
+    if declared.dtype not in FLOATS:
+        hint = f"Pick a float output with --output-name; the outputs are {', '.join(map(repr, names[:8]))}."
+        raise TracefoldError(f"the output {wanted!r} is not a float tensor", file=model.label, hint=hint)
+
+    candidates = {value: [name_of(alias) for alias in aliases(value)] for value in float_constants(model, output)}
+    known = [name for spellings in candidates.values() for name in spellings]
+    trainable = listed(options.trainable)
+    require_matches("--trainable", trainable, known, "float constant that reaches the loss", model.label)
+    weights = weights_among(model, list(candidates))
+    chosen = set() if trainable else set(weights)
+    for pattern in trainable:
+        # A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant.
+        hits = {value for value, spellings in candidates.items() if any(matches(n, [pattern]) for n in spellings)}
+        chosen |= hits if pattern in known else hits.intersection(weights) or hits
+    return Plan(model, options, names.index(wanted), [value for value in candidates if value in chosen])
+
+
+def prepare(plan: Plan, numbering: Numbering) -> None:
+    """Append the loss, split shared parameters, and pin the parameters so that nothing folds through them."""
+    model, options = plan.model, plan.options
+    if options.loss != "output":
+        target, loss = ir.Value(name="target"), ir.Value(name="loss")
+        plan.loss = ir.Node("", _LOSS_OPS[options.loss], [None, target], outputs=[loss], name="loss")
+        numbering.value(target), numbering.value(loss), numbering.node(plan.loss)
+    remove_dead(model, Standard(model), model.graph)
+    chosen = [value for value in plan.parameters if weight_of(value) is not None]  # Some may have been promoted.
+    spellings = {value: [name_of(alias) for alias in aliases(value)] for value in chosen}
+    if options.inserts:
+        fixed = [value for value in chosen if not value.is_graph_input()]  # A copy could not be overridden.
+        plan.copies = insert_constants(Shapes(model).infer_all(), numbering, fixed, listed(options.keep_tied))
+    originals = {value: value for value in chosen} | dict(plan.copies)
+
+    def names(value: ir.Value) -> list[str]:
+        own = [name_of(alias) for alias in aliases(value)]
+        made_up = own[0] not in spellings[originals[value]]
+        return [*own, own[0].rpartition(".copy")[0]] if made_up else own
+
+    reaching = float_constants(model, plan.output)
+    freeze, trainable = listed(options.freeze), listed(options.trainable)
+    known = [*(name for value in reaching for name in map(name_of, aliases(value))), *_flat(spellings.values())]
+    require_matches("--freeze", freeze, known, "float constant that reaches the loss", model.label)
+    plan.parameters = [
+        value
+        for value in reaching
+        if value in originals
+        and not any(matches(name, freeze) for name in names(value))
+        and (not trainable or any(matches(name, trainable) for name in names(value)))
+    ]
+    plan.parameters.sort(key=numbering.value)
+    for value in plan.parameters:
+        _move_to_main_graph(model, value)
+    model.pinned.update(plan.parameters)
+
+
+def _flat(lists: Iterable[list[str]]) -> list[str]:
+    return [item for items in lists for item in items]
+
+
+def _move_to_main_graph(model: Model, value: ir.Value) -> None:
+    if (producer := value.producer()) is not None:
+        lift_constant(model, producer)
+    if value.graph is not None and value.graph is not model.graph and not value.is_graph_output():
+        del value.graph.initializers[name_of(value)]
+        add_initializer(model, model.graph, value)
+
+
+def finish(plan: Plan, shapes: Shapes) -> tuple[list[ir.Node], dict[ir.Value, Facts]]:
+    """After folding, drop the parameters that were in dead branches. Return the backward order and the loss's facts."""
+    model = plan.model
+    model.pinned.difference_update(plan.parameters)
+    reaching = set(float_constants(model, plan.output))
+    plan.parameters = [value for value in plan.parameters if value in reaching]
+    remove_dead(model, shapes.standard, model.graph)
+    model.pinned.update(plan.parameters)
+    if not plan.parameters:
+        hint = "Freeze less." if plan.options.freeze else "Name the constants to train with --trainable."
+        raise TracefoldError(f"no parameter reaches the output {plan.output.name!r}", file=model.label, hint=hint)
+    nodes = list(model.graph)
+    backward = flow.backward_order(nodes, flow.varying_values(shapes, nodes, plan.parameters), [plan.output])
+    if plan.loss is None:
+        return backward, {}
+    target, facts = plan.loss.inputs[1], shapes[plan.output]
+    assert target is not None
+    plan.loss._inputs = (plan.output, target)  # without becoming a reader that passes would see
+    expected = Facts(facts.dtype, facts.shape)
+    if plan.options.loss == "cross-entropy":
+        if facts.shape == ():
+            cause = f"cross-entropy needs an axis of classes, and {plan.output.name!r} is {facts_text(facts)}"
+            raise TracefoldError(cause, file=model.label, hint="Choose another --loss or --output-name.")
+        expected = Facts(DataType.INT64, facts.shape and facts.shape[:-1])
+    return [plan.loss, *backward], {target: expected, plan.loss.outputs[0]: Facts(facts.dtype, ())}

@@ -1,0 +1,197 @@
+"""Builds one training step as a model of its own: forward, loss, backward and update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.errors import TracefoldError
+from tracefold.graph.edit import make_input, remove_dead
+from tracefold.graph.numbering import Numbering
+from tracefold.graph.query import name_of
+from tracefold.graph.schemas import Standard
+from tracefold.graph.shapes.dims import Dim, static
+from tracefold.graph.shapes.facts import DataType, Facts, known
+from tracefold.graph.shapes.infer import Shapes
+from tracefold.options import Options, listed
+from tracefold.passes.fold import fold
+from tracefold.passes.workspace import Settings
+from tracefold.programs.signature import Signature
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.model import Model, weight_of
+from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.weights import Array, Weight
+from tracefold.training import gradients as gradients  # Importing them registers the rules.
+from tracefold.training import optimizers
+from tracefold.training.advice import blocking_node, freezing_advice
+from tracefold.training.engine import backpropagate
+from tracefold.training.losses import LOSSES
+from tracefold.training.lower import lower
+from tracefold.training.noise import feed_noise
+from tracefold.training.plan import Plan
+from tracefold.training.tape import NoGradientError, Tape, Value
+from tracefold.training.upgrade import upgrade
+
+FORMAT_VERSION = 1
+_MOST_LOWERINGS = 8  # Bodies use other ops that have bodies, but not without end.
+
+
+@dataclass
+class Step:
+    skeleton: Skeleton
+    digest: str
+    state: dict[str, Array | Weight]
+    names: dict[str, Any]  # of `target`, `learning_rate` and `loss`, and under `outputs` each state input's output
+    options: Options
+    output: str  # of the model
+    noise: dict[str, str]  # input -> the distribution that it takes
+    classes: int | None  # the size of the output's last axis
+
+
+def build_step(plan: Plan, numbering: Numbering, fed_noise: bool = False) -> Step:
+    """With `fed_noise`, random nodes read their randomness from further inputs, which makes a run repeatable."""
+    options = plan.options
+    labels = {name_of(value): numbering.label(node) for node in plan.model.graph for value in node.outputs}
+    state: dict[str, Array | Weight] = {name_of(value): known(weight_of(value)) for value in plan.parameters}
+    model = upgrade(_forward(plan))
+    parameters = [value for value in model.graph.inputs if value.name in state]
+    noise = feed_noise(model) if fed_noise else {}
+    settings = Settings(skip_rules=frozenset(name.replace("-", "_") for name in listed(options.skip_rule)))
+
+    def label(node: ir.Node) -> str:
+        return next((labels[name_of(value)] for value in node.outputs if value.name in labels), node.op_type)
+
+    try:
+        shapes = (
+            Shapes(model).infer_all() if model.opset == plan.model.opset and options.fold else fold(model, settings)[1]
+        )
+        for _ in range(_MOST_LOWERINGS):
+            if not lower(shapes, parameters, labels):
+                break
+            shapes = fold(model, settings)[1]
+        builder = _StepBuilder(shapes, options, state)
+        output = model.graph.outputs.pop()
+        loss = builder.loss(output)
+        builder.b.move_into(model.graph)
+        found = backpropagate(builder.b, list(model.graph), [(loss, builder.b.like(loss, 1))], parameters, label)
+        for parameter in parameters:
+            if parameter not in found:
+                raise NoGradientError("its result does not vary smoothly", blocking_node(shapes, parameter, loss))
+    except NoGradientError as error:
+        if error.node is None:
+            cause = "a parameter has no effect on the loss"
+            unused = " ".join(f"--freeze {name_of(value)!r}" for value in parameters if value not in found)
+            raise TracefoldError(cause, file=model.label, hint=f"Leave it out with {unused}.") from error
+        named = f" ({error.node.name!r})" if error.node.name else ""
+        cause = f"{label(error.node)}{named} lies on the way to the loss and has no gradient: {error}"
+        raise TracefoldError(cause, file=model.label, hint=freezing_advice(error.node, parameters)) from error
+
+    builder.finish(loss, {parameter: found[parameter] for parameter in parameters})
+    fold(model, settings)
+    names, [last] = builder.names, (shapes[output].shape or [None])[-1:]
+    classes = last if isinstance(last, int) else None
+    return Step(encode(model), Signature(model).program(), state, names, options, name_of(plan.output), noise, classes)
+
+
+def _forward(plan: Plan) -> Model:
+    """Return a copy of the model that computes only the chosen output, with its parameters as inputs."""
+    model = decode(encode(plan.model), plan.model.label)
+    graph, header = model.graph, model.header
+    output = graph.outputs[plan.output_index]
+    graph.outputs[:] = [output]
+    header.ir_version = max(header.ir_version, 4)
+    for name in ("training_info", "metadata_props", "doc_string"):
+        header.ClearField(name)
+    header.metadata_props.add(key="tracefold.step", value=str(FORMAT_VERSION))
+    model.pinned.clear()
+    model.graph_headers.pop(graph)
+    for parameter in plan.parameters:
+        value = graph.initializers[name_of(parameter)]
+        weight = known(weight_of(value))
+        make_input(model, value)
+        model.declare(value, weight.dtype, weight.dims)
+    remove_dead(model, Standard(model), graph)
+    shapes = Shapes(model)
+    for value in [value for value in model.declared if value.graph is graph and not value.is_graph_input()]:
+        declared = shapes.declared(value)  # A stale shape would mislead onnxruntime's planning.
+        if declared.dtype:
+            model.declare(value, declared.dtype, None)
+    return model
+
+
+class _StepBuilder:
+    """Adds the inputs and outputs that make a forward graph a step."""
+
+    def __init__(self, shapes: Shapes, options: Options, state: dict[str, Array | Weight]) -> None:
+        self.b, self.model, self.options, self.state = Tape(shapes), shapes.model, options, state
+        inputs = list(self.model.graph.inputs)
+        self.names: dict[str, Any] = {"target": None, "learning_rate": None, "loss": None, "outputs": {}}
+        self._taken = set(map(name_of, inputs))
+        self._own_inputs = [value for value in inputs if value.name not in state]
+        self._state_inputs = [value for value in inputs if value.name in state]
+
+    def _claim(self, name: str) -> str:
+        stem, suffix = name, 0
+        while name in self._taken:
+            suffix += 1
+            name = f"{stem}_{suffix}"
+        self._taken.add(name)
+        return name
+
+    def _declare(self, value: Value, facts: Facts) -> Value:
+        axes = {size: name for name, size in self.b.shapes.axis_names.items()}
+
+        def written(size: Dim) -> int | str | None:
+            return size if isinstance(size, int) else axes.get(size)
+
+        self.b.shapes[value] = Facts(facts.dtype, facts.shape)
+        return self.model.declare(value, facts.dtype, None if facts.shape is None else list(map(written, facts.shape)))
+
+    def _input(self, name: str, facts: Facts) -> Value:
+        value = self._declare(Value(name=self._claim(name)), facts)
+        self.names[name] = value.name
+        self._own_inputs.append(value)
+        self.model.graph.inputs.append(value)
+        return value
+
+    def _new_state(self, name: str, like: Value) -> Value:
+        facts = self.b.shapes[like]
+        value = self._declare(Value(name=self._claim(name)), facts)
+        self.state[name_of(value)] = np.broadcast_to(np.zeros((), facts.dtype.numpy()), known(static(facts.shape)))
+        self._state_inputs.append(value)
+        return value
+
+    def _output(self, name: str, value: Value, facts: Facts) -> str:
+        passed = self.b.Identity(value)
+        passed.name = self._claim(name)
+        self.model.graph.outputs.append(self._declare(passed, facts))
+        return name_of(passed)
+
+    def loss(self, output: Value) -> Value:
+        b, kind = self.b, self.options.loss
+        facts, wide = b.shapes[output], b.widened(output)
+        if kind == "output":
+            return b.ReduceMean(wide, keepdims=0)
+        if kind == "cross-entropy":
+            facts = Facts(DataType.INT64, facts.shape and facts.shape[:-1])
+        return LOSSES[kind](b, wide, self._input("target", facts))
+
+    def finish(self, loss: Value, found: dict[Value, Value]) -> None:
+        b, options, graph = self.b, self.options, self.model.graph
+        self.names["loss"] = self._output("loss", loss, Facts(b.dtype(loss), ()))
+        if options.clip_norm is not None:
+            found = optimizers.clipped(b, found, options.clip_norm)
+        if options.optimizer == "none":
+            results, suffix = found, "grad"
+        else:
+            baked = b.const(options.step_size(0), np.float32)
+            rate = baked if options.promote is False else self._input("learning_rate", b.shapes[baked])
+            results, suffix = optimizers.update(b, found, rate, options, self._new_state), "next"
+        for value in self._state_inputs:
+            self.names["outputs"][value.name] = self._output(f"{value.name}.{suffix}", results[value], b.shapes[value])
+        b.move_into(graph)
+        graph.inputs[:] = [*self._own_inputs, *self._state_inputs]

@@ -1,0 +1,173 @@
+"""What a gradient rule is, and the builder that it works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.graph import families
+from tracefold.graph.builder import Builder
+from tracefold.graph.edit import add_initializer, redirect, remove_node, take_over
+from tracefold.graph.query import use_count
+from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.facts import DataType, Op, known
+
+Value = ir.Value
+# (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
+Rule = Callable[[Op, "Tape", Value, int], Value | None]
+# For ops with several outputs: (op, builder, gradient of each output, values that vary) -> their gradients
+NodeRule = Callable[[Op, "Tape", Sequence[Value | None], Sequence[Value]], Iterable[tuple[Value, Value]]]
+# Rewrites an op as others that have gradients: (op, builder) -> its outputs, or None if it is fine as it is
+Lowering = Callable[[Op, "Tape"], Sequence[Value | None] | None]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+RULES: dict[str, tuple[Rule, Sequence[int]]] = {}
+NODE_RULES: dict[str, NodeRule] = {}
+LOWERINGS: dict[str, Lowering] = {}
+EVERY_INPUT = range(2**31)
+
+
+class NoGradientError(Exception):
+    """A node on the way to the loss cannot be differentiated. The engine fills in `node`."""
+
+    def __init__(self, reason: str, node: ir.Node | None = None) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
+def _names(ops: str | Iterable[str]) -> Iterable[str]:
+    return families.names(ops) if isinstance(ops, str) else ops
+
+
+def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable[[_Rule], _Rule]:
+    """Register a rule for some inputs of some ops. A gradient that reaches another input is an error."""
+
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(_names(ops), (rule, inputs)))
+        return rule
+
+    return register
+
+
+def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
+    def register(rule: NodeRule) -> NodeRule:
+        NODE_RULES.update(dict.fromkeys(_names(ops), rule))
+        return rule
+
+    return register
+
+
+def lowering(ops: str) -> Callable[[Lowering], Lowering]:
+    def register(rule: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(_names(ops), rule))
+        return rule
+
+    return register
+
+
+class Tape(Builder):
+    """Rules may spell things out for dynamic shapes: the step is folded afterwards. The opset is at least 18."""
+
+    def dtype(self, value: Value) -> ir.DataType:
+        return known(self.shapes[value].dtype or None)
+
+    def cast(self, value: Value, like: Value) -> Value:
+        dtype = self.dtype(like)
+        return value if self.shapes[value].dtype == dtype else self.Cast(value, to=dtype.value)
+
+    def widened(self, value: Value) -> Value:
+        """16-bit floats are too coarse for losses, sums of squares and epsilon."""
+        return self.Cast(value, to=DataType.FLOAT.value) if self.dtype(value).bitwidth < 32 else value
+
+    def gate(self, g: Value, mask: Value) -> Value:
+        """Return g where a mask holds and 0 elsewhere. Multiplying is several times faster than Where."""
+        return self.Mul(g, self.cast(mask, g))
+
+    def zeros(self, like: Value) -> Value:
+        return self.Expand(self.like(like, 0), self.Shape(like))
+
+    def size(self, value: Value, axis: int) -> Value:
+        """Return the size of one axis as a vector of one."""
+        return self.Shape(value, start=axis, end=axis + 1 or None)
+
+    def count(self, size: Value) -> Value:
+        """Return 0, 1, ..., size - 1."""
+        return self.Range(np.int64(0), self.Reshape(size, []), np.int64(1))
+
+    def identity_matrix(self, size: Value, like: Value) -> Value:
+        return self.cast(self.Equal(self.Unsqueeze(self.count(size), [1]), self.count(size)), like)
+
+    def reshape_like(self, value: Value, like: Value) -> Value:
+        return self.Reshape(value, self.Shape(like), allowzero=1)
+
+    def sum(self, value: Value, axes: Sequence[int], keep: bool = True) -> Value:
+        return self.ReduceSum(value, list(axes), keepdims=int(keep)) if axes else value
+
+    def total(self, values: Sequence[Value]) -> Value:
+        result = values[0]
+        for value in values[1:]:
+            result = self.Add(result, value)
+        return result
+
+    def unbroadcast(self, g: Value, like: Value, shape: dims.Shape | None) -> Value:
+        """Sum a gradient of the given shape down to the shape of `like`."""
+        own = self.shapes[like].shape
+        if own == ():
+            return g if shape == () else self.ReduceSum(g, keepdims=0)
+        if own is not None and shape is not None:
+            added = len(shape) - len(own)
+            differing = [axis for axis, size in enumerate(own) if size != shape[added + axis]]
+            if all(isinstance(own[axis], int) for axis in differing):
+                g = self.sum(g, range(added), keep=False)
+                return self.sum(g, [axis for axis in differing if own[axis] == 1])
+        # Which axes were stretched is known only when the step runs.
+        sizes = self.Shape(like)
+        ones = self.Expand([1], self.Sub(self.Shape(self.Shape(g)), self.Shape(sizes)))
+        axes = self.Reshape(self.NonZero(self.Equal(self.Concat(ones, sizes, axis=0), 1)), [-1])
+        return self.reshape_like(self.ReduceSum(g, axes, noop_with_empty_axes=1), like)
+
+    def scatter_add(self, like: Value, indices: Value, updates: Value, axis: int) -> Value:
+        """Add updates into zeros. ScatterND would lose some of those with equal indices when threads race."""
+        wide = self.widened(updates)
+        zeros = self.Expand(self.like(wide, 0), self.Shape(like))
+        return self.cast(self.ScatterElements(zeros, indices, wide, axis=axis, reduction="add"), updates)
+
+    def extra_output(self, node: ir.Node, index: int) -> Value:
+        """Return an output of a forward node, adding it if the model left it out."""
+        node.resize_outputs(max(len(node.outputs), index + 1))
+        value = node.outputs[index]
+        if not value.name:
+            value.name = self.model.fresh_name(f"{node.op_type.lower()}.saved")
+            self.shapes.infer(node)
+        return value
+
+    def substitute(self, node: ir.Node, results: Sequence[Value | None]) -> None:
+        """Put what was built in the place of a node of the main graph."""
+        pairs = [
+            (old, self.Identity(known(new))) for old, new in zip(node.outputs, results, strict=False) if use_count(old)
+        ]
+        for value in self.constants:
+            add_initializer(self.model, self.model.graph, value)
+        self.model.graph.insert_before(node, self.nodes)
+        self.nodes, self.constants = [], []
+        for old, new in pairs:
+            redirect(old, new)
+            take_over(self.model, old, new)
+        remove_node(node)
+
+    def body_input(self, like: Value, drop_first_axis: bool = False) -> Value:
+        """Return an input for a Scan's body: a state like `like`, or one of its rows."""
+        facts = self.shapes[like]
+        value = self.model.declare(Value(name=self.model.fresh_name("item")), self.dtype(like), None)
+        self.shapes[value] = facts._replace(shape=facts.shape and facts.shape[drop_first_axis:], values=None)
+        return value
+
+    def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
+        """Return what was built as a subgraph."""
+        passed = [self.model.declare(self.Identity(value), self.dtype(value), None) for value in outputs]
+        graph = ir.Graph(inputs, passed, nodes=[], name="body")
+        self.move_into(graph)
+        return graph
