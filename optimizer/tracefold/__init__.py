@@ -1,1 +1,41 @@
+"""tracefold decides whether each constant of an ONNX model is folded, promoted to an input, or copied."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tracefold.errors import CheckError, OptionError, TracefoldError
+
+if TYPE_CHECKING:
+    from tracefold import lazy
+    from tracefold.api import Result, optimize
+    from tracefold.cache import TraceCache
+    from tracefold.tuning import TrainResult, train
+
 __version__ = "0.1.0"
+__all__ = [
+    "CheckError",
+    "OptionError",
+    "Result",
+    "TraceCache",
+    "TracefoldError",
+    "TrainResult",
+    "__version__",
+    "lazy",
+    "optimize",
+    "train",
+]
+
+# These import onnx and numpy, which `tracefold --help` should not wait for.
+_HOMES = {"Result": "api", "optimize": "api", "TraceCache": "cache", "TrainResult": "tuning", "train": "tuning"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "lazy":
+        return import_module("tracefold.lazy")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracefold' has no attribute {name!r}")
+    return getattr(import_module(f"tracefold.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

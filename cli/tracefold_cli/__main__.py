@@ -1,0 +1,3 @@
+from tracefold_cli.main import main
+
+main()

@@ -1,0 +1,37 @@
+"""tracefold inspect"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tracefold.options import Options
+from tracefold_cli import flags, terminal
+
+
+@click.command(short_help="Print a model's graph and orders.")
+@flags.models
+@click.option("--format", "form", type=click.Choice(["log", "trace", "json", "dot"]), default="log", show_default=True)
+@click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes beside the numbers.")
+@click.option("--promote", is_flag=True, help="Make inputs of constants that differ from the models before.")
+@flags.promote_input
+@click.option("--train", is_flag=True, help="Append a loss, split shared parameters and show the backward order.")
+@flags.objective
+@flags.keep_tied
+def inspect(models: tuple[str, ...], form: str, verbose: bool, promote: bool, **given: Any) -> None:
+    """Print models in linear order. Nothing is folded and nothing is written.
+
+    \b
+    Examples:
+      tracefold inspect model.onnx --train -v
+      tracefold inspect a.onnx b.onnx --promote --format trace
+      tracefold inspect model.onnx --format dot | dot -Tsvg > model.svg
+    """
+    options = Options(fold=False, promote=promote or None, **given)
+    from tracefold import inspection
+
+    lines, notes = inspection.inspect(models, options, form, verbose)
+    (terminal.log if form == "log" else terminal.out)(lines)
+    for note in dict.fromkeys(notes):
+        terminal.say(f"warning: {note}", "yellow")

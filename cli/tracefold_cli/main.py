@@ -1,0 +1,70 @@
+"""The command group, and what becomes of errors."""
+
+from __future__ import annotations
+
+import gc
+import signal
+import sys
+from typing import Any
+
+import click
+
+import tracefold
+from tracefold_cli import terminal
+from tracefold_cli.history import history
+from tracefold_cli.inspect import inspect
+from tracefold_cli.optimize import optimize
+from tracefold_cli.run import run
+from tracefold_cli.train import train
+from tracefold_cli.verify import verify
+
+BAD_INPUT, CHECK_FAILED, INTERRUPTED = 1, 3, 130
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except tracefold.OptionError as error:
+            raise click.UsageError(str(error)) from error
+        except tracefold.TracefoldError as error:
+            terminal.error(str(error))
+            ctx.exit(CHECK_FAILED if isinstance(error, tracefold.CheckError) else BAD_INPUT)
+        except OSError as error:
+            terminal.error(
+                f"{error.filename or 'I/O failed'}: {error.strerror or error}. Check the disk and run again."
+            )
+            ctx.exit(BAD_INPUT)
+        except MemoryError:
+            terminal.error("out of memory. Free some, or give the process a higher limit.")
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt as interrupt:
+            terminal.error(str(interrupt) or "interrupted.")
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(tracefold.__version__, prog_name="tracefold", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Fold, promote or copy each constant of an ONNX model.
+
+    \b
+    Examples:
+      tracefold optimize model.onnx
+      tracefold optimize model.onnx --train
+      tracefold optimize v*.onnx --promote -o out/
+      tracefold inspect model.onnx --format trace
+
+    Exit status: 0 done, 1 bad input or I/O, 2 usage, 3 a check failed.
+    """
+
+
+for command in (optimize, inspect, verify, run, train, history):
+    cli.add_command(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects that live long; rescanning them is waste.
+    terminal.tolerate_any_name(sys.stdout)
+    cli(prog_name="tracefold")

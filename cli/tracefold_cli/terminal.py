@@ -1,0 +1,116 @@
+"""Standard output for logs and dumps, standard error for the rest. Text from a model is never markup."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TextIO
+
+from tracefold.errors import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.table import Table
+
+_PIPED_WIDTH = 200
+_stop_progress: list[Callable[[], None]] = []
+
+
+def tolerate_any_name(stream: TextIO) -> None:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """Write, and go quietly on if the reader has left."""
+    if stream is None:
+        return
+    while _stop_progress:  # It would draw over the text.
+        _stop_progress.pop()()
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as failure:
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if failure.errno not in (errno.EPIPE, errno.EINVAL) and stream is sys.stdout:
+            failure.filename = "standard output"
+            raise
+
+
+def out(lines: Iterable[str]) -> None:
+    _write(sys.stdout, "".join(f"{line}\n" for line in lines))
+
+
+def log(lines: Iterable[str]) -> None:
+    """Like `out`, with dimmed tags on a terminal."""
+    if sys.stdout is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt":
+        lines = (f"\x1b[2m{line[:18]}\x1b[0m{line[18:]}" for line in lines)
+    out(lines)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def console(stream: TextIO | None = None) -> Console:
+    from rich.console import Console
+
+    stream = stream or sys.stderr
+    width = None if (stream and stream.isatty()) or "COLUMNS" in os.environ else _PIPED_WIDTH
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
+
+
+def show(*items: RenderableType, stream: TextIO | None = None) -> None:
+    screen = console(stream)
+    with screen.capture() as captured:
+        for item in items:
+            screen.print(item, soft_wrap=not hasattr(item, "columns"))
+    _write(stream or sys.stderr, "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def say(text: str, style: str = "") -> None:
+    from rich.text import Text
+
+    show(Text("\n".join(map(printable, text.split("\n"))), style))
+
+
+def error(message: str) -> None:
+    say(f"error: {message}", "red")
+
+
+def table(heads: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for head in heads:
+        result.add_column(head, justify="right" if head in numeric else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(printable(str(cell))) for cell in row))
+    return result
+
+
+@contextmanager
+def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function that shows what is being done and how far it is. Only a terminal sees it."""
+    if not (enabled and _is_terminal()):
+        yield lambda text, done, total: None
+        return
+    from rich import progress as bars
+
+    columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
+    display = bars.Progress(
+        *columns, bars.TimeElapsedColumn(), console=console(), transient=True, redirect_stdout=False
+    )
+    task = display.add_task("Starting", total=None)
+    _stop_progress.append(display.stop)
+    with display:
+        yield lambda text, done, total: display.update(
+            task, description=printable(text), completed=done, total=total if total > 1 else None
+        )

@@ -1,0 +1,152 @@
+"""One call of `optimize`: read the models, decide, run the passes, verify, count compiles and write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tracefold import report as reports
+from tracefold.arrivals import Arrival, Decision, decide_together
+from tracefold.build import fold_settings
+from tracefold.delivery import Delivery, PathLike
+from tracefold.errors import CheckError
+from tracefold.options import Options
+from tracefold.products import Maker, Product, Progress
+from tracefold.programs import reasons
+from tracefold.programs.history import History
+from tracefold.programs.memory import Memory
+from tracefold.runtime import sandbox
+from tracefold.runtime.verify import FAILED, NOT_VERIFIED
+from tracefold.storage.reader import ModelLike
+
+_MOST_REASONS = 20
+
+
+@dataclass
+class Job:
+    sources: Sequence[ModelLike]
+    options: Options
+    output: PathLike | None = None
+    report: PathLike | None = None
+    log: Callable[[Iterable[str]], None] | None = None
+    verbose: bool = False
+    progress: Progress = lambda text, done, total: None
+
+
+@dataclass
+class Outcome:
+    report: dict[str, Any]
+    products: list[Product]
+    files: list[Path] = field(default_factory=list)
+
+
+def run(job: Job) -> Outcome:
+    options = job.options
+    fold_settings(options)  # A misspelt rule should not cost a model's loading first.
+    history = None if options.history is None else History(options.history)
+    if options.verify is not False:
+        sandbox.warm_up()
+    arrivals = []
+    for index, source in enumerate(job.sources):
+        job.progress("Reading", index, len(job.sources))
+        arrivals.append(Arrival(source, options, alone=len(job.sources) == 1))
+
+    with ExitStack() as stack:
+        decisions = decide_together(arrivals, options, history or Memory())
+        delivery, products = _make(job, arrivals, decisions, stack)
+        report = _report(products, decisions, options, history)
+        if history is not None and not report["error"]:
+            # Other runs were free to use the history meanwhile. If that changes the decision, work is redone.
+            history = History(history.path)
+            stack.enter_context(history.locked())
+            earlier, decisions = decisions, decide_together(arrivals, options, history)
+            if [decision.promoted for decision in earlier] != [decision.promoted for decision in decisions]:
+                delivery, products = _make(job, arrivals, decisions, stack)
+            report = _report(products, decisions, options, history)
+        if job.log is not None:
+            for product in products:
+                job.log(product.log)
+
+        if report["error"]:
+            _withdraw_paths(report)
+            if delivery is not None:
+                delivery.deliver_report(report)
+            raise CheckError(report["error"], hint="No model was written.", report=report)
+        if history is not None:
+            new = (product for product in products if product.entry["compiled"])
+            history.save((p.compiles_as, p.arrival.structure, p.entry["source"], p.entry["reason"]) for p in new)
+        job.progress("Writing", len(products), len(products))
+        return Outcome(report, products, [] if delivery is None else delivery.deliver(report))
+
+
+def _make(
+    job: Job, arrivals: list[Arrival], decisions: list[Decision], stack: ExitStack
+) -> tuple[Delivery | None, list[Product]]:
+    delivery = None
+    if job.output is not None:
+        keep = [path for path in (job.options.inputs, job.options.history) if isinstance(path, str | os.PathLike)]
+        delivery = stack.enter_context(Delivery(job.output, [a.stored for a in arrivals], job.report, keep))
+    maker = Maker(job.options, delivery, job.progress, len(arrivals), job.log is not None, job.verbose)
+    return delivery, [maker.make(a, decision.promoted) for a, decision in zip(arrivals, decisions, strict=True)]
+
+
+def _report(
+    products: list[Product], decisions: list[Decision], options: Options, history: History | None
+) -> dict[str, Any]:
+    step_sizes = options.steps if options.train and options.lr_decay != 1 and options.step_size(0) else 1
+    step_sizes = 1 if options.optimizer == "none" else step_sizes
+    each = step_sizes if options.promote is False else 1
+    first_of: dict[str, str] = {}
+    for product, decision in zip(products, decisions, strict=True):
+        entry, program = product.entry, product.compiles_as
+        known = history is not None and history.knows(program)
+        entry["compiled"] = not known and program not in first_of
+        if entry["compiled"]:
+            changes = decision.changes or ["the model is known, but the options or the release differ"]
+            baked = [f"the step size is a constant with {step_sizes:,} values"] * (each > 1)
+            entry["reason"] = reasons.sentence([*changes, *baked])
+        else:
+            entry["reason"] = "the history has this program" if known else f"same program as {first_of[program]}"
+        first_of.setdefault(program, entry["source"])
+
+    compiled = [product for product in products if product.entry["compiled"]]
+    after = len(compiled) * each
+    fewest = len(compiled) if options.train else len({product.arrival.structure for product in compiled})
+    compiles = {
+        "before": len({product.arrival.variant({}) for product in products}) * step_sizes,
+        "after": after,
+        "promotion_would_save": 0 if options.promotes_changes else after - fewest,
+    }
+    entries = [product.entry for product in products]
+    return {
+        "version": reports.VERSION,
+        "compiles": compiles,
+        "models": entries,
+        "training": entries[0]["training"],
+        "error": _failure(entries, after, options),
+    }
+
+
+def _failure(entries: list[dict[str, Any]], compiles: int, options: Options) -> str | None:
+    for entry in entries:
+        if entry["verified"] == FAILED:
+            return f"{entry['source']}: verification failed: {entry['verification']}"
+        if entry["verified"] == NOT_VERIFIED and options.verify:
+            return f"{entry['source']}: not verified: {entry['verification']}"
+    if options.max_compiles is None or compiles <= options.max_compiles:
+        return None
+    lines = [f"  {entry['source']}: {entry['reason']}" for entry in entries if entry["compiled"]]
+    lines[_MOST_REASONS:] = [f"  and {len(lines) - _MOST_REASONS} more"] * (len(lines) > _MOST_REASONS)
+    plural = "s" * (compiles != 1)
+    return "\n".join([f"{compiles:,} compile{plural}, and --max-compiles is {options.max_compiles}:", *lines])
+
+
+def _withdraw_paths(report: Mapping[str, Any]) -> None:
+    for entry in report["models"]:
+        entry["output"] = entry["feeds"] = None
+        if entry["training"]:
+            entry["training"] |= {"step": None, "state": None}

@@ -1,0 +1,200 @@
+"""Makes what one model comes to: its program, its feeds, its training step and its entry in the report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracefold.arrivals import Arrival
+from tracefold.build import run_passes
+from tracefold.delivery import Delivery
+from tracefold.dump import log
+from tracefold.graph.query import name_of, op_counts
+from tracefold.options import Options
+from tracefold.programs.signature import Signature
+from tracefold.runtime import inputs
+from tracefold.runtime.compare import Tolerance
+from tracefold.runtime.verify import PASSED, SKIPPED, Verdict, verify
+from tracefold.storage.arrays import read_arrays
+from tracefold.storage.encode import encode
+from tracefold.storage.reader import Stored
+from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.weights import Weight
+
+if TYPE_CHECKING:
+    from tracefold.training.step import Step
+
+Progress = Callable[[str, int, int], None]  # what is being done, models done, models in all
+
+
+@dataclass
+class Program:
+    digest: str
+    skeleton: Skeleton
+    inputs: dict[int, str]
+    metadata: dict[str, str]
+    facts: dict[str, Any]  # its part of a report entry
+    training: dict[str, Any] | None = None
+    step: Step | None = None
+
+
+@dataclass
+class Product:
+    arrival: Arrival
+    program: Program
+    feeds: dict[str, Weight]
+    entry: dict[str, Any]
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def compiles_as(self) -> str:
+        """Return the digest of what a backend has to build: under training, the step."""
+        return self.program.digest if self.program.step is None else self.program.step.digest
+
+
+class Courier:
+    """Stages products, each program once, and notes their paths in their entries."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
+        self._staged: dict[str, Stored] = {}
+
+    def stage(self, product: Product) -> tuple[Stored, Stored | None]:
+        """Return the program and the step as they lie on disk."""
+        delivery, program, entry = self.delivery, product.program, product.entry
+        stem, path = delivery.stem_for(product.arrival.stored), delivery.program_path(program.digest)
+        if program.digest not in self._staged:
+            self._staged[program.digest] = delivery.add_model(program.skeleton, path)
+        entry["output"] = delivery.relative(path)
+        if product.feeds:
+            path = Path(f"{stem}.feeds.npz")
+            delivery.add_arrays({**delivery.earlier_feeds(path, product.arrival.stored), **product.feeds}, path)
+            entry["feeds"] = delivery.relative(path)
+        step = None
+        if program.step is not None:
+            paths = {"step": Path(f"{stem}.step.onnx"), "state": Path(f"{stem}.state.npz")}
+            step = delivery.add_model(program.step.skeleton, paths["step"])
+            delivery.add_arrays(program.step.state, paths["state"])
+            entry["training"] |= {key: delivery.relative(path) for key, path in paths.items()}
+        return self._staged[program.digest], step
+
+
+class Maker:
+    """Runs the passes once for all the models that are one program."""
+
+    def __init__(
+        self, options: Options, delivery: Delivery | None, progress: Progress, total: int, logs: bool, verbose: bool
+    ) -> None:
+        self.options, self.total, self.logs, self.verbose = options, total, logs, verbose
+        self._progress = progress
+        self._courier = None if delivery is None else Courier(delivery)
+        self._given = None if options.inputs is None else read_arrays(options.inputs)
+        self._by_variant: dict[tuple[object, ...], Program] = {}
+        self._by_digest: dict[str, Program] = {}
+        self._done = 0
+
+    def _tell(self, doing: str, arrival: Arrival) -> None:
+        self._progress(f"{doing} {arrival.stored.label}", self._done, self.total)
+
+    def make(self, arrival: Arrival, promoted: dict[int, str]) -> Product:
+        given = self._conformed(arrival.stored)
+        key, lines = (arrival.variant(promoted), *promoted), list[str]()
+        if key not in self._by_variant:
+            self._by_variant[key] = self._build(arrival, promoted, lines)
+        program = self._by_variant[key]
+        feeds = {name: arrival.weights[slot] for slot, name in program.inputs.items()}
+        product = Product(arrival, program, feeds, self._entry(arrival, program), lines)
+
+        result = Stored(program.skeleton, arrival.stored.label)
+        step = None if program.step is None else Stored(program.step.skeleton, arrival.stored.label)
+        if self._courier is not None:
+            self._tell("Writing", arrival)
+            result, step = self._courier.stage(product)
+            if self._courier.delivery.in_place and len(arrival.stored.files) > 1:
+                old = ", ".join(file.name for file in arrival.stored.files[1:4])
+                product.entry["notes"].append(f"the input's data ({old}) is no longer used, and was not deleted")
+        product.entry["bytes"]["after"] = result.size()
+        verdict = Verdict(SKIPPED, "verification is off")
+        if self.options.verify is not False:
+            self._tell("Verifying", arrival)
+            verdict = self._verify(product, result, step, given)
+        product.entry |= {"verified": verdict.status, "verification": verdict.detail}
+        self._done += 1
+        return product
+
+    def _conformed(self, stored: Stored) -> inputs.Feed | None:
+        if self._given is None:
+            return None
+        graph, source = stored.skeleton.proto.graph, self.options.inputs
+        needed = [info.name for info in inputs.required(graph)]
+        return inputs.conform(
+            self._given, graph.input, needed, source if isinstance(source, str | os.PathLike) else None
+        )
+
+    def _build(self, arrival: Arrival, promoted: dict[int, str], lines: list[str]) -> Program:
+        self._tell("Optimizing", arrival)
+        loaded = arrival.load()
+        built = run_passes(loaded, self.options, promoted, self.verbose)
+        if self.logs:
+            heading = [log.line("PassRunner", f"Model '{arrival.stored.label}'")] * (self.total > 1)
+            lines += [*heading, *built.log, *log.orders(built.view)]
+        model = loaded.model
+        digest = Signature(model).program()
+        facts = {"ops": op_counts(model), "inserted": built.inserted, "rules": built.rules, "left": built.left}
+        program = Program(digest, encode(model), built.inputs, arrival.metadata, facts)
+        first = self._by_digest.setdefault(digest, program)
+        program.skeleton, program.metadata = first.skeleton, first.metadata
+        if loaded.plan is not None:
+            program.training = {"step": None, "state": None, "parameters": list(map(name_of, loaded.plan.parameters))}
+            program.training |= {"output": loaded.plan.output.name, "loss": self.options.loss}
+            program.training |= {"optimizer": self.options.optimizer, "learning_rate": self.options.step_size(0)}
+            program.training |= {"lr_decay": self.options.lr_decay, "steps": self.options.steps, "names": None}
+            if self.options.step:
+                from tracefold.training.step import build_step  # Most runs need no gradient rules.
+
+                self._tell("Differentiating", arrival)
+                program.step = build_step(loaded.plan, loaded.numbering)
+                program.training["names"] = program.step.names
+        return program
+
+    @staticmethod
+    def _entry(arrival: Arrival, program: Program) -> dict[str, Any]:
+        ops, notes = program.facts["ops"], list(arrival.notes)
+        entry = {
+            "source": arrival.stored.label,
+            "output": None,
+            "feeds": None,
+            "program": program.digest,
+            "compiled": True,
+            "reason": "",
+            "promoted": list(program.inputs.values()),
+            "inserted": program.facts["inserted"],
+            "nodes": {"before": sum(arrival.ops.values()), "after": sum(ops.values())},
+            "bytes": {"before": arrival.stored.size(), "after": None},
+            "verified": SKIPPED,
+            "verification": "",
+            "ops": {"before": arrival.ops, "after": ops},
+            "rules": program.facts["rules"],
+            "left": program.facts["left"],
+            "notes": notes,
+            "training": program.training and dict(program.training),
+        }
+        if arrival.metadata != program.metadata:
+            notes.append("its program's file has the metadata of an earlier model; its own is in the JSON report")
+            entry["metadata"] = arrival.metadata
+        return entry
+
+    def _verify(self, product: Product, result: Stored, step: Stored | None, given: inputs.Feed | None) -> Verdict:
+        feeds = {name: weight.numpy() for name, weight in product.feeds.items()}
+        tolerance = Tolerance(self.options.rtol, self.options.atol)
+        if given is not None and (self.options.input_shape or self.options.dim):
+            inputs.conform(given, result.skeleton.proto.graph.input, (), "--inputs")
+        verdict = verify(product.arrival.stored, result, tolerance, given, feeds)
+        if verdict.status == PASSED and step is not None and product.program.step is not None:
+            from tracefold.training.check import check_step
+
+            return check_step(product.program.step, step, verdict, feeds, tolerance)
+        return verdict
