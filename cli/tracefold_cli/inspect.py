@@ -34,4 +34,4 @@ def inspect(models: tuple[str, ...], form: str, verbose: bool, promote: bool, **
     lines, notes = inspection.inspect(models, options, form, verbose)
     (terminal.log if form == "log" else terminal.out)(lines)
     for note in dict.fromkeys(notes):
-        terminal.say(f"warning: {note}", "yellow")
+        terminal.warning(note)

@@ -54,7 +54,7 @@ def _summarize(report: Mapping[str, Any]) -> None:
         if m["compiled"]
     ]
     terminal.show(terminal.table(["compiled for", "compile", "run", "promoted"], rows, numeric=("compile", "run")))
-    terminal.say(f"Sessions created: {report['sessions']:,} for {len(report['models']):,} models", "bold")
+    terminal.say(f"Sessions created: {report['sessions']:,} for {len(report['models']):,} models", style="bold")
     terminal.say(f"Time compiling: {_ms(report['compile_seconds'])}")
     terminal.say(f"Time per run: {_ms(report['run_seconds'])} (median)")
     for cost in report["promotion_cost"]:

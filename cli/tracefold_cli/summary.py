@@ -31,7 +31,7 @@ def show(report: Mapping[str, Any], files: Sequence[Path]) -> None:
         _one(models[0])
     else:
         _several(models)
-    terminal.say(f"Compiles: {compiles['before']:,} before, {compiles['after']:,} after" + _why(models), "bold")
+    terminal.say(f"Compiles: {compiles['before']:,} before, {compiles['after']:,} after" + _why(models), style="bold")
     if saved := compiles["promotion_would_save"]:
         terminal.say(f"--promote would save {saved:,} compile{'s' * (saved != 1)}")
     for title, key in (("Promoted", "promoted"), ("Copies", "inserted")):
@@ -40,7 +40,7 @@ def show(report: Mapping[str, Any], files: Sequence[Path]) -> None:
     if training := report["training"]:
         terminal.say(f"Parameters ({len(training['parameters']):,}): {some(training['parameters'])}")
     for detail, count in Counter(m["verification"] for m in models if m["verified"] == "passed").items():
-        terminal.say(f"Verified{f' {count:,} models' * (len(models) > 1)} {detail}", "green")
+        terminal.say(f"Verified{f' {count:,} models' * (len(models) > 1)} {detail}", style="green")
     if not report["error"]:
         warn(report)
     if files:
@@ -55,7 +55,7 @@ def warn(report: Mapping[str, Any]) -> None:
         for text in (*unchecked, *model["notes"]):
             warnings.setdefault(text, []).append(model["source"])
     for text, sources in warnings.items():
-        terminal.say(f"warning: {some(sources)}: {text}", "yellow")
+        terminal.warning(f"{some(sources)}: {text}")
 
 
 def _why(models: Sequence[Mapping[str, Any]]) -> str:

@@ -73,14 +73,18 @@ def show(*items: RenderableType, stream: TextIO | None = None) -> None:
     _write(stream or sys.stderr, "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
-def say(text: str, style: str = "") -> None:
+def say(*lines: str, style: str = "") -> None:
     from rich.text import Text
 
-    show(Text("\n".join(map(printable, text.split("\n"))), style))
+    show(Text("\n".join(map(printable, lines)), style))
 
 
 def error(message: str) -> None:
-    say(f"error: {message}", "red")
+    say(*f"error: {message}".split("\n"), style="red")
+
+
+def warning(message: str) -> None:
+    say(f"warning: {message}", style="yellow")
 
 
 def table(heads: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:

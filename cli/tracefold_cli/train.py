@@ -50,13 +50,13 @@ def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None
     if not quiet:
         _summarize(report, output)
     if report["verified"] == "not verified":
-        terminal.say(f"warning: not verified: {report['verification']}", "yellow")
+        terminal.warning(f"not verified: {report['verification']}")
     if dropped := report["dropped_per_epoch"]:
-        terminal.say(f"warning: the model's batch size is fixed, so each epoch left out {dropped} examples", "yellow")
+        terminal.warning(f"the model's batch size is fixed, so each epoch left out {dropped} examples")
 
 
 def _summarize(report: Mapping[str, Any], output: str) -> None:
-    terminal.say("\n".join(curve(report["losses"])), "cyan")
+    terminal.say(*curve(report["losses"]), style="cyan")
     epochs = report["epochs"]
     shown = [*epochs[: -1 : -(-len(epochs) // _MOST_EPOCHS)], epochs[-1]]
     heads = ["epoch", "loss", "validation loss"][: 2 + any(e["validation_loss"] is not None for e in epochs)]
@@ -64,7 +64,9 @@ def _summarize(report: Mapping[str, Any], output: str) -> None:
     terminal.show(terminal.table(heads, (row[: len(heads)] for row in rows), numeric=heads))
     steps = report["steps"] - report["resumed_at"]
     terminal.say(f"Trained {len(report['parameters']):,} parameters for {steps:,} steps in {report['seconds']:.1f} s")
-    terminal.say(f"Sessions created: {report['sessions']:,} for {report['compiles']['before']:,} step sizes", "bold")
+    terminal.say(
+        f"Sessions created: {report['sessions']:,} for {report['compiles']['before']:,} step sizes", style="bold"
+    )
     terminal.say(f"Wrote {output}")
 
 

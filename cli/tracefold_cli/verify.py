@@ -40,4 +40,4 @@ def verify(
     if verdict.status != PASSED:
         raise CheckError(f"not verified: {verdict.detail}", file=original)
     if not quiet:
-        terminal.say(f"Verification passed: {result} matches {original} {verdict.detail}", "green")
+        terminal.say(f"Verification passed: {result} matches {original} {verdict.detail}", style="green")

@@ -28,20 +28,18 @@ def callees_first(model: Model) -> list[FunctionId]:
         return []
 
 
-def expanded_size(model: Model, nodes: Iterable[ir.Node]) -> float:
-    """Count the nodes there would be if every call were inlined."""
+def expanded_sizes(model: Model) -> dict[FunctionId, float]:
+    """Count the nodes that each function would have if every call were inlined."""
     sizes: dict[FunctionId, float] = dict.fromkeys(model.functions, math.inf)
-
-    def size(body: Iterable[ir.Node]) -> float:
-        return sum(sizes.get(node.op_identifier(), 1) for node in all_nodes(body))
-
     for identifier in callees_first(model):
-        sizes[identifier] = min(size(model.functions[identifier]) + 1, 1e18)
-    return size(nodes)
+        nodes = all_nodes(model.functions[identifier])
+        sizes[identifier] = min(1 + sum(sizes.get(node.op_identifier(), 1) for node in nodes), 1e18)
+    return sizes
 
 
 def expands_too_far(model: Model) -> bool:
-    return bool(model.functions) and expanded_size(model, model.graph) > INLINED_NODES + len(model.graph)
+    sizes = expanded_sizes(model)
+    return bool(sizes) and sum(sizes.get(node.op_identifier(), 0) for node in all_nodes(model.graph)) > INLINED_NODES
 
 
 def calls_by_function(model: Model) -> dict[FunctionId, dict[ir.Node, ir.Graph]]:

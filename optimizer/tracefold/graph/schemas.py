@@ -18,7 +18,7 @@ RANDOM = frozenset(
 QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
 # Backends recognize quantized layers by these nodes.
 QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
-OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
+OLDEST_OPSET = 7  # Before it, broadcasting followed other rules. Only ops that it left unchanged are understood.
 _NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
 HARMLESS = frozenset([*_NEWEST, "com.microsoft"])  # the domains whose ops have no side effects
 
@@ -38,11 +38,11 @@ class Signature(NamedTuple):
 def signature(op_type: str, domain: str, version: int) -> Signature | None:
     if version > _NEWEST.get(domain, 0) or version < 1:
         return None
-    if not domain and version < OLDEST_OPSET and op_type not in ("Identity", "Constant"):
-        return None
     try:
         schema = onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
+        return None
+    if not domain and version < OLDEST_OPSET and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > version:
         return None
     inputs, attributes = schema.inputs, schema.attributes
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional

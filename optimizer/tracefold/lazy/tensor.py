@@ -39,12 +39,21 @@ def no_promotion() -> Iterator[None]:
         _promoting.reset(token)
 
 
-def _binary(op_type: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    return op("Floor", a / b) if a.dtype.kind == "f" else op("Div", a - a % b, b)
+
+
+def _modulo(a: Tensor, b: Tensor) -> Tensor:
+    return a - (a // b) * b if a.dtype.kind == "f" else op("Mod", a, b)
+
+
+def _binary(how: str | Callable[[Tensor, Tensor], Tensor], reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
         if other is None or isinstance(other, str):
             return NotImplemented  # type: ignore[no-any-return]
-        operands = _in_common_type(self, other, fractional=op_type == "Div")
-        return op(op_type, *(reversed(operands) if reflected else operands))
+        operands = _in_common_type(self, other, fractional=how == "Div")
+        a, b = reversed(operands) if reflected else operands
+        return op(how, a, b) if isinstance(how, str) else how(a, b)
 
     return method
 
@@ -108,6 +117,8 @@ class Tensor:
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
+    __floordiv__, __rfloordiv__ = _binary(_floor_divide), _binary(_floor_divide, True)
+    __mod__, __rmod__ = _binary(_modulo), _binary(_modulo, True)
     __pow__, __rpow__ = _binary("Pow"), _binary("Pow", True)
     __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
     __and__, __or__, __xor__ = _binary("And"), _binary("Or"), _binary("Xor")
@@ -119,14 +130,6 @@ class Tensor:
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         equal = self.__eq__(other)
         return equal if equal is NotImplemented else ~equal
-
-    def __mod__(self, other: Any) -> Tensor:
-        a, b = _in_common_type(self, other)
-        return op("Mod", a, b) if a.dtype.kind != "f" else a - (a // b) * b
-
-    def __floordiv__(self, other: Any) -> Tensor:
-        a, b = _in_common_type(self, other)
-        return op("Floor", a / b) if a.dtype.kind == "f" else op("Div", a - a % b, b)
 
     def __neg__(self) -> Tensor:
         return op("Neg", self)

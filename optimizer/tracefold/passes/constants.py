@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tracefold.graph import families, kernels
+from tracefold.graph.functions import expanded_sizes
 from tracefold.graph.order import ancestors
 from tracefold.graph.query import reads, use_count
 from tracefold.graph.shapes.facts import DataType, Op, UnknownError, known
-from tracefold.limits import FOLD_BYTES, MIB
+from tracefold.limits import FOLD_BYTES, INLINED_NODES, MIB
 from tracefold.passes.ledger import SLACK, released
 from tracefold.passes.workspace import Workspace
 from tracefold.runtime.evaluate import evaluate
@@ -22,7 +23,7 @@ from tracefold.storage.weights import Array, Weight
 RULE = "constant_folding"
 _BATCH_BYTES = 16 * MIB
 _LONGEST_CHAIN = 64  # when judging single nodes of a group that is too large to fold whole
-_MOST_FATAL_RUNS = 2
+_PATIENCE = 16  # Evaluation ends after this many crashes of onnxruntime. Running out of time counts as half of them.
 _ENTRY_BYTES = 48  # about what an initializer takes beside its data
 
 
@@ -41,8 +42,9 @@ class Constants:
     def __init__(self, work: Workspace) -> None:
         self.work = work
         self.derived = work.build.derived
-        self._failed: set[ir.Node] = set()
-        self._fatal_runs = 0
+        self._failed: dict[ir.Node, Sequence[ir.Value | None]] = {}  # A node is tried again once its inputs change.
+        self._patience = _PATIENCE
+        self._call_sizes = expanded_sizes(work.model)
 
     def visit(self, node: ir.Node) -> bool:
         """Fold a node now if that is cheap and plainly worth it; otherwise note whether it could be folded."""
@@ -51,6 +53,8 @@ class Constants:
             if value is not None and not self._is_decided(value):
                 return False
         if node.op_type == "Constant" or not work.standard.is_pure(node) or not all(map(self._is_decided, reads(node))):
+            return False
+        if self._call_sizes.get(node.op_identifier(), 0) > INLINED_NODES:
             return False
         op = shapes.op(node)
         if op is not None and op.type in kernels.KERNELS and all(map(shapes.constant, op.inputs)):
@@ -73,7 +77,7 @@ class Constants:
 
     def fold(self) -> bool:
         """Fold what has waited. Results that cannot be sized beforehand come last, under a limit."""
-        nodes = sorted((n for n in self.derived if n not in self._failed), key=self.work.position.__getitem__)
+        nodes = sorted((n for n in self.derived if self._failed.get(n) != n.inputs), key=self.work.position.__getitem__)
         hits = self.work.tally.hits[RULE]
         for chains in (self._sized_chains(nodes), self._unsized_chains(nodes)):
             for batch in self._batches(list(chains)):
@@ -110,7 +114,7 @@ class Constants:
         for node in nodes:
             results = [value for value in node.outputs if use_count(value)]
             if self._size(results) is None and all(self.work.shapes[value].container is None for value in results):
-                self._failed.add(node)  # It gets one try.
+                self._failed[node] = node.inputs
                 chain = self._chain(results, _LONGEST_CHAIN)
                 if chain is not None and self._too_large(chain) is None:
                     chain.size = released(self.work.standard, results).data_bytes + SLACK
@@ -205,7 +209,7 @@ class Constants:
         for chain, weights in results:
             weights = weights or {value: computed[value] for value in chain.results if value in computed}
             if len(weights) < len(chain.results):
-                self._failed.update(filter(None, (value.producer() for value in chain.results)))
+                self._give_up(chain, "its result is too large to store, or is no tensor", keep_reason=True)
                 continue
             live = {value: weight for value, weight in weights.items() if value.producer() in self.derived}
             size = sum(weight.stored_bytes for weight in live.values())
@@ -217,10 +221,11 @@ class Constants:
         results = [value for value in chain.results if value.producer() in self.derived and use_count(value)]
         return Chain(results, ancestors(results, self.derived.__contains__), chain.size)
 
-    def _give_up(self, chain: Chain, reason: str) -> None:
+    def _give_up(self, chain: Chain, reason: str, keep_reason: bool = False) -> None:
         for node in filter(None, (value.producer() for value in chain.results)):
-            self._failed.add(node)
-            self.work.tally.left[node] = reason
+            self._failed[node] = node.inputs
+            if not (keep_reason and node in self.work.tally.left):
+                self.work.tally.left[node] = reason
 
     def _with_numpy(self, chain: Chain) -> dict[ir.Value, Weight] | None:
         shapes, arrays = self.work.shapes, dict[ir.Value, Array]()
@@ -242,7 +247,7 @@ class Constants:
 
     def _with_onnxruntime(self, chains: Sequence[Chain]) -> dict[ir.Value, Weight]:
         """Evaluate chains in one session; where that fails, halve them until the culprit stands alone."""
-        if not chains or self._fatal_runs >= _MOST_FATAL_RUNS:
+        if not chains or self._patience <= 0:
             return {}
         work = self.work
         nodes = sorted({node for chain in chains for node in chain.nodes}, key=work.position.__getitem__)
@@ -250,7 +255,7 @@ class Constants:
         try:
             arrays = evaluate(work.shapes, nodes, wanted, max(chain.size for chain in chains) + SLACK)
         except RunError as error:
-            self._fatal_runs += error.fatal and len(chains) == 1
+            self._patience -= error.fatal * (_PATIENCE // 2 if error.limit else 1)
             if len(chains) > 1:
                 half = len(chains) // 2
                 return self._with_onnxruntime(chains[:half]) | self._with_onnxruntime(chains[half:])

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tracefold.graph.edit import lift_constant
 from tracefold.graph.query import is_constant_node, use_count
-from tracefold.graph.schemas import QUANTIZERS
+from tracefold.graph.schemas import OLDEST_OPSET, QUANTIZERS
 from tracefold.graph.shapes.dims import static
 from tracefold.graph.shapes.facts import FLOATS, Op, UnknownError
 from tracefold.passes import constants, rules
@@ -44,7 +44,8 @@ class Driver:
         self.constants = Constants(work)
         self.rules: dict[str, list[Rule]] = {}
         for rule in rules.RULES:
-            for op_type in rule.ops if work.enabled(rule.name) else ():
+            usable = work.shapes.opset >= OLDEST_OPSET or rule.name == "identity"
+            for op_type in rule.ops if usable and work.enabled(rule.name) else ():
                 self.rules.setdefault(op_type, []).append(rule)
         self._late = False
         self._waiting: dict[ir.Node, None] = {}  # nodes that a late rule may yet apply to

@@ -53,6 +53,8 @@ def _function_body(op: Op, b: Tape) -> Sequence[Value | None] | None:
     if body is None:
         return None
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+    wanted = [name for name, value in zip(body.output, op.node.outputs, strict=False) if value.name]
+    formals, body.output[:] = list(body.output), wanted  # A body leaves out what its node does not ask for.
     source = decode(Skeleton(onnx.ModelProto(ir_version=10, functions=[body])))
     [function] = source.functions.values()
     arguments = {**function.attributes, **op.node.attributes}
@@ -62,7 +64,8 @@ def _function_body(op: Op, b: Tape) -> Sequence[Value | None] | None:
     for node in all_nodes(nodes):
         b.shapes.adopt(node)
         b.shapes.infer(node)
-    return [values[value] for value in function.outputs]
+    results = dict(zip(wanted, function.outputs, strict=True))
+    return [values[results[name]] if name in results else None for name in formals]
 
 
 def _schema_body(op: Op, schema: Any) -> onnx.FunctionProto | None:

@@ -190,6 +190,24 @@ def divide(a: Dim, b: Dim) -> Dim | None:
     return None
 
 
+def factors(dim: Dim) -> list[Dim]:
+    """Return sizes of which one must be 0 for `dim` to be."""
+    return [dim] if len(_terms(dim)) > 1 else [Sym({(atom,): 1}) for atom in atoms(dim) if not atom.low]
+
+
+def vanishes_with(dim: Dim, zero: Dim) -> bool:
+    """Return whether a size is sure to be 0 when another is."""
+    return dim == zero or all(divide(dim, factor) is not None for factor in factors(zero))
+
+
+def may_vanish_with(dim: Dim, zero: Dim) -> bool:
+    return dim == 0 or (low(dim) <= 0 and not _unknowns(dim).isdisjoint(_unknowns(zero)))
+
+
+def _unknowns(dim: Dim) -> set[Atom]:
+    return {base for atom in atoms(dim) for base in (set().union(*map(_unknowns, atom.args)) or {atom})}
+
+
 def floor_divide(a: Dim, b: int) -> Dim:
     """Return floor(a / b) for a positive b."""
     whole = _dim({monomial: factor // b for monomial, factor in _terms(a).items()})

@@ -84,6 +84,27 @@ def tile(op: Op) -> list[Sizes]:
     return [[None if n is None else size * n for size, n in zip(op.shape(), _listed(op, 1), strict=True)]]
 
 
+def _zero_means_zero(index: int, target: Sizes, given: dims.Shape | None) -> bool:
+    """A computed size that turns out to be 0 copies the input's size. Return whether that cannot show.
+
+    It cannot where the copied size is then 0 too, or where the Reshape must fail. This weighs one empty axis at
+    a time: two unrelated sizes are taken not to be 0 together.
+    """
+    size = known(target[index])
+    if low(size) > 0:
+        return True
+    if given is None or -1 in target or None in target:
+        return given is not None and index < len(given) and dims.vanishes_with(given[index], size)
+    for zero in dims.factors(size):
+        if index >= len(given) or dims.vanishes_with(given[index], zero):
+            continue
+        asked = [known(entry) for entry in target]
+        actual = [given[i] if i < len(given) and dims.vanishes_with(s, zero) else s for i, s in enumerate(asked)]
+        if not dims.vanishes_with(product(given), zero) or any(dims.may_vanish_with(s, zero) for s in actual):
+            return False
+    return True
+
+
 @shape_rule("Reshape")
 def reshape(op: Op) -> list[Sizes]:
     given = op.facts_of(op[0]).shape
@@ -96,6 +117,8 @@ def reshape(op: Op) -> list[Sizes]:
             size = None if given is None else given[index]
         elif size is not None and low(size) < 0:
             size = None  # It is -1, or it could be.
+        elif isinstance(size, dims.Sym) and not op.attr("allowzero") and not _zero_means_zero(index, target, given):
+            size = None
         sizes.append(size)
     if given is not None and sizes.count(None) <= 1:
         total, rest = product(given), product(size for size in sizes if size is not None)
@@ -150,7 +173,9 @@ def transpose(op: Op) -> list[Sizes]:
 def concat(op: Op) -> list[Sizes]:
     axis = op.axis()
     sizes: list[Dim | None] = []
-    for index, column in enumerate(zip(*map(op.shape, op.inputs), strict=True)):
+    shapes = list(map(op.shape, op.inputs))
+    filled = [shape for shape in shapes if shape[axis : axis + 1] != (0,)]  # onnxruntime ignores the others.
+    for index, column in enumerate(zip(*(filled or shapes), strict=True)):
         fixed = {size for size in column if isinstance(size, int)}
         if index != axis and len(fixed) > 1:
             raise ValueError("the sizes differ")

@@ -7,16 +7,28 @@ import math
 import numpy as np
 
 from tracefold.graph import families
-from tracefold.graph.shapes.facts import FLOATS, Op, known
+from tracefold.graph.shapes.facts import FLOATS, PLAIN, Op, known
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
 
 
-def _bounds(op: Op) -> tuple[float | None, float | None]:
-    """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme."""
+def _extremes(op: Op) -> tuple[float, float]:
+    dtype = op.dtype().numpy()
+    require(op.dtype() in PLAIN and dtype.kind in "fiu")
+    return (
+        (-float(np.finfo(dtype).max), float(np.finfo(dtype).max))
+        if dtype.kind == "f"
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+
+
+def _bounds(op: Op) -> tuple[float, float]:
+    """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme, not infinity."""
+    least, most = _extremes(op)
     if op.type == "Relu":
-        return 0, math.inf if op.dtype() in FLOATS else None
-    low, high = (op.attr(name) if op.get(i) is None else op.scalar(i).item() for i, name in ((1, "min"), (2, "max")))
-    require(low == low and high == high and (low is None or high is None or low <= high))
+        return 0, math.inf if op.dtype() in FLOATS else most
+    low = op.attr("min", least) if op.get(1) is None else op.scalar(1).item()
+    high = op.attr("max", most) if op.get(2) is None else op.scalar(2).item()
+    require(low <= high)
     return low, high
 
 
@@ -24,11 +36,13 @@ def _bounds(op: Op) -> tuple[float | None, float | None]:
 def clip_chain(op: Op, b: Rewrite) -> Result:
     """Clip(Relu(x)), Relu(Clip(x)) or Clip(Clip(x)) -> Clip(x)"""
     inner = b.source(op[0], ("Clip", "Relu"), reader=op)
-    require("Clip" in (op.type, inner.type) and (op.dtype() in FLOATS or op.dtype().is_integer()))
+    require("Clip" in (op.type, inner.type))
     lows, highs = zip(_bounds(inner), _bounds(op), strict=True)
-    low = None if None in lows and set(lows) <= {None, -math.inf} else max(x for x in lows if x is not None)
-    high = None if None in highs and set(highs) <= {None, math.inf} else min(x for x in highs if x is not None)
-    require(low is None or high is None or low <= high)
+    require(max(lows) <= min(highs))
+    low, high = (
+        None if bound == extreme else bound
+        for bound, extreme in zip((max(lows), min(highs)), _extremes(op), strict=True)
+    )
     if op.opset < 11:
         return b.Clip(inner[0], min=None if low is None else float(low), max=None if high is None else float(high))
     return b.Clip(inner[0], *(None if bound is None else b.like(op[0], bound) for bound in (low, high)))

@@ -65,7 +65,7 @@ def _view_as(op: Op, b: Rewrite, origin: ir.Value) -> ir.Value:
 
 
 def _zero_with(size: dims.Dim, given: Shape | None, axis: int) -> bool:
-    return given is not None and axis < len(given) and low(size) >= 0 and dims.divide(given[axis], size) is not None
+    return given is not None and axis < len(given) and low(size) >= 0 and dims.vanishes_with(given[axis], size)
 
 
 @rule(_MAY_BE_VIEWS)
@@ -77,14 +77,6 @@ def view_chain(op: Op, b: Rewrite) -> Result:
         return inner[0]
     b.source(op[0], _MAY_BE_VIEWS, reader=op)
     return _view_as(op, b, inner[0])
-
-
-@rule("Reshape")
-def reshape_chain(op: Op, b: Rewrite) -> Result:
-    """Reshape(Reshape(x), target) -> Reshape(x, target) for a constant target without 0, whatever the shapes"""
-    inner = b.source(op[0], families.VIEWS, reader=op)
-    require(0 not in known(op.ints(1)))
-    return b.Reshape(inner[0], op[1])
 
 
 @rule("Squeeze")
