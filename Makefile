@@ -1,0 +1,73 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BENCH := .venv-bench
+LOWEST := .venv-lowest
+
+.PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
+	bench-training samples clean
+
+demo: $(VENV)/installed
+	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest
+
+# Adds every operator test of the onnx package, and many more random graphs.
+test-all: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m ''
+
+# Exports twelve model families with PyTorch, and checks folding and gradients against them.
+test-exports: $(BENCH)/installed
+	$(BENCH)/bin/python -m pytest tests/exports/test_families.py
+
+# Runs the tests with each dependency at the lowest version that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -c "import re, tomllib; \
+		wanted = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
+		print(*(re.sub(r'>=([^,]*).*', r'==\1', entry) for entry in wanted), sep='\n')" > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[test]'
+	$(LOWEST)/bin/python -m pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+fuzz: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python tests/wire_fuzz.py -max_total_time=120
+
+bench: build/corpus/complete
+	$(BENCH)/bin/python benchmarks/peers.py build/corpus
+
+bench-runtime bench-promotion bench-training: bench-%: build/corpus/complete
+	$(BENCH)/bin/python benchmarks/$*.py build/corpus
+
+bench-scaling: $(VENV)/installed
+	$(BIN)/python benchmarks/scaling.py
+
+samples: $(VENV)/installed
+	$(BIN)/python sample_models/build.py
+
+clean:
+	rm -rf build dist $(VENV) $(BENCH) $(LOWEST)
+
+build/corpus/complete: | $(BENCH)/installed
+	$(BENCH)/bin/python benchmarks/corpus.py build/corpus
+	touch $@
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+$(BENCH)/installed: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet --editable '.[test,bench]'
+	touch $@

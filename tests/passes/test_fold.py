@@ -1,0 +1,213 @@
+"""Folding's flags, functions and limits."""
+
+import numpy as np
+import onnx
+import pytest
+
+import tracefold
+from support import counts, entry, floats, folded, ops, parse, run, weights
+from tracefold import OptionError, TracefoldError
+from tracefold.passes import driver
+from tracefold.runtime import sandbox
+
+FUNCTION = '<domain: "local", opset_import: ["": 18, "local": 1]> '
+
+
+def many_fills(count):
+    outputs = ", ".join(f"float[200] y{i}" for i in range(count))
+    nodes = " ".join(f"y{i} = ConstantOfShape<value=float[1] {{{i}}}>(s)" for i in range(count))
+    return parse(f"() => ({outputs}) {{ {nodes} }}", s=[200])
+
+
+@pytest.mark.parametrize("limit", [0, 1000, 4096, 20000])
+def test_growth_stays_within_the_limit_for_the_whole_file(limit):
+    model = many_fills(40)
+    new = tracefold.optimize(model, max_growth=limit).model
+    assert limit - 1000 < new.ByteSize() - model.ByteSize() <= limit
+
+
+def test_long_names_count_as_growth():
+    name = "n" * 300
+    nodes = " ".join(f"v{i + 1} = Add(v{i}, a)" for i in range(50))
+    model = parse(f"(float[2] {name}, float[2] v0) => (float[2] v50) {{ a = Identity({name}) {nodes} }}")
+    assert tracefold.optimize(model, max_growth=0).model.ByteSize() <= model.ByteSize()
+
+
+def test_integers_stored_as_varints_do_not_swell():
+    model = parse("(int64[2000] x) => (int64[2000] y) { n = Neg(c) y = Add(x, n) }")
+    model.graph.initializer.append(onnx.helper.make_tensor("c", onnx.TensorProto.INT64, [2000], [1] * 2000))
+    result = folded(model)
+    assert result.model.ByteSize() <= model.ByteSize()
+    assert "would store 16,000 bytes" in entry(result)["left"][0]["reason"]
+
+
+def test_skip_op_keeps_the_op_and_what_depends_on_it():
+    graph = """(float[2,3] x) => (float[?] y) { r = Sqrt(c) n = Neg(r) s = Shape(x) k = ReduceProd(s)
+        f = Reshape(x, k) y = Mul(f, n) }"""
+    result = folded(parse(graph, c=4.0), skip_op=["Sqrt"])
+    assert ops(result.model) == counts("Sqrt Neg Reshape Mul")
+    assert ops(folded(parse(graph, c=4.0), skip_op="ReduceProd").model) == counts("Reshape Mul")
+
+
+def test_misspelt_rules_and_ops_get_suggestions():
+    model = many_fills(1)
+    with pytest.raises(OptionError, match="Did you mean 'fuse_gelu'"):
+        tracefold.optimize(model, skip_rule="fuse-gelo")
+    with pytest.raises(TracefoldError, match="Did you mean 'Transpose'"):
+        tracefold.optimize(model, skip_op="transpose")
+
+
+def test_no_fold_changes_nothing():
+    model = parse(
+        "(float[2] x) => (float[2] y) { k = Constant<value_float=2.0>() r = Sqrt(k) y = Mul(x, r) }", unused=(500,)
+    )
+    assert tracefold.optimize(model, fold=False).model == model
+
+
+def test_a_function_is_inlined_with_its_attributes_and_defaults():
+    body = """Scale <k: float = 3.0> (v, unused) => (w) { c = Constant<value_float: float = @k>() r = Sqrt(c)
+        w = Mul(v, r) }"""
+    graph = "(float[2] x) => (float[2] y) { a = local.Scale<k=4.0>(x) y = local.Scale(a) }"
+    result = folded(parse(graph + FUNCTION + body, domains=["local"]))
+    assert (ops(result.model), len(result.model.functions)) == (counts("Mul*2"), 0)
+    assert entry(result)["rules"]["inline_function"] == 2
+
+
+def test_a_function_with_many_calls_is_folded_in_place():
+    steps = " ".join(f"s{i + 1} = Sin(s{i})" for i in range(30))
+    body = f"Layer (v) => (s30) {{ c = Constant<value_float=4.0>() e = Exp(c) s0 = Mul(v, e) {steps} }}"
+    calls = " ".join(f"h{i + 1} = local.Layer(h{i})" for i in range(30))
+    graph = f"(float[2] h0) => (float[2] y) {{ {calls} known = local.Layer(k) y = Add(h30, known) }}"
+    new = folded(parse(graph + FUNCTION + body, domains=["local"], k=(2,))).model
+    assert ops(new) == counts("Layer*30 Sin*30 Mul Add")
+
+
+def test_a_function_at_another_opset_keeps_its_meaning():
+    body = '<domain: "local", opset_import: ["": 11]> Old (v) => (w) { w = Softmax<axis=0>(v) }'
+    model = parse("(float[2,3] x) => (float[2,3] y) { y = local.Old(x) }" + body, domains=["local"])
+    assert len(tracefold.optimize(model, verify=False).model.functions) == 1
+
+
+@pytest.mark.parametrize("callee", ["F{next}", "F{i}"])
+def test_functions_that_expand_without_end_are_left(callee):
+    name = [callee.format(i=i, next=i + 1) for i in range(60)]
+    bodies = "".join(
+        FUNCTION + f"F{i} (v) => (w) {{ a = local.{name[i]}(v) w = local.{name[i]}(a) }}" for i in range(60)
+    )
+    model = parse(
+        "() => (float[2] y) { y = local.F0(c) }" + bodies + FUNCTION + "F60 (v) => (w) { w = Sin(v) }",
+        domains=["local"],
+        c=(2,),
+    )
+    result = tracefold.optimize(model)
+    assert result.model.ByteSize() <= model.ByteSize() + 4096
+    assert "expand without end" in entry(result)["verification"]
+
+
+TERABYTE = "() => (float y) { f = ConstantOfShape<value=float[1] {1}>(s) e = Exp(f) y = ReduceSum<keepdims=0>(e) }"
+LOOP = """() => (float[?] y) {{ y = Loop({}, go, c) <body = b (int64 i, bool on, float[?] v)
+    => (bool more, float[?] w) {{
+    more = Identity(on) w = {} }}> }}"""
+
+
+@pytest.mark.parametrize("policy", ["fuse", "pool"])
+def test_a_terabyte_fill_is_left_and_not_verified(policy):
+    result = tracefold.optimize(parse(TERABYTE, s=[2**19, 2**19]), fold_policy=policy)
+    assert result.model.ByteSize() < 400
+    assert entry(result)["verified"] == "not verified"
+    assert "GiB of memory" in entry(result)["verification"]
+
+
+@pytest.mark.parametrize("trips", ['""', "n"])
+def test_an_endless_loop_is_left_and_not_verified(trips, monkeypatch):
+    monkeypatch.setenv("TRACEFOLD_LIMIT_SCALE", "0.3")
+    result = tracefold.optimize(parse(LOOP.format(trips, "Neg(v)"), n=2**63 - 1, go=True, c=(1,)))
+    assert "more than 10,000 trips" in entry(result)["left"][0]["reason"]
+    assert "takes more than" in entry(result)["verification"]
+
+
+def test_a_loop_that_doubles_its_value_is_left(monkeypatch):
+    monkeypatch.setenv("TRACEFOLD_LIMIT_SCALE", "0.2")
+    result = tracefold.optimize(parse(LOOP.format("n", "Concat<axis=0>(v, v)"), n=60, go=True, c=(1,)))
+    assert ops(result.model)["Loop"] == 1
+    assert entry(result)["verified"] == "not verified"
+
+
+def test_a_node_that_cannot_be_computed_does_not_stop_the_others():
+    graph = "() => (int64[1] y, float[1] z, float[1] u) { y = Div(low, minus) z = Exp(c) u = Gather(c, far) }"
+    new = tracefold.optimize(parse(graph, low=[-(2**63)], minus=[-1], c=[0.0], far=[5]), verify=False).model
+    assert {"Gather"} <= ops(new).keys() <= {"Gather", "Div"}
+    assert weights(new)["z"] == 1
+
+
+@pytest.mark.parametrize("opset", [1, 6, onnx.defs.onnx_opset_version(), 99])
+def test_very_old_and_very_new_opsets_come_through(opset):
+    model = parse("(float[2] x) => (float[2] y) { dead = Abs(x) e = Exp(c) y = Max(x, e) }", opset, c=(2,))
+    new = tracefold.optimize(model).model
+    assert ops(new) == counts("Max" if opset in (6, onnx.defs.onnx_opset_version()) else "Exp Max")
+    assert new.opset_import == model.opset_import
+
+
+def test_many_constant_nodes_share_one_session(monkeypatch):
+    opened, session = [], sandbox.session
+    monkeypatch.setattr(sandbox, "session", lambda *a, **k: opened.append(None) or session(*a, **k))
+    nodes = " ".join(f"e{i} = Erf(c{i}) v{i + 1} = Mul(v{i}, e{i})" for i in range(100))
+    model = parse(f"(float[2] v0) => (float[2] v100) {{ {nodes} }}", **{f"c{i}": (2,) for i in range(100)})
+    assert ops(tracefold.optimize(model, verify=False).model) == counts("Mul*100")
+    assert len(opened) == 1
+
+
+def test_a_long_chain_needs_no_recursion_and_few_visits(monkeypatch):
+    visits, visit = [], driver.Driver._visit
+    monkeypatch.setattr(driver.Driver, "_visit", lambda self, node: visits.append(None) or visit(self, node))
+    nodes = " ".join(
+        f"s{i} = Shape(v{i}) r{i} = Reshape(v{i}, s{i}) v{i + 1} = Sin(r{i})" for i in reversed(range(1500))
+    )
+    new = tracefold.optimize(parse(f"(float[N] v0) => (float[N] v1500) {{ {nodes} }}"), verify=False).model
+    assert ops(new) == counts("Sin*1500")
+    assert len(visits) <= 2 * 4500
+
+
+def test_a_large_transposed_weight_is_right():
+    model = parse("(float[2,700] x) => (float[2,900] y) { t = Transpose(w) y = MatMul(x, t) }", w=(900, 700))
+    np.testing.assert_array_equal(weights(folded(model).model)["t"], weights(model)["w"].T)
+
+
+def test_equal_weights_of_two_branches_are_stored_once():
+    model = parse("""(float[500] x, bool p) => (float[500] y) { y = If(p) <then_branch = a ()
+        => (float[500] s) { s = Add(x, w) },
+        else_branch = b () => (float[500] d) { d = Sub(x, w) }> }""")
+    for attribute in model.graph.node[0].attribute:
+        attribute.g.initializer.append(onnx.numpy_helper.from_array(floats(500), "w"))
+    assert folded(model).model.ByteSize() < 2500
+
+
+DYNAMIC = """(float[batch,length] x, float[batch,2] u) => (float[batch,?] y, int64[2] s) {
+    y = Concat<axis=1>(x, u) s = Shape(y) }"""
+
+
+@pytest.mark.parametrize(
+    "options", [{"input_shape": {"x": [3, 5]}}, {"dim": {"batch": 3}, "input_shape": {"x": [-1, 5]}}]
+)
+def test_fixed_axes_fold_and_reach_the_whole_interface(options):
+    result = tracefold.optimize(parse(DYNAMIC), verify=True, **options)
+    graph = result.model.graph
+    shapes = [[dim.dim_value for dim in info.type.tensor_type.shape.dim] for info in (*graph.input, *graph.output)]
+    assert shapes == [[3, 5], [3, 2], [3, 7], [2]]
+    assert run(result.model, {"x": floats(3, 5), "u": floats(3, 2)})[1].tolist() == [3, 7]
+    assert ops(result.model) == counts("Concat")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dim": {"bacth": 1}}, "names no axis.*Did you mean 'batch'"),
+        ({"input_shape": {"X": [1, 1]}}, "names no input.*Did you mean 'x'"),
+        ({"input_shape": {"x": [1]}}, "has rank 2, not 1"),
+        ({"input_shape": {"u": [1, 3]}}, "fixed at 2, not 3"),
+        ({"input_shape": {"x": [1, 3], "u": [2, 2]}}, "set to both 1 and 2"),
+    ],
+)
+def test_wrong_shapes_are_refused(options, message):
+    with pytest.raises(TracefoldError, match=message):
+        tracefold.optimize(parse(DYNAMIC), **options)
