@@ -1,0 +1,105 @@
+"""What promotion saves on 100 MiniLM variants that differ in their last two matrices, and when it stops paying.
+
+Usage: promotion.py CORPUS
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import openvino as ov
+
+from measure import TRACEFOLD, in_turn, table, usage
+
+VARIANTS = 100
+Run = Callable[[Mapping[str, Any]], Any]
+
+
+def compile_onnxruntime(path: Path) -> Run:
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = ort.InferenceSession(str(path), options)
+    return lambda feed: session.run(None, feed)[0]
+
+
+def compile_openvino(core: Any, path: Path) -> Run:
+    request = core.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True)[0]
+
+
+def write_variants(source: Path, folder: Path) -> list[Path]:
+    model = onnx.load(source)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    last = [stored[n.input[1]] for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in stored][-2:]
+    originals = [onnx.numpy_helper.to_array(tensor).copy() for tensor in last]
+    rng, paths = np.random.default_rng(0), [folder / f"v{index}.onnx" for index in range(VARIANTS)]
+    for path in paths:
+        for tensor, array in zip(last, originals, strict=True):
+            tensor.raw_data = (array + 0.01 * rng.standard_normal(array.shape, np.float32)).tobytes()
+        onnx.save(model, path)
+    return paths
+
+
+def compare(
+    name: str, build: Callable[[Path], Run], paths: list[Path], out: Path, feed: dict[str, Any], own: float
+) -> list[object]:
+    entries = json.loads((out / "report.json").read_text())["models"]
+    [program] = {entry["output"] for entry in entries}
+    start = time.perf_counter()
+    expected = [build(path)(feed) for path in paths]
+    middle = time.perf_counter()
+    run = build(out / program)
+    results = [run(feed | dict(np.load(out / entry["feeds"]))) for entry in entries]
+    before, after = middle - start, time.perf_counter() - middle
+    np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max())
+
+    fed = feed | dict(np.load(out / entries[0]["feeds"]))
+    times = in_turn({"baked": partial(build(paths[0]), feed), "promoted": partial(run, fed)}, rounds=31, repeats=5)
+    slower = times["promoted"] - times["baked"]
+    break_even = math.ceil(1 + (before - after) / VARIANTS / slower) if slower > 0 else "never"
+    totals = [f"{before:.1f}", f"{after:.2f}", f"{before / after:.1f}", f"{before / (after + own):.1f}"]
+    return [name, *totals, *(f"{seconds * 1000:.1f}" for seconds in times.values()), break_even]
+
+
+def main(corpus: Path) -> None:
+    feed = dict(np.load(corpus / "minilm.inputs.npz"))
+    with tempfile.TemporaryDirectory() as name:
+        paths, out = write_variants(corpus / "minilm.onnx", Path(name)), Path(name, "out")
+        verified, own = (
+            usage([*TRACEFOLD, "optimize", *paths, "--promote", "-o", out, flag])
+            for flag in ("--verify", "--no-verify")
+        )
+        assert verified.succeeded and own.succeeded
+        print(f"tracefold's own work: {own.seconds:.1f} s, or {verified.seconds:.1f} s with verification")
+        backends: dict[str, Callable[[Path], Run]] = {
+            "onnxruntime": compile_onnxruntime,
+            "OpenVINO": partial(compile_openvino, ov.Core()),
+        }
+        table(
+            [
+                "Backend",
+                "Originals, s",
+                "Promoted, s",
+                "Speed-up",
+                "With own work",
+                "Baked run, ms",
+                "Promoted run, ms",
+                "Break-even runs",
+            ],
+            (compare(backend, build, paths, out, feed, own.seconds) for backend, build in backends.items()),
+        )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
