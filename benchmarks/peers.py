@@ -26,6 +26,7 @@ _SCRIPTS = {
     OFFLINE: "import onnxruntime as r; o = r.SessionOptions(); o.optimized_model_filepath = target; "
     "o.graph_optimization_level = r.GraphOptimizationLevel.ORT_ENABLE_BASIC; r.InferenceSession(source, o)",
 }
+_COMPILE = "import compileall, {0}; compileall.compile_dir({0}.__path__[0], quiet=1)"
 PYTHON_PEERS = [name for name in _SCRIPTS if name != OFFLINE]
 
 
@@ -60,6 +61,8 @@ def measure(source: Path) -> dict[str, dict[str, Any]]:
 
 def main(corpus: Path, names: list[str]) -> None:
     sources = [corpus / f"{name}.onnx" for name in names] or sorted(corpus.glob("*.onnx"))
+    for package in ("tracefold", "tracefold_cli"):  # As pip did for the peers. An editable install has no bytecode.
+        subprocess.run([sys.executable, "-c", _COMPILE.format(package)], check=True)
     results = {}
     for source in sources:
         results[source.stem] = tools = measure(source)

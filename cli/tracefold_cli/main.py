@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import signal
 import sys
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import click
 
 import tracefold
-from tracefold_cli import terminal
+from tracefold_cli import startup, terminal
 from tracefold_cli.history import history
 from tracefold_cli.inspect import inspect
 from tracefold_cli.optimize import optimize
@@ -65,6 +64,9 @@ for command in (optimize, inspect, verify, run, train, history):
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
-    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects that live long; rescanning them is waste.
+    startup.tune()
     terminal.tolerate_any_name(sys.stdout)
-    cli(prog_name="tracefold")
+    try:
+        cli(prog_name="tracefold")
+    finally:
+        startup.skip_final_collection()

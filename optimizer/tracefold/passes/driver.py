@@ -62,7 +62,7 @@ class Driver:
         for node in list(work.position):
             if is_constant_node(node) and work.build.view(node) and weight_of(node.outputs[0]):
                 work.ledger.growth -= node_bytes(node)
-                del work.position[node]
+                work.forget(node)
                 work.new_constants.append(lift_constant(work.model, node))
                 work.ledger.growth += work.ledger.cost([], node.outputs)
         hits = -1

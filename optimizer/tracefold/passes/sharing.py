@@ -31,9 +31,9 @@ class Sharing:
         if weight is None or not value.is_initializer() or value.is_graph_output():
             return
         alike = self._weights.setdefault(weight.sample(), {})
-        if None in alike and (first := work.shapes.constant(alike[None])) is not None:
+        if not weight.is_own_sample and None in alike and (first := work.shapes.constant(alike[None])) is not None:
             alike[first.digest()] = alike.pop(None)
-        key = weight.digest() if alike else None
+        key = weight.digest() if alike and not weight.is_own_sample else None
         twin = alike.get(key)
         if twin is None or twin is value or not twin.is_initializer() or twin.is_graph_output():
             alike[key] = value
@@ -44,7 +44,7 @@ class Sharing:
             assert twin.graph is not None
             del twin.graph.initializers[name_of(twin)]
             add_initializer(work.model, work.root, twin)
-        work.replace("duplicate_weight", {value: twin})
+        work.merge("duplicate_weight", value, twin)
 
     def common_subexpression(self, node: ir.Node) -> bool:
         """Compute once what equal nodes compute from the same inputs."""

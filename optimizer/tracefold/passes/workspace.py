@@ -16,7 +16,7 @@ from tracefold.graph.edit import add_initializer, is_unused, redirect, remove_no
 from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of, reads, use_count
 from tracefold.graph.shapes.infer import Shapes
-from tracefold.passes.ledger import Ledger, Released, name_bytes, released
+from tracefold.passes.ledger import Ledger, Released, constant_bytes, name_bytes, released
 from tracefold.passes.rewrite import Rewrite
 from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs
 
@@ -67,8 +67,8 @@ class Workspace:
         """Return the earliest queued node that is still in the graph."""
         while self._heap:
             node = heapq.heappop(self._heap)[1]
-            self._queued.remove(node)
-            if node in self.position:
+            if node in self._queued:
+                self._queued.remove(node)
                 return node
         return None
 
@@ -129,6 +129,17 @@ class Workspace:
         self.remove(going)
         return True
 
+    def merge(self, rule: str, old: ir.Value, new: ir.Value) -> None:
+        """`replace` for one constant that is no output. Exporters write small ones by the thousand."""
+        growth = (name_bytes(new) - name_bytes(old)) * use_count(old) - constant_bytes(old)
+        if self.ledger.affords(growth) and old.graph is not None:
+            self.ledger.growth += growth
+            self.tally.hits[rule] += 1
+            if len(self._queued) < len(self.position):
+                self.push_readers(old, levels=2)
+            redirect(old, new)
+            del old.graph.initializers[name_of(old)]
+
     def _with_outputs_kept(
         self, replacements: Mapping[ir.Value, ir.Value], fresh: set[ir.Value]
     ) -> tuple[dict[ir.Value, ir.Value], set[ir.Value]]:
@@ -178,12 +189,16 @@ class Workspace:
             self.push(node)
         build.nodes, build.constants = [], []
 
+    def forget(self, node: ir.Node) -> None:
+        self.position.pop(node, None)
+        self._queued.discard(node)
+        self.build.derived.pop(node, None)
+
     def remove(self, going: Released) -> None:
         operands = dict.fromkeys(value for node in going.nodes for value in reads(node))
         for node in going.nodes:
             for inner in all_nodes([node]):
-                self.position.pop(inner, None)
-                self.build.derived.pop(inner, None)
+                self.forget(inner)
             remove_node(node)
         for value in going.constants:
             if value.graph is not None and value.is_initializer():

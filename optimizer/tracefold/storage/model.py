@@ -12,6 +12,7 @@ from tracefold.storage.spans import Payload, Spill
 from tracefold.storage.weights import Weight
 
 FunctionId = tuple[str, str, str]
+_GRAPH_KINDS = frozenset([ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS])
 
 
 @dataclass(eq=False)
@@ -77,18 +78,17 @@ def set_weight(value: ir.Value, weight: Weight | None) -> ir.Value:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     graphs: list[ir.Graph] = []
     for attribute in node.attributes.data.values():
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
-            graphs.append(attribute.value)
-        elif attribute.type == ir.AttributeType.GRAPHS and attribute.value is not None:
-            graphs += attribute.value
+        if attribute.type in _GRAPH_KINDS and (value := attribute.value) is not None:
+            graphs += value if isinstance(value, tuple) else [value]
     return graphs
 
 
 def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Yield the nodes of a graph and its subgraphs; a node comes after those of its subgraphs."""
     for node in graph:
-        for inner in subgraphs(node):
-            yield from all_nodes(inner)
+        if node.attributes.data:
+            for inner in subgraphs(node):
+                yield from all_nodes(inner)
         yield node
 
 

@@ -19,7 +19,7 @@ from tracefold.storage.spans import Bytes, Payload, Spill
 
 Array = npt.NDArray[Any]
 _SPILLED = 1 << 16
-_SAMPLE = 256
+_SAMPLE = _TILE = 256
 
 
 class Weight:
@@ -82,7 +82,15 @@ class Weight:
             return Weight(dtype, array.shape, ir.Tensor(array).tobytes())
         if spill is None or array.nbytes < _SPILLED:
             return Weight(dtype, array.shape, array.tobytes())
-        return Weight(dtype, array.shape, spill.add(_raw_blocks(array)))
+        state = xxhash.xxh3_128()  # Hashing now spares reading it back.
+
+        def hashed(block: Bytes) -> Bytes:
+            state.update(block)
+            return block
+
+        weight = Weight(dtype, array.shape, spill.add(map(hashed, _raw_blocks(array))))
+        weight._digest = state.hexdigest()
+        return weight
 
     @property
     def shape(self) -> ir.Shape:
@@ -125,10 +133,16 @@ class Weight:
             return b"".join(len(item).to_bytes(8, "little") + item for item in self.numpy().flat)
         return ir.serde.TensorProtoTensor(self.to_proto()).tobytes()
 
+    @property
+    def is_own_sample(self) -> bool:
+        return self.nbytes <= _SAMPLE and self.dtype != ir.DataType.STRING
+
     def sample(self) -> tuple[object, ...]:
-        """Return a cheap key on which equal weights agree. Small weights agree only if they are equal."""
+        """Return a cheap key on which equal weights agree."""
         raw = self.raw()
-        starts = (0,) if len(raw) <= _SAMPLE else (0, (len(raw) - _SAMPLE) // 2, len(raw) - _SAMPLE)
+        if len(raw) <= _SAMPLE:
+            return (self.dtype, self.dims, raw if isinstance(raw, bytes) else bytes(spans.read(raw)))
+        starts = (0, (len(raw) - _SAMPLE) // 2, len(raw) - _SAMPLE)
         return (self.dtype, self.dims, *(bytes(spans.read(raw, start, _SAMPLE)) for start in starts))
 
     def digest(self) -> str:
@@ -174,9 +188,21 @@ def tensor_bytes(dtype: ir.DataType, size: int) -> int:
 
 def _raw_blocks(array: Array) -> Iterable[Bytes]:
     """Yield an array's bytes in C order without a second whole copy of it."""
+    transposed = array.ndim == 2 and array.flags.f_contiguous and min(array.shape) >= _TILE // 4
     rows = len(array) if array.flags.c_contiguous else max(1, spans.CHUNK * len(array) // array.nbytes)
-    for start in range(0, len(array), rows):
-        yield np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data
+    for start in range(0, len(array), rows := _TILE if transposed else rows):
+        block = array[start : start + rows]
+        yield (_tiled_copy(block) if transposed else np.ascontiguousarray(block)).reshape(-1).view(np.uint8).data
+
+
+def _tiled_copy(block: Array) -> Array:
+    """Copy a transposed matrix through a padded tile. Rows a power of two apart would evict each other from the cache."""
+    result, tile = np.empty(block.shape, block.dtype), np.empty((_TILE, _TILE + 16), block.dtype)
+    for start in range(0, block.shape[1], _TILE):
+        part = block[:, start : start + _TILE].T
+        tile[: part.shape[0], : part.shape[1]] = part
+        result[:, start : start + _TILE] = tile[: part.shape[0], : part.shape[1]].T
+    return result
 
 
 def _damaged(proto: onnx.TensorProto, problem: str) -> TracefoldError:

@@ -151,7 +151,7 @@ class _Stripper:
             if kind == "tensor" and (number == _RAW_DATA or field is packed):
                 number = _RAW_DATA
                 body = mark(Span(self.source, field.body, field.end - field.body), self.payloads)
-            elif inner := _PATHS[kind].get(number):
+            elif (inner := _PATHS[kind].get(number)) and not (inner == "node" and self._is_plain(field)):
                 merged = (kind, number) in _SINGULAR_TENSORS and sum(f.number == number for f in fields) > 1
                 body = self.message(inner, field.body, field.end, depth + 1, not merged and kind != "sparse")
             else:
@@ -159,6 +159,10 @@ class _Stripper:
             parts += [self.read(copied, field.start), header(number, len(body)), body]
             copied = field.end
         return b"".join([*parts, self.read(copied, end)])
+
+    def _is_plain(self, node: Field) -> bool:
+        """Some exporters give every node kilobytes of stack trace, which are not worth walking through."""
+        return node.end - node.body < 8 * LARGE and b"Constant" not in self.read(node.body, node.end)
 
     def _packed_as_raw(self, fields: list[Field]) -> Field | None:
         data = [field for field in fields if field.number in _DATA_FIELDS]

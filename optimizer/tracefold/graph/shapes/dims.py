@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import cast
 from weakref import WeakValueDictionary
 
 _MOST_TERMS, _MOST_FACTORS, _MOST_DEPTH = 12, 8, 12
+_INT = frozenset([int])
 
 
 class Atom:
@@ -26,11 +28,13 @@ Terms = dict[Monomial, int]
 class Sym:
     """A polynomial with at least one atom. Nothing may depend on the order of its terms."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_low", "_tractable", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        self._low: float | None = None
+        self._tractable: bool | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -104,8 +108,10 @@ def is_tractable(dim: Dim) -> bool:
     """Return whether a size is simple enough to keep reasoning about."""
     if isinstance(dim, int):
         return True
-    small = all(len(monomial) <= _MOST_FACTORS and abs(factor) < 2**62 for monomial, factor in dim.terms.items())
-    return small and len(dim.terms) <= _MOST_TERMS and all(atom.depth <= _MOST_DEPTH for atom in atoms(dim))
+    if dim._tractable is None:
+        small = all(len(monomial) <= _MOST_FACTORS and abs(factor) < 2**62 for monomial, factor in dim.terms.items())
+        dim._tractable = small and len(dim.terms) <= _MOST_TERMS and all(a.depth <= _MOST_DEPTH for a in atoms(dim))
+    return dim._tractable
 
 
 def _function(kind: str, args: tuple[Dim, ...], low: float, high: float) -> Sym:
@@ -126,7 +132,9 @@ def low(dim: Dim) -> float:
     """Return a lower bound."""
     if isinstance(dim, int):
         return dim
-    return sum(f * math.prod(a.low if f > 0 else a.high for a in monomial) for monomial, f in dim.terms.items())
+    if dim._low is None:
+        dim._low = sum(f * math.prod(a.low if f > 0 else a.high for a in term) for term, f in dim.terms.items())
+    return dim._low
 
 
 def high(dim: Dim) -> float:
@@ -258,5 +266,4 @@ def static(dims: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     if dims is None:
         return None
     sizes = tuple(dims)
-    integers = tuple(size for size in sizes if isinstance(size, int))
-    return integers if len(integers) == len(sizes) else None
+    return cast("tuple[int, ...]", sizes) if _INT.issuperset(map(type, sizes)) else None

@@ -63,8 +63,8 @@ class Op:
         self.constant_of = constant_of
 
     def __getitem__(self, index: int) -> ir.Value:
-        value = self.get(index)
-        if value is None:
+        inputs = self.node.inputs
+        if index >= len(inputs) or (value := inputs[index]) is None:
             raise UnknownError
         return value
 
@@ -95,7 +95,7 @@ class Op:
         return dtype
 
     def shape(self, which: int | ir.Value = 0) -> Shape:
-        shape = self.facts_of(self._value(which)).shape
+        shape = self.facts_of(self[which] if isinstance(which, int) else which).shape
         if shape is None:
             raise UnknownError
         return shape

@@ -14,7 +14,7 @@ from tracefold.graph.query import attr, constant
 from tracefold.graph.schemas import Signature, Standard
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.dims import Dim, Sym
-from tracefold.graph.shapes.facts import DataType, Facts, Op, UnknownError, facts_of_weight, normal_axis
+from tracefold.graph.shapes.facts import TRACKED, DataType, Facts, Op, UnknownError, facts_of_weight, normal_axis
 from tracefold.graph.shapes.fallback import Declared, infer_with_onnx, read_type
 from tracefold.graph.shapes.rules import RULES
 from tracefold.graph.shapes.values import infer_values
@@ -24,6 +24,7 @@ from tracefold.storage.weights import Weight
 Sizes = Sequence[Dim | None] | None
 _NOTHING = Facts()
 _MOST_AXES = 32
+_WITH_BODIES = ("If", "Loop", "Scan")
 # onnx's inference is known to differ from what onnxruntime computes for these, so only their ranks are taken.
 _RANK_ONLY = frozenset(["STFT", "DFT", "MaxUnpool", "StringNormalizer", "CenterCropPad", "QLinearConv"])
 
@@ -42,6 +43,7 @@ class Shapes:
         self.axis_names: dict[str, Sym] = {}
         self._facts: dict[ir.Value, Facts] = {}
         self._unknowns: dict[tuple[ir.Value, int], Sym] = {}
+        self._ops: dict[ir.Node | None, Op] = {}
         self._invalid: set[ir.Node] = set()
         for node in all_nodes(self.root):
             self.adopt(node)
@@ -69,9 +71,10 @@ class Shapes:
 
     def op(self, node: ir.Node | None) -> Op | None:
         """Return a view of a node if it is a valid op of the default domain."""
-        if node is None or node.domain or node in self._invalid or self.standard.signature(node) is None:
-            return None
-        return Op(node, self.opset, self.__getitem__, self.constant)
+        op = self._ops.get(node)
+        if op is None and node is not None and not node.domain and self.standard.signature(node) is not None:
+            op = self._ops[node] = Op(node, self.opset, self.__getitem__, self.constant)
+        return None if node in self._invalid else op
 
     def declared(self, value: ir.Value) -> Declared:
         info = self.model.declared.get(value)
@@ -153,9 +156,11 @@ class Shapes:
         if node.op_type == "Identity":
             assert node.inputs[0] is not None
             return [self[node.inputs[0]]]
-        if subgraphs(node):
+        if node.op_type in _WITH_BODIES:
             return self._control_flow(node)
-        op = Op(node, self.opset, self.__getitem__, self.constant)
+        op = self._ops.get(node) or Op(node, self.opset, self.__getitem__, self.constant)
+        if node.op_type not in RULES and subgraphs(node):
+            return []
         rule = None if node.domain else RULES.get(node.op_type)
         try:
             if rule is None:
@@ -173,7 +178,12 @@ class Shapes:
             for index, value in enumerate(node.outputs)
         ]
         dtype, shape, _, _ = results[0]
-        if len(results) == 1 and shape is not None and (values := infer_values(op, dtype, shape)) is not None:
+        if (
+            dtype in TRACKED
+            and len(results) == 1
+            and shape is not None
+            and (values := infer_values(op, dtype, shape)) is not None
+        ):
             return [Facts(dtype, shape, values)]
         return results
 
@@ -206,8 +216,6 @@ class Shapes:
         if node.op_type == "If":
             pairs = zip(node.outputs, *(graph.outputs for graph in subgraphs(node)), strict=False)
             return [self._either(value, self[a], self[b]) for value, a, b in pairs]
-        if node.op_type not in ("Loop", "Scan"):
-            return []
         results = attr(node, "body").outputs[node.op_type == "Loop" :]
         facts = [Facts(self[value].dtype, container=self[value].container) for value in results]
         op = self.op(node)

@@ -68,7 +68,7 @@ _FOLLOWED = frozenset([*_ITEMWISE, *MOVERS, "Cast", "Where", "ReduceProd", "Redu
 
 def infer_values(op: Op, dtype: DataType, shape: Sequence[Item]) -> tuple[Item, ...] | None:
     """Return what is known of the elements of the op's only output."""
-    sizes = dims.static(shape) if dtype in TRACKED else None
+    sizes = dims.static(shape)
     if sizes is None or math.prod(sizes) > MOST_VALUES:
         return None
     try:

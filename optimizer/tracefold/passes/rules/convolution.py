@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 import onnx_ir as ir
 
@@ -71,6 +73,7 @@ def fuse_batch_norm(op: Op, b: Rewrite) -> Result:
     layer = b.source(op[0], (*_LAYERS, "MatMul"), reader=op)
     if layer.type == "MatMul":
         require(layer.rank(0) == layer.rank(1) == 2)
+        layer = copy(layer)
         layer.type = "Gemm"
     count = _channels(layer)
     require(all(op.shape(index) == (count,) for index in range(1, 5)))

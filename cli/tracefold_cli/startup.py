@@ -1,0 +1,36 @@
+"""Tunes the interpreter for a short run. These are choices for a whole process, so the library makes none."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+# onnx-ir imports sympy for symbolic sizes, which tracefold never uses. That takes a third of a typical run.
+_DEFERRED = ("sympy", "onnx_ir._symbolic_shapes")
+
+
+class _Deferred(ModuleType):
+    """Stands in for a module until something is asked of it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__path__":
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def tune() -> None:
+    for name in _DEFERRED:
+        sys.modules.setdefault(name, _Deferred(name))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, and its threads spin as they start.
+    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects that live long; rescanning them is waste.
+
+
+def skip_final_collection() -> None:
+    """The interpreter would otherwise walk every graph once more on its way out."""
+    gc.freeze()
