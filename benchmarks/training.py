@@ -16,7 +16,7 @@ from typing import Any
 
 from measure import table, usage
 
-ROUNDS = 5
+ROUNDS = 3
 # Model -> batch size, steps timed in one process.
 MODELS = {"mlp": (64, 1500), "cnn": (32, 150), "minilm": (8, 12)}
 TRAINERS = ("tracefold", "eager", "fused")

@@ -88,6 +88,7 @@ for settings, x, w in [
     ("group=3, pads=[1,1,1,1]", (2, 3, 3, 3), (3, 1, 3, 3)),
     ('auto_pad="SAME_UPPER", strides=[2,2]', (1, 2, 6, 5), (2, 2, 3, 2)),
     ('auto_pad="SAME_LOWER", strides=[2,1]', (1, 2, 6, 5), (2, 2, 3, 2)),
+    ("pads=[1,0,0,1], strides=[1,2]", (1, 64, 2, 3), (1, 64, 2, 2)),
     ("strides=[8,8]", (1, 1, 9, 17), (2, 1, 8, 8)),
     ("strides=[2], pads=[1,2]", (2, 2, 7), (3, 2, 3)),
     ("strides=[1,2,1], pads=[1,0,0,0,1,0]", (1, 2, 3, 4, 3), (2, 2, 2, 2, 2)),
@@ -116,6 +117,7 @@ for settings, x in [
     spec(f"y = MaxPool<{settings}>(x)", 19, x=x)
     spec(f"y = AveragePool<{settings}>(x)", 19, x=x)
 spec("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)", x=(1, 2, 3, 4))
+spec("r = Relu(x) y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)", x=(2, 3, 4, 2))
 spec("y = MaxPool<kernel_shape=[2,2], storage_order=1>(x)", x=(1, 2, 3, 4))
 spec("y = LpPool<kernel_shape=[2,2], p=3>(x)", x=(1, 2, 3, 4))
 for name in ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"]:
@@ -179,6 +181,7 @@ spec("y = Pad(x, p, v)", x=(3, 4), p=[1, -1, 0, 2], v=())
 for mode in ["edge", "reflect", "wrap"]:
     spec(f'y = Pad<mode="{mode}">(x, p)', 19, x=(3, 4), p=[1, 2, 2, 0])
 spec("y = Gather(x, i)", x=(4, 3), i=[[0, -1], [3, 0]])
+spec("y = Gather(w, i)", w=(4, 3), i=[[0, -1], [3, 0]])
 spec("y = Gather<axis=1>(x, i)", x=(2, 3, 2), i=1)
 spec("y = GatherElements<axis=1>(x, i)", x=(2, 3), i=[[0, 0, 0, 2], [1, -1, 2, 2]])
 spec("y = GatherND(x, i)", x=(2, 3, 2), i=[[0, 1], [0, 1], [1, -1]])
@@ -285,12 +288,13 @@ def test_the_table_covers_every_rule():
     assert {*RULES, *NODE_RULES, *LOWERINGS} - covered - no_kernel_yet == {"CastLike"}  # It folds to Cast first.
 
 
-def test_embedding_gradient_loses_no_repeated_index_on_two_threads():
-    model = parse("(int64[N] ids) => (float[N,16] y) { y = Gather(table, ids) }", table=(5, 16))
+@pytest.mark.parametrize("rows", [5, 500])
+def test_embedding_gradient_loses_no_repeated_index_on_two_threads(rows):
+    model = parse("(int64[N] ids) => (float[N,16] y) { y = Gather(table, ids) }", table=(rows, 16))
     result = tracefold.optimize(model, train=True, optimizer="none", verify=False)
     ids, target = np.random.default_rng(0).integers(0, 5, 8192), floats(8192, 16) + 3
     table = result.state["table"]
-    want = np.zeros((5, 16))
+    want = np.zeros((rows, 16))
     np.add.at(want, ids, 2 * (table[ids] - target.astype(np.float64)) / target.size)
     step = session(result.step, optimized=True, threads=2)
     for _ in range(10):

@@ -14,6 +14,7 @@ from tracefold.graph.edit import add_initializer, redirect, remove_node, take_ov
 from tracefold.graph.query import use_count
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.facts import DataType, Op, known
+from tracefold.graph.shapes.infer import Shapes
 
 Value = ir.Value
 # (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
@@ -71,6 +72,10 @@ def lowering(ops: str) -> Callable[[Lowering], Lowering]:
 class Tape(Builder):
     """Rules may spell things out for dynamic shapes: the step is folded afterwards. The opset is at least 18."""
 
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__(shapes)
+        self.rectified: set[tuple[Value, Value]] = set()  # gradients that are zero already where a Relu's output is
+
     def dtype(self, value: Value) -> ir.DataType:
         return known(self.shapes[value].dtype or None)
 
@@ -121,13 +126,18 @@ class Tape(Builder):
             added = len(shape) - len(own)
             differing = [axis for axis, size in enumerate(own) if size != shape[added + axis]]
             if all(isinstance(own[axis], int) for axis in differing):
-                g = self.sum(g, range(added), keep=False)
+                g = self._column_sums(g) if added and len(own) == 1 else self.sum(g, range(added), keep=False)
                 return self.sum(g, [axis for axis in differing if own[axis] == 1])
         # Which axes were stretched is known only when the step runs.
         sizes = self.Shape(like)
         ones = self.Expand([1], self.Sub(self.Shape(self.Shape(g)), self.Shape(sizes)))
         axes = self.Reshape(self.NonZero(self.Equal(self.Concat(ones, sizes, axis=0), 1)), [-1])
         return self.reshape_like(self.ReduceSum(g, axes, noop_with_empty_axes=1), like)
+
+    def _column_sums(self, g: Value) -> Value:
+        """A bias's gradient. A product with ones is several times faster than ReduceSum over leading axes."""
+        rows = self.Flatten(g, axis=-1)
+        return self.MatMul(self.Expand(self.like(g, 1), self.size(rows, 0)), rows)
 
     def scatter_add(self, like: Value, indices: Value, updates: Value, axis: int) -> Value:
         """Add updates into zeros. ScatterND would lose some of those with equal indices when threads race."""

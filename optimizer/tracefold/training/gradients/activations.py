@@ -12,7 +12,7 @@ _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 @gradient("Relu")
 def relu(op: Op, b: Tape, g: Value, i: int) -> Value:
-    return b.gate(g, b.Greater(op.out, 0))
+    return g if (g, op.out) in b.rectified else b.gate(g, b.Greater(op.out, 0))
 
 
 @gradient("LeakyRelu")

@@ -15,7 +15,7 @@ from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.facts import Op, known
 from tracefold.training.tape import NoGradientError, Tape, Value, gradient, lowering
 
-_MOST_TAPS = 49
+_MOST_TAPS, _NARROW = 49, 64
 _END = 2**63 - 1
 
 
@@ -83,7 +83,13 @@ class _Geometry:
             kernel = b.Transpose(small, perm=[1, 0, *spatial])
             result = b.Conv(data, kernel, strides=window.dilations, dilations=window.strides, group=groups)
             return b.Transpose(result, perm=[1, 0, *spatial])
-        # One matrix product for each tap of the kernel, with channels last.
+        if shape[1] < _NARROW:  # One matrix product, with the taps of the kernel side by side.
+            large, small = (b.Transpose(value, perm=[1, 0, *spatial]) for value in (large, small))
+            planes = [b.Unsqueeze(plane, [1]) for plane in _taps(b, large, window, first_axis=2)]
+            return b.Reshape(
+                b.Gemm(b.Flatten(small), b.Flatten(b.Concat(*planes, axis=1), axis=2), transB=1), list(shape)
+            )
+        # A product for each tap, with channels last. That is wide enough already, and holds one tap at a time.
         large, small = (b.Transpose(value, perm=[0, *spatial, 1]) for value in (large, small))
         rows = b.Flatten(small, axis=-1)
         taps = [b.Gemm(rows, b.Flatten(tap, axis=-1), transA=1) for tap in _taps(b, large, window, first_axis=1)]
@@ -143,7 +149,13 @@ def max_pool(op: Op, b: Tape, g: Value, i: int) -> Value:
         won = b.cast(b.Equal(geometry.padded(op[0]), _repeated(b, op.out, window)), g)
         share = b.AveragePool(won, kernel_shape=window.kernel, strides=window.strides)
         g = b.Div(g, b.Mul(share, math.prod(window.kernel)))
-        return geometry.cropped(b.Mul(won, _repeated(b, g, window)))
+        producer = op[0].producer()
+        rectified = producer is not None and producer.op_type == "Relu"
+        if rectified:  # Its gate costs a quarter as much on this side of the pool.
+            g = b.gate(g, b.Greater(op.out, 0))
+        result = geometry.cropped(b.Mul(won, _repeated(b, g, window)))
+        b.rectified.update([(result, op[0])] * rectified)
+        return result
     if op.attr("storage_order"):
         indices = b.multi("MaxPool", 2, op[0], **(attrs(op.node) | {"storage_order": None}))[1]
     else:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tracefold.graph import families
 from tracefold.graph.shapes.facts import DataType, Op, UnknownError
 from tracefold.training.tape import NoGradientError, Tape, Value, gradient
+
+_SMALL_TABLE = 64  # Up to this many rows, a product with a one-hot matrix beats scattering.
 
 
 @gradient("GatherND Compress")
@@ -20,6 +24,10 @@ def by_positions(op: Op, b: Tape, g: Value, i: int) -> Value:
 @gradient("Gather")
 def gather(op: Op, b: Tape, g: Value, i: int) -> Value:
     axis, rank = op.axis(), op.rank()
+    rows = op.shape()[0]
+    if (axis, rank) == (0, 2) and isinstance(rows, int) and 0 < rows <= _SMALL_TABLE:
+        wanted = b.Mod(b.Cast(b.Reshape(op[1], [-1]), to=DataType.INT64.value), rows)
+        return b.MatMul(b.cast(b.Equal(np.arange(rows)[:, None], wanted), g), b.Flatten(g, axis=-1))
     indices = b.Reshape(op[1], [-1 if index == axis else 1 for index in range(rank)])
     shape = b.Concat(b.Shape(op[0], end=axis), b.size(indices, axis), b.Shape(op[0], start=axis + 1), axis=0)
     return b.scatter_add(op[0], b.Expand(indices, shape), b.Reshape(g, shape, allowzero=1), axis)
