@@ -21,6 +21,7 @@ import onnxruntime as ort
 import openvino as ov
 
 from measure import TRACEFOLD, in_turn, table, usage
+from tracefold import load_feeds
 
 VARIANTS = 100
 Run = Callable[[Mapping[str, Any]], Any]
@@ -58,17 +59,22 @@ def compare(
     [program] = {entry["output"] for entry in entries}
     start = time.perf_counter()
     expected = [build(path)(feed) for path in paths]
-    middle = time.perf_counter()
-    run = build(out / program)
-    results = [run(feed | dict(np.load(out / entry["feeds"]))) for entry in entries]
-    before, after = middle - start, time.perf_counter() - middle
-    np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max())
+    before = time.perf_counter() - start
 
+    def from_feeds(load: Callable[[Path], Mapping[str, Any]]) -> float:
+        start = time.perf_counter()
+        run = build(out / program)
+        results = [run({**feed, **load(out / entry["feeds"])}) for entry in entries]
+        seconds = time.perf_counter() - start
+        np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max())
+        return seconds
+
+    with_numpy, after, run = from_feeds(np.load), from_feeds(load_feeds), build(out / program)
     fed = feed | dict(np.load(out / entries[0]["feeds"]))
     times = in_turn({"baked": partial(build(paths[0]), feed), "promoted": partial(run, fed)}, rounds=31, repeats=5)
     slower = times["promoted"] - times["baked"]
     break_even = math.ceil(1 + (before - after) / VARIANTS / slower) if slower > 0 else "never"
-    totals = [f"{before:.1f}", f"{after:.2f}", f"{before / after:.1f}", f"{before / (after + own):.1f}"]
+    totals = [f"{before:.1f}", f"{after:.2f}", *(f"{before / t:.1f}" for t in (after, with_numpy, after + own))]
     return [name, *totals, *(f"{seconds * 1000:.1f}" for seconds in times.values()), break_even]
 
 
@@ -92,6 +98,7 @@ def main(corpus: Path) -> None:
                 "Originals, s",
                 "Promoted, s",
                 "Speed-up",
+                "With numpy.load",
                 "With own work",
                 "Baked run, ms",
                 "Promoted run, ms",

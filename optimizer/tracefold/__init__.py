@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tracefold import lazy
     from tracefold.api import Result, optimize
     from tracefold.cache import TraceCache
+    from tracefold.storage.arrays import load_feeds
     from tracefold.tuning import TrainResult, train
 
 __version__ = "0.1.0"
@@ -21,12 +22,20 @@ __all__ = [
     "TrainResult",
     "__version__",
     "lazy",
+    "load_feeds",
     "optimize",
     "train",
 ]
 
 # These import onnx and numpy, which `tracefold --help` should not wait for.
-_HOMES = {"Result": "api", "optimize": "api", "TraceCache": "cache", "TrainResult": "tuning", "train": "tuning"}
+_HOMES = {
+    "Result": "api",
+    "optimize": "api",
+    "load_feeds": "storage.arrays",
+    "TraceCache": "cache",
+    "TrainResult": "tuning",
+    "train": "tuning",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -39,7 +39,7 @@ def relaid(model):
 
 
 def reproduce(folder, entry, feed):
-    feeds = dict(np.load(Path(folder, entry["feeds"]))) if entry["feeds"] else {}
+    feeds = tracefold.load_feeds(Path(folder, entry["feeds"])) if entry["feeds"] else {}
     np.testing.assert_allclose(run(Path(folder, entry["output"]), feed | feeds)[0], run(entry["source"], feed)[0], 1e-6)
 
 

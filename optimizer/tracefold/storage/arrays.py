@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import os
+import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +20,7 @@ from tracefold.storage.weights import Array, Weight
 
 ArraysLike = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
 FORMAT_VERSION = 1
+_LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a zip member's name and extra field, which follow it
 
 
 def read_arrays(source: ArraysLike) -> dict[str, Array]:
@@ -36,6 +39,25 @@ def read_arrays(source: ArraysLike) -> dict[str, Array]:
         raise TracefoldError(f"cannot be read: {error.strerror}", file=source, hint="Check the path.") from error
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
         raise TracefoldError(f"is not an .npz file of arrays ({brief(error)})", file=source, hint=hint) from error
+
+
+def load_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """Read a feeds or state file as `numpy.load` would, but faster: straight from the file, without its checksums."""
+    try:
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            _check_version(archive.comment, path)
+            if all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist()):
+                return {entry.filename.removesuffix(".npy"): _read_stored(file, entry) for entry in archive.infolist()}
+    except (OSError, zipfile.BadZipFile, ValueError, EOFError, struct.error):
+        pass  # The careful reader says what is wrong.
+    return read_arrays(path)
+
+
+def _read_stored(file: BinaryIO, entry: zipfile.ZipInfo) -> Array:
+    file.seek(entry.header_offset)
+    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+    array: Array = np.lib.format.read_array(file)
+    return array
 
 
 def _check_version(comment: bytes, source: object) -> None:

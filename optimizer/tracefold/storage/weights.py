@@ -196,7 +196,7 @@ def _raw_blocks(array: Array) -> Iterable[Bytes]:
 
 
 def _tiled_copy(block: Array) -> Array:
-    """Copy a transposed matrix through a padded tile. Rows a power of two apart would evict each other from the cache."""
+    """Copy a transposed matrix through a padded tile, as rows a power of two apart would thrash the cache."""
     result, tile = np.empty(block.shape, block.dtype), np.empty((_TILE, _TILE + 16), block.dtype)
     for start in range(0, block.shape[1], _TILE):
         part = block[:, start : start + _TILE].T
