@@ -211,3 +211,21 @@ def test_fixed_axes_fold_and_reach_the_whole_interface(options):
 def test_wrong_shapes_are_refused(options, message):
     with pytest.raises(TracefoldError, match=message):
         tracefold.optimize(parse(DYNAMIC), **options)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Conv(x, w)",
+        "a = Transpose<perm=[0,7]>(x)",
+        "a = Reshape(x, none)",
+        "a = Concat<axis=9>(x, w)",
+        "a = Gather<axis=5>(w, none)",
+        "a = Add(x)",
+        "a = Slice(x, none, w)",
+    ],
+)
+def test_an_invalid_node_is_left_as_it_is(nodes):
+    model = parse(f"(float[2,2] x) => (float[?,?] y) {{ {nodes} y = Mul(a, w) }}", w=(2,), none=np.zeros(0, np.int64))
+    result = tracefold.optimize(model)
+    assert (ops(result.model), entry(result)["verified"]) == (ops(model), "not verified")

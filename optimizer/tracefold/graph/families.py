@@ -106,6 +106,6 @@ def window(op: Op) -> Window:
     count, auto_pad = len(kernel), op.attr("auto_pad", "NOTSET")
     pads = (op.attr("pads") if auto_pad == "NOTSET" else None) or (0,) * 2 * count
     strides, dilations = (op.attr(name) or (1,) * count for name in ("strides", "dilations"))
-    if min(*strides, *dilations, 1) < 1 or not len(strides) == len(dilations) == len(pads) / 2 == count:
+    if min((*strides, *dilations), default=0) < 1 or not len(strides) == len(dilations) == len(pads) / 2 == count:
         raise ValueError("the window's attributes do not fit together")
     return Window(kernel, strides, dilations, pads[:count], pads[count:], auto_pad)

@@ -82,7 +82,7 @@ class Driver:
         while self._visits_left > 0:
             while work.new_constants:
                 fresh, work.new_constants = work.new_constants, []
-                for value in fresh:
+                for value in filter(work.holds, fresh):
                     if not use_count(value):
                         work.drop([value])
                     elif work.enabled("duplicate_weight"):
@@ -138,7 +138,7 @@ class Driver:
                 continue
             try:
                 result = rule.apply(op, build)
-            except (UnknownError, ValueError):  # The second comes from reading an invalid node.
+            except (UnknownError, ValueError, IndexError):  # The last two come from reading an invalid node.
                 result = None
             if result is None:
                 build.discard()

@@ -28,14 +28,14 @@ class Sharing:
         """Store equal constants once. Only those with equal samples are hashed."""
         work = self.work
         weight = work.shapes.constant(value)
-        if weight is None or not value.is_initializer() or value.is_graph_output():
+        if weight is None or value.is_graph_output():
             return
         alike = self._weights.setdefault(weight.sample(), {})
         if not weight.is_own_sample and None in alike and (first := work.shapes.constant(alike[None])) is not None:
             alike[first.digest()] = alike.pop(None)
         key = weight.digest() if alike and not weight.is_own_sample else None
         twin = alike.get(key)
-        if twin is None or twin is value or not twin.is_initializer() or twin.is_graph_output():
+        if twin is None or twin is value or not work.holds(twin) or twin.is_graph_output():
             alike[key] = value
             return
         if len(name_of(value)) < len(name_of(twin)) and use_count(value) >= use_count(twin):

@@ -96,6 +96,10 @@ class Workspace:
             graph = self.shapes.owners[graph].graph
         return graph is outer
 
+    def holds(self, constant: ir.Value) -> bool:
+        """Return whether a constant is still stored, and not in a subgraph that has gone."""
+        return constant.is_initializer() and self.encloses(self.root, constant.graph)
+
     def precedes(self, first: ir.Node, second: ir.Node) -> bool:
         """Return whether `second` can read what `first` gives."""
         return self.position[first] < self.position[second] and self.encloses(first.graph, second.graph)

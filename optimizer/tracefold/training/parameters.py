@@ -100,7 +100,13 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
 def _is_bias(node: ir.Node, value: ir.Value) -> bool:
     """A vector added to a product. With more axes it could be a mask on attention scores."""
     weight = weight_of(value)
-    if node.op_type != "Add" or weight is None or len(weight.dims) != 1 or _is_mask(weight, name_of(value)):
+    if (
+        node.op_type != "Add"
+        or weight is None
+        or len(weight.dims) != 1
+        or weight.dtype not in _TRAINABLE
+        or _is_mask(weight, name_of(value))
+    ):
         return False
     producers = (operand.producer() for operand in node.inputs if operand is not None)
     follows_product = any(producer is not None and producer.op_type in _PRODUCTS for producer in producers)
@@ -132,7 +138,7 @@ def _makes_angles(node: ir.Node) -> bool:
 
 def _is_mask(weight: Weight, name: str) -> bool:
     array = weight.numpy().astype(np.float32)
-    low, high = array.min(), array.max()
+    low, high = array.min(initial=np.inf), array.max(initial=-np.inf)
     if not max(-low, high) < _MASKING:
         return True
     if not ((array == low) | (array == high)).all():

@@ -14,7 +14,7 @@ from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of
 from tracefold.graph.schemas import Standard
 from tracefold.graph.shapes.dims import Dim, static
-from tracefold.graph.shapes.facts import DataType, Facts, known
+from tracefold.graph.shapes.facts import FLOATS, DataType, Facts, known
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.options import Options, listed
 from tracefold.passes.fold import fold
@@ -173,6 +173,9 @@ class _StepBuilder:
 
     def loss(self, output: Value) -> Value:
         b, kind = self.b, self.options.loss
+        if b.shapes[output].dtype not in FLOATS:
+            cause = f"the output {output.name!r} is declared as a float tensor, but its nodes do not give one"
+            raise TracefoldError(cause, file=self.model.label, hint="Check the model with onnx.checker.")
         facts, wide = b.shapes[output], b.widened(output)
         if kind == "output":
             return b.ReduceMean(wide, keepdims=0)
