@@ -65,7 +65,7 @@ def _summarize(report: Mapping[str, Any], output: str) -> None:
     steps = report["steps"] - report["resumed_at"]
     terminal.say(f"Trained {len(report['parameters']):,} parameters for {steps:,} steps in {report['seconds']:.1f} s")
     terminal.say(
-        f"Sessions created: {report['sessions']:,} for {report['compiles']['before']:,} step sizes", style="bold"
+        f"Sessions created: {report['sessions']:,} (step sizes: {report['compiles']['before']:,})", style="bold"
     )
     terminal.say(f"Wrote {output}")
 

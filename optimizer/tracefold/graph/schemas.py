@@ -49,7 +49,7 @@ def signature(op_type: str, domain: str, version: int) -> Signature | None:
     input_types = [formal.type_str for formal in inputs]
     output_types: list[int | ir.DataType | None] = []
     for formal in schema.outputs:
-        only = next(iter(formal.types)) if len(formal.types) == 1 else ""
+        only = allowed[0] if len(allowed := _allowed_types(schema, formal.type_str)) == 1 else ""
         if only.startswith("tensor("):
             output_types.append(ir.DataType[only[7:-1].upper()])
         else:
@@ -66,10 +66,10 @@ def signature(op_type: str, domain: str, version: int) -> Signature | None:
     )
 
 
-def supports(op_type: str, version: int, dtype: ir.DataType) -> bool:
-    """Return whether the standard op exists at this opset and takes `dtype` as its first input."""
-    found = signature(op_type, "", version)
-    return found is not None and f"tensor({dtype.name.lower()})" in found.schema.inputs[0].types
+def _allowed_types(schema: onnx.defs.OpSchema, type_str: str) -> list[str]:
+    """`FormalParameter.types` would say the same, but raises in some releases of onnx."""
+    constraints = (c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == type_str)
+    return list(next(constraints, [type_str]))
 
 
 class Standard:
