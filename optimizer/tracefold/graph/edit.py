@@ -20,8 +20,13 @@ def detach(node: ir.Node) -> None:
 
 def remove_node(node: ir.Node) -> None:
     detach(node)
+    _unlink(node)
+
+
+def _unlink(node: ir.Node) -> None:
     if node.graph is not None:
-        node.graph.remove(node)
+        node.graph._nodes.remove(node)  # `Graph.remove` lists every output each time, and a step has thousands.
+        node.graph = None
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:
@@ -40,11 +45,9 @@ def take_over(model: Model, old: ir.Value, new: ir.Value) -> None:
     new.name = model.fresh_name(name) if home is not None and name in home.initializers else name
     if old in model.declared:
         model.declared[new] = model.declared.pop(old)
-    if old.is_graph_output():
+    while old.is_graph_output():
         assert graph is not None
-        for index, output in enumerate(graph.outputs):
-            if output is old:
-                graph.outputs[index] = new
+        graph.outputs[graph.outputs.index(old)] = new
 
 
 def add_initializer(model: Model, graph: ir.Graph, value: ir.Value) -> None:
@@ -58,7 +61,7 @@ def lift_constant(model: Model, node: ir.Node) -> ir.Value:
     """Turn a Constant node into an initializer of its graph. The value stays the same object."""
     value, graph = node.outputs[0], node.graph
     assert graph is not None
-    graph.remove(node)
+    _unlink(node)
     value._producer = value._index = None  # onnx-ir has no public way to release an output that is in use.
     add_initializer(model, graph, value)
     return value

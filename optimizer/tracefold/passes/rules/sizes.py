@@ -104,7 +104,7 @@ class _Sources:
             return op.facts_of(node.outputs[0]).values is not None and next(budget, None) is not None
 
         nodes = ancestors(op.inputs, within)
-        inputs = list(b.model.graph.inputs)[:MOST_VALUES] if b.shapes.root is b.model.graph else []
+        inputs = b.model.graph.inputs[:MOST_VALUES] if b.shapes.root is b.model.graph else []
         measured = [node.inputs[0] for node in nodes if node.op_type == "Shape" and node.inputs[0] is not None]
         self.tensors = [value for value in (*inputs, *measured) if op.facts_of(value).shape]
         self.vectors = [
