@@ -59,7 +59,7 @@ class Built:
 
 
 def fold_settings(options: Options) -> Settings:
-    rules = frozenset(name.replace("-", "_") for name in listed(options.skip_rule))
+    rules = options.skipped_rules
     for name in sorted(rules - rule_descriptions().keys()):
         raise OptionError(f"--skip-rule {name!r} names no rule", hint=suggest(name, rule_descriptions()))
     return Settings(options.fold_policy == "pool", options.growth_limit, frozenset(listed(options.skip_op)), rules)

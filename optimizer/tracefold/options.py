@@ -130,6 +130,10 @@ class Options(TrainingOptions):
         return parse_size(self.max_growth)
 
     @property
+    def skipped_rules(self) -> frozenset[str]:
+        return frozenset(name.replace("-", "_") for name in listed(self.skip_rule))
+
+    @property
     def promotes_changes(self) -> bool:
         """Whether constants that differ between models become inputs."""
         return self.history is not None if self.promote is None else self.promote

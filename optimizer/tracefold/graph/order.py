@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -10,19 +11,23 @@ from tracefold.graph.query import reads
 from tracefold.graph.schemas import HARMLESS
 from tracefold.storage.model import subgraphs
 
+_Node = TypeVar("_Node")
+_Value = TypeVar("_Value")
 
-def ancestors(
-    values: Iterable[ir.Value],
-    within: Callable[[ir.Node], bool] = lambda node: True,
-    inputs: Callable[[ir.Node], Iterable[ir.Value]] = reads,
-) -> list[ir.Node]:
-    """Return the nodes that compute `values`, depth first, each after those that it reads."""
-    seen: set[ir.Node] = set()
-    order: list[ir.Node] = []
-    stack: list[tuple[ir.Node | None, Iterator[ir.Value]]] = [(None, iter(values))]
+
+def depth_first(
+    values: Iterable[_Value],
+    producer: Callable[[_Value], _Node | None],
+    inputs: Callable[[_Node], Iterable[_Value]],
+    within: Callable[[_Node], bool] = lambda node: True,
+) -> list[_Node]:
+    """Return the producers behind `values`, each after those that it reads. Chains may be of any length."""
+    seen: set[_Node] = set()
+    order: list[_Node] = []
+    stack: list[tuple[_Node | None, Iterator[_Value]]] = [(None, iter(values))]
     while stack:
         for value in stack[-1][1]:
-            node = value.producer()
+            node = producer(value)
             if node is not None and node not in seen and within(node):
                 seen.add(node)
                 stack.append((node, iter(inputs(node))))
@@ -31,6 +36,15 @@ def ancestors(
             if (finished := stack.pop()[0]) is not None:
                 order.append(finished)
     return order
+
+
+def ancestors(
+    values: Iterable[ir.Value],
+    within: Callable[[ir.Node], bool] = lambda node: True,
+    inputs: Callable[[ir.Node], Iterable[ir.Value]] = reads,
+) -> list[ir.Node]:
+    """Return the nodes that compute `values`, as far as they are `within`."""
+    return depth_first(values, ir.Value.producer, inputs, within)
 
 
 def canonical_order(graph: ir.Graph) -> list[ir.Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tracefold.errors import TracefoldError, brief, suggest
+from tracefold.graph.order import depth_first
 from tracefold.graph.schemas import RANDOM, signature
 from tracefold.graph.shapes.facts import MOST_VALUES, DataType
 from tracefold.graph.shapes.fallback import read_type
@@ -93,21 +94,6 @@ def _attribute(value: Any, kind: int | None) -> Any:
     return value
 
 
-def _calls(cells: Sequence[Cell]) -> Iterator[Call]:
-    """Yield the calls behind some cells, each after those that it reads."""
-    seen: set[Call] = set()
-    stack: list[tuple[Call | None, Iterator[Cell | None]]] = [(None, iter(cells))]
-    while stack:
-        for cell in stack[-1][1]:
-            if cell is not None and cell.call is not None and cell.call not in seen:
-                seen.add(cell.call)
-                stack.append((cell.call, iter(cell.call.inputs)))
-                break
-        else:
-            if (finished := stack.pop()[0]) is not None:
-                yield finished
-
-
 @dataclass
 class Trace:
     """What has to run for some cells. Random results are outputs too, so that each is drawn only once."""
@@ -121,7 +107,8 @@ class Trace:
     def of(cells: Sequence[Cell]) -> Trace:
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
         model.graph.name = "lazy"
-        trace, calls = Trace(model, {}, set(), list(cells)), list(_calls(cells))
+        trace = Trace(model, {}, set(), list(cells))
+        calls = depth_first(cells, lambda cell: cell.call, lambda call: filter(None, call.inputs))
         trace.outputs += [
             c for call in calls if call.node.op_type in RANDOM | {"Dropout"} for c in call.outputs if c.call
         ]

@@ -15,7 +15,7 @@ from tracefold.graph.query import matches, name_of, require_matches
 from tracefold.graph.schemas import Standard
 from tracefold.graph.shapes.facts import FLOATS, DataType, Facts
 from tracefold.graph.shapes.infer import Shapes
-from tracefold.options import Options, listed
+from tracefold.options import Loss, Options, listed
 from tracefold.passes.insert_constants import Copy, aliases, insert_constants
 from tracefold.storage.model import Model, weight_of
 from tracefold.training import flow
@@ -130,10 +130,15 @@ def finish(plan: Plan, shapes: Shapes) -> tuple[list[ir.Node], dict[ir.Value, Fa
     target, facts = plan.loss.inputs[1], shapes[plan.output]
     assert target is not None
     plan.loss._inputs = (plan.output, target)  # without becoming a reader that passes would see
-    expected = Facts(facts.dtype, facts.shape)
-    if plan.options.loss == "cross-entropy":
-        if facts.shape == ():
-            cause = f"cross-entropy needs an axis of classes, and {plan.output.name!r} is {facts_text(facts)}"
-            raise TracefoldError(cause, file=model.label, hint="Choose another --loss or --output-name.")
-        expected = Facts(DataType.INT64, facts.shape and facts.shape[:-1])
-    return [plan.loss, *backward], {target: expected, plan.loss.outputs[0]: Facts(facts.dtype, ())}
+    if plan.options.loss == "cross-entropy" and facts.shape == ():
+        cause = f"cross-entropy needs an axis of classes, and {plan.output.name!r} is {facts_text(facts)}"
+        raise TracefoldError(cause, file=model.label, hint="Choose another --loss or --output-name.")
+    added = {target: target_facts(plan.options.loss, facts), plan.loss.outputs[0]: Facts(facts.dtype, ())}
+    return [plan.loss, *backward], added
+
+
+def target_facts(loss: Loss, output: Facts) -> Facts:
+    """Return the type and shape of the target that a loss compares with an output."""
+    if loss == "cross-entropy":
+        return Facts(DataType.INT64, output.shape and output.shape[:-1])
+    return Facts(output.dtype, output.shape)

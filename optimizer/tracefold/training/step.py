@@ -14,9 +14,9 @@ from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of
 from tracefold.graph.schemas import Standard
 from tracefold.graph.shapes.dims import Dim, static
-from tracefold.graph.shapes.facts import FLOATS, DataType, Facts, known
+from tracefold.graph.shapes.facts import FLOATS, Facts, known
 from tracefold.graph.shapes.infer import Shapes
-from tracefold.options import Options, listed
+from tracefold.options import Options
 from tracefold.passes.fold import fold
 from tracefold.passes.workspace import Settings
 from tracefold.programs.signature import Signature
@@ -32,7 +32,7 @@ from tracefold.training.engine import backpropagate
 from tracefold.training.losses import LOSSES
 from tracefold.training.lower import lower
 from tracefold.training.noise import feed_noise
-from tracefold.training.plan import Plan
+from tracefold.training.plan import Plan, target_facts
 from tracefold.training.tape import NoGradientError, Tape, Value
 from tracefold.training.upgrade import upgrade
 
@@ -60,7 +60,7 @@ def build_step(plan: Plan, numbering: Numbering, fed_noise: bool = False) -> Ste
     model = upgrade(_forward(plan))
     parameters = [value for value in model.graph.inputs if value.name in state]
     noise = feed_noise(model) if fed_noise else {}
-    settings = Settings(skip_rules=frozenset(name.replace("-", "_") for name in listed(options.skip_rule)))
+    settings = Settings(skip_rules=options.skipped_rules)
 
     def label(node: ir.Node) -> str:
         return next((labels[name_of(value)] for value in node.outputs if value.name in labels), node.op_type)
@@ -176,12 +176,10 @@ class _StepBuilder:
         if b.shapes[output].dtype not in FLOATS:
             cause = f"the output {output.name!r} is declared as a float tensor, but its nodes do not give one"
             raise TracefoldError(cause, file=self.model.label, hint="Check the model with onnx.checker.")
-        facts, wide = b.shapes[output], b.widened(output)
+        wide = b.widened(output)
         if kind == "output":
             return b.ReduceMean(wide, keepdims=0)
-        if kind == "cross-entropy":
-            facts = Facts(DataType.INT64, facts.shape and facts.shape[:-1])
-        return LOSSES[kind](b, wide, self._input("target", facts))
+        return LOSSES[kind](b, wide, self._input("target", target_facts(kind, b.shapes[output])))
 
     def finish(self, loss: Value, found: dict[Value, Value]) -> None:
         b, options, graph = self.b, self.options, self.model.graph
