@@ -100,9 +100,6 @@ class Delivery(Staging):
         self._stale += [] if self.in_place else [Path(f"{stem}{suffix}") for suffix in _SIDE_FILES]
         return stem
 
-    def program_path(self, program: str) -> Path:
-        return self.output / f"{program}.onnx" if self.is_folder else self.output
-
     def add_model(self, skeleton: Skeleton, final: Path) -> Stored:
         """Stage a model and return it as it lies there."""
         staged = self._claim(final, may_be_input=True)

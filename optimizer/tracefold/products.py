@@ -32,13 +32,20 @@ Progress = Callable[[str, int, int], None]  # what is being done, models done, m
 
 @dataclass
 class Program:
-    digest: str
+    identity: Signature | str
     skeleton: Skeleton
     inputs: dict[int, str]
     metadata: dict[str, str]
     facts: dict[str, Any]  # its part of a report entry
     training: dict[str, Any] | None = None
     step: Step | None = None
+
+    @property
+    def digest(self) -> str:
+        """It is asked for as late as can be, since writing the weights hashes them on the way."""
+        if isinstance(self.identity, Signature):
+            self.identity = self.identity.program()
+        return self.identity
 
 
 @dataclass
@@ -60,15 +67,16 @@ class Courier:
 
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
-        self._staged: dict[str, Stored] = {}
+        self._staged: dict[Path, Stored] = {}
 
     def stage(self, product: Product) -> tuple[Stored, Stored | None]:
         """Return the program and the step as they lie on disk."""
         delivery, program, entry = self.delivery, product.program, product.entry
-        stem, path = delivery.stem_for(product.arrival.stored), delivery.program_path(program.digest)
-        if program.digest not in self._staged:
-            self._staged[program.digest] = delivery.add_model(program.skeleton, path)
-        entry["output"] = delivery.relative(path)
+        stem = delivery.stem_for(product.arrival.stored)
+        final = delivery.output / f"{program.digest}.onnx" if delivery.is_folder else delivery.output
+        if final not in self._staged:
+            self._staged[final] = delivery.add_model(program.skeleton, final)
+        entry["output"] = delivery.relative(final)
         if product.feeds:
             path = Path(f"{stem}.feeds.npz")
             delivery.add_arrays({**delivery.earlier_feeds(path, product.arrival.stored), **product.feeds}, path)
@@ -79,7 +87,7 @@ class Courier:
             step = delivery.add_model(program.step.skeleton, paths["step"])
             delivery.add_arrays(program.step.state, paths["state"])
             entry["training"] |= {key: delivery.relative(path) for key, path in paths.items()}
-        return self._staged[program.digest], step
+        return self._staged[final], step
 
 
 class Maker:
@@ -116,7 +124,7 @@ class Maker:
             if self._courier.delivery.in_place and len(arrival.stored.files) > 1:
                 old = ", ".join(file.name for file in arrival.stored.files[1:4])
                 product.entry["notes"].append(f"the input's data ({old}) is no longer used, and was not deleted")
-        product.entry["bytes"]["after"] = result.size()
+        product.entry["program"], product.entry["bytes"]["after"] = program.digest, result.size()
         verdict = Verdict(SKIPPED, "verification is off")
         if self.options.verify is not False:
             self._tell("Verifying", arrival)
@@ -142,11 +150,11 @@ class Maker:
             heading = [log.line("PassRunner", f"Model '{arrival.stored.label}'")] * (self.total > 1)
             lines += [*heading, *built.log, *log.orders(built.view)]
         model = loaded.model
-        digest = Signature(model).program()
         facts = {"ops": op_counts(model), "inserted": built.inserted, "rules": built.rules, "left": built.left}
-        program = Program(digest, encode(model), built.inputs, arrival.metadata, facts)
-        first = self._by_digest.setdefault(digest, program)
-        program.skeleton, program.metadata = first.skeleton, first.metadata
+        program = Program(Signature(model), encode(model), built.inputs, arrival.metadata, facts)
+        if self.total > 1:
+            first = self._by_digest.setdefault(program.digest, program)
+            program.skeleton, program.metadata = first.skeleton, first.metadata
         if loaded.plan is not None:
             program.training = {"step": None, "state": None, "parameters": list(map(name_of, loaded.plan.parameters))}
             program.training |= {"output": loaded.plan.output.name, "loss": self.options.loss}
@@ -167,7 +175,7 @@ class Maker:
             "source": arrival.stored.label,
             "output": None,
             "feeds": None,
-            "program": program.digest,
+            "program": None,
             "compiled": True,
             "reason": "",
             "promoted": list(program.inputs.values()),

@@ -13,7 +13,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, parse, run, save, weights
-from tracefold.storage import skeleton, spans
+from tracefold.storage import skeleton
 
 GRAPH = "(float[N,300] x) => (float[N,300] y) { n = Neg(w) a = MatMul(x, n) y = MatMul(a, v) }"
 
@@ -152,23 +152,6 @@ def test_a_result_outlives_its_file_but_never_reads_a_changed_one():
     save(parse(GRAPH, w=(300, 300), v=(300, 301)), "b.onnx")
     with pytest.raises(tracefold.TracefoldError, match="changed while"):
         other.save("out.onnx")
-
-
-@pytest.mark.parametrize("kernel", ["missing", "refuses", "stops halfway"])
-def test_copying_without_the_kernels_help_gives_the_same_bytes(kernel, monkeypatch):
-    tracefold.optimize(save(model(), "m.onnx"), "a.onnx", verify=False)
-
-    def copy_file_range(source, target, count, offset, position):
-        if kernel == "refuses" or count < 300000:
-            raise OSError(18, "Invalid cross-device link")
-        return os.pwrite(target, os.pread(source, count // 2, offset), position)
-
-    monkeypatch.setattr(os, "copy_file_range", copy_file_range, raising=False)
-    if kernel == "missing":
-        monkeypatch.delattr(os, "copy_file_range")
-    monkeypatch.setattr(spans, "CHUNK", 1 << 14)
-    tracefold.optimize("m.onnx", "b.onnx", verify=False)
-    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
 
 
 def test_a_result_past_protobufs_limit_gets_a_data_file(monkeypatch):

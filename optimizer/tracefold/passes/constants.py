@@ -16,7 +16,7 @@ from tracefold.limits import FOLD_BYTES, INLINED_NODES, MIB
 from tracefold.passes.ledger import SLACK, released
 from tracefold.passes.workspace import Workspace
 from tracefold.runtime.evaluate import evaluate
-from tracefold.runtime.sandbox import RunError
+from tracefold.runtime.sandbox import RunError, warm_up
 from tracefold.storage.model import subgraphs
 from tracefold.storage.weights import Array, Weight
 
@@ -45,6 +45,17 @@ class Constants:
         self._failed: dict[ir.Node, Sequence[ir.Value | None]] = {}  # A node is tried again once its inputs change.
         self._patience = _PATIENCE
         self._call_sizes = expanded_sizes(work.model)
+
+    def prepare(self) -> None:
+        """Start onnxruntime's process if it is likely to be needed, so that it loads while the rules run."""
+        decided = {value for value in self.work.new_constants if self.work.shapes.constant(value)}
+        for node in self.work.position:
+            if node.inputs and decided.issuperset(filter(None, node.inputs)):
+                without = node.op_type in kernels.KERNELS or node.op_type in families.SHAPE_READS
+                if not without and self.work.standard.is_pure(node):
+                    warm_up()
+                    return
+                decided.update(node.outputs)
 
     def visit(self, node: ir.Node) -> bool:
         """Fold a node now if that is cheap and plainly worth it; otherwise note whether it could be folded."""
@@ -236,6 +247,9 @@ class Constants:
                 op = known(shapes.op(node))
                 if len(chain.nodes) == 1 and (op.type in families.VIEWS or op.type == "Identity"):
                     return {op.out: op.weight(0).reshaped(op.dims(op.out))}
+                swaps = len(chain.nodes) == 1 and op.type == "Transpose" and families.permutation(op) == (1, 0)
+                if swaps and (weight := op.weight(0).transposed()):
+                    return {op.out: weight}
 
                 def read(index: int, op: Op = op) -> Array:
                     return arrays[op[index]] if op[index] in arrays else op.weight(index).numpy()

@@ -25,7 +25,8 @@ from tracefold.programs.outline import Constant, Outline, Step
 from tracefold.programs.roles import shape_deciders
 from tracefold.storage import wire
 from tracefold.storage.model import Model, weight_of
-from tracefold.storage.weights import Weight, digest
+from tracefold.storage.spans import digest
+from tracefold.storage.weights import Weight
 
 ID_LENGTH = 16
 

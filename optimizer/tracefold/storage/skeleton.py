@@ -6,12 +6,11 @@ import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 
-from tracefold.storage import spans, wire
-from tracefold.storage.spans import Payload, Span
+from tracefold.storage import copying, spans, wire
+from tracefold.storage.spans import Payload
 
 INLINE_LIMIT = 2**31 - 1  # protobuf's largest message
 _ALIGNMENT = 16
@@ -32,7 +31,7 @@ class Skeleton:
 
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
-        _write(self._inline_pieces(), buffer)
+        copying.write(self._inline_pieces(), buffer)
         return buffer.getvalue()
 
     def to_proto(self) -> onnx.ModelProto:
@@ -54,9 +53,9 @@ class Skeleton:
             if data.pieces:
                 written.append(path.with_name(data.name))
                 with written[0].open("wb") as file:
-                    _write(data.pieces, file)
+                    copying.write(data.pieces, file)
         with path.open("wb") as file:
-            _write(pieces, file)
+            copying.write(pieces, file)
         return [*written, path]
 
 
@@ -69,7 +68,7 @@ class _DataFile:
 
     def place(self, payload: Payload) -> list[Payload]:
         """Give a payload its place in the file, and return the tensor fields that point there."""
-        key = payload if isinstance(payload, Span) else id(payload)
+        key = id(payload) if isinstance(payload, bytes) else payload
         if key not in self._offsets:
             padding = bytes(-self._size % _ALIGNMENT)
             self._offsets[key] = self._size + len(padding)
@@ -79,14 +78,6 @@ class _DataFile:
         for name, value in (("location", self.name), ("offset", self._offsets[key]), ("length", len(payload))):
             fields.external_data.add(key=name, value=str(value))
         return [fields.SerializeToString()]
-
-
-def _write(pieces: list[Payload], file: BinaryIO) -> None:
-    for piece in pieces:
-        if isinstance(piece, Span):
-            spans.copy(piece, file)
-        else:
-            file.write(piece)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -1,8 +1,7 @@
-"""References to byte ranges of files, and the means to read and copy them."""
+"""References to byte ranges of files, and the means to read and hash them."""
 
 from __future__ import annotations
 
-import errno
 import io
 import os
 import tempfile
@@ -11,18 +10,20 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import numpy.typing as npt
+import xxhash
 
 from tracefold.errors import TracefoldError
+from tracefold.storage.blocks import CHUNK, Array, raw_blocks
 
 Bytes = bytes | memoryview
-CHUNK = 1 << 20
 _MOST_OPEN = 64
+_READ_BY_ELEMENT = 128
+_hasher = xxhash.xxh3_128  # SHA-256 would take longer than all the rest of a run.
 
 
 class Source:
@@ -112,11 +113,11 @@ class Spill(Source):
             yield self._file
 
     def add(self, parts: Iterable[Bytes]) -> Span:
-        start = self.size
+        start, state = self.size, _hasher()  # Hashing now spares reading it back.
         try:
             with self.opened() as file:
                 for part in parts:
-                    view = memoryview(part)
+                    state.update(view := memoryview(part))
                     file.seek(self.size)
                     while view:
                         written = file.write(view) or 0
@@ -125,57 +126,84 @@ class Spill(Source):
         except OSError as error:
             hint = "Free some space there, or point TMPDIR at another folder."
             raise TracefoldError(f"cannot hold folded weights: {error.strerror}", file=self.path, hint=hint) from error
-        return Span(self, start, self.size - start)
+        return Span(self, start, self.size - start, state.hexdigest())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Span:
     source: Source
     offset: int
     length: int
+    digest: str | None = field(default=None, compare=False)  # once it is known
 
     def __len__(self) -> int:
         return self.length
 
+    def read(self, start: int, length: int) -> Bytes:
+        return self.source.read(self.offset + start, length).data
 
-Payload = Span | bytes
+    def chunks(self, start: int = 0) -> Iterator[Bytes]:
+        for offset in range(start, self.length, CHUNK):
+            yield self.read(offset, min(CHUNK, self.length - offset))
+
+
+@dataclass(slots=True, eq=False)
+class Transposed:
+    """The transpose of the matrix in a span. It is computed when it is read, which is usually once, for writing."""
+
+    span: Span
+    rows: int  # of the matrix in the span
+    width: int  # the bytes of one element
+    digest: str | None = None
+
+    def __len__(self) -> int:
+        return self.span.length
+
+    def read(self, start: int, length: int) -> Bytes:
+        first, skipped = divmod(start, self.width)
+        if length > _READ_BY_ELEMENT:
+            return np.ascontiguousarray(self._array()).reshape(-1).view(np.uint8)[start : start + length].data
+        places = (divmod(index, self.rows) for index in range(first, -(-(start + length) // self.width)))
+        stride = len(self) // self.rows
+        data = b"".join(self.span.read(row * stride + column * self.width, self.width) for column, row in places)
+        return data[skipped : skipped + length]
+
+    def chunks(self) -> Iterator[Bytes]:
+        return raw_blocks(self._array())
+
+    def _array(self) -> Array:
+        return np.frombuffer(self.span.read(0, len(self)), f"u{self.width}").reshape(self.rows, -1).T
+
+
+Payload = Span | Transposed | bytes
 
 
 def read(payload: Payload, start: int = 0, length: int | None = None) -> Bytes:
     """Return a payload's bytes, or a part of them."""
     length = len(payload) - start if length is None else min(length, len(payload) - start)
-    if isinstance(payload, Span):
-        return payload.source.read(payload.offset + start, length).data
-    return memoryview(payload)[start : start + length]
+    return memoryview(payload)[start : start + length] if isinstance(payload, bytes) else payload.read(start, length)
 
 
-def chunks(payload: Payload, start: int = 0) -> Iterator[Bytes]:
-    for offset in range(start, len(payload), CHUNK):
-        yield read(payload, offset, CHUNK)
+def chunks(payload: Payload) -> Iterator[Bytes]:
+    if isinstance(payload, bytes):
+        return (read(payload, offset, CHUNK) for offset in range(0, len(payload), CHUNK))
+    return payload.chunks()
 
 
-def copy(payload: Payload, target: BinaryIO) -> None:
-    """Append a payload to a file: in the kernel where the system can, otherwise in chunks."""
-    done = _copy_in_kernel(payload, target) if isinstance(payload, Span) and len(payload) >= CHUNK // 16 else 0
-    for chunk in chunks(payload, done):
-        target.write(chunk)
+def hashed_chunks(payload: Span | Transposed) -> Iterator[Bytes]:
+    """Like `chunks`, and at their end the payload's digest is known."""
+    state = _hasher()
+    for chunk in payload.chunks():
+        state.update(chunk)
+        yield chunk
+    payload.digest = state.hexdigest()
 
 
-def _copy_in_kernel(span: Span, target: BinaryIO) -> int:
-    if not hasattr(os, "copy_file_range") or isinstance(target, io.BytesIO):
-        return 0
-    target.flush()
-    start, done = target.tell(), 0
-    with span.source.opened() as file:
-        try:
-            while done < span.length:
-                count = min(span.length - done, 64 * CHUNK)
-                count = os.copy_file_range(file.fileno(), target.fileno(), count, span.offset + done, start + done)
-                if not count:
-                    break
-                done += count
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-    target.seek(start + done)
-    return done
+def digest(payload: Payload) -> str:
+    """Return a 128-bit hash of the bytes."""
+    if isinstance(payload, bytes):
+        return _hasher(payload).hexdigest()
+    if payload.digest is None:
+        deque(hashed_chunks(payload), maxlen=0)
+    assert payload.digest is not None
+    return payload.digest

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 import onnx
 import onnx_ir as ir
-import xxhash
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tracefold.errors import TracefoldError
 from tracefold.storage import spans, wire
-from tracefold.storage.spans import Bytes, Payload, Spill
+from tracefold.storage.blocks import LEAST_TILED, raw_blocks
+from tracefold.storage.blocks import Array as Array
+from tracefold.storage.spans import Payload, Span, Spill, Transposed
 
-Array = npt.NDArray[Any]
 _SPILLED = 1 << 16
-_SAMPLE = _TILE = 256
+_OWN_SAMPLE, _SAMPLE = 256, 16
 
 
 class Weight:
@@ -82,15 +81,7 @@ class Weight:
             return Weight(dtype, array.shape, ir.Tensor(array).tobytes())
         if spill is None or array.nbytes < _SPILLED:
             return Weight(dtype, array.shape, array.tobytes())
-        state = xxhash.xxh3_128()  # Hashing now spares reading it back.
-
-        def hashed(block: Bytes) -> Bytes:
-            state.update(block)
-            return block
-
-        weight = Weight(dtype, array.shape, spill.add(map(hashed, _raw_blocks(array))))
-        weight._digest = state.hexdigest()
-        return weight
+        return Weight(dtype, array.shape, spill.add(raw_blocks(array)))
 
     @property
     def shape(self) -> ir.Shape:
@@ -135,25 +126,33 @@ class Weight:
 
     @property
     def is_own_sample(self) -> bool:
-        return self.nbytes <= _SAMPLE and self.dtype != ir.DataType.STRING
+        return self.nbytes <= _OWN_SAMPLE and self.dtype != ir.DataType.STRING
 
     def sample(self) -> tuple[object, ...]:
         """Return a cheap key on which equal weights agree."""
         raw = self.raw()
-        if len(raw) <= _SAMPLE:
+        if len(raw) <= _OWN_SAMPLE:
             return (self.dtype, self.dims, raw if isinstance(raw, bytes) else bytes(spans.read(raw)))
         starts = (0, (len(raw) - _SAMPLE) // 2, len(raw) - _SAMPLE)
         return (self.dtype, self.dims, *(bytes(spans.read(raw, start, _SAMPLE)) for start in starts))
 
     def digest(self) -> str:
-        """Return a 128-bit hash of the bytes."""
         if self._digest is None:
-            self._digest = digest(self.raw())
+            self._digest = spans.digest(self.raw())
         return self._digest
 
     def reshaped(self, dims: Sequence[int]) -> Weight:
         """Return the same bytes under other dims, without reading them."""
         return Weight(self.dtype, dims, self.payload, self._proto)
+
+    def transposed(self) -> Weight | None:
+        """Return the transpose of a large matrix on disk without reading it, and None for any other tensor."""
+        if not isinstance(self.payload, Span) or len(self.dims) != 2 or min(self.dims) < LEAST_TILED:
+            return None
+        width = self.dtype.bitwidth / 8
+        if width not in (1, 2, 4, 8):
+            return None
+        return Weight(self.dtype, self.dims[::-1], Transposed(self.payload, self.dims[0], int(width)))
 
     def to_proto(self) -> onnx.TensorProto:
         proto = onnx.TensorProto()
@@ -175,34 +174,8 @@ class Weight:
                 proto.raw_data = bytes(spans.read(self.payload))
 
 
-def digest(payload: Payload) -> str:
-    state = xxhash.xxh3_128()  # SHA-256 would take longer than all the rest of a run.
-    for chunk in spans.chunks(payload):
-        state.update(chunk)
-    return state.hexdigest()
-
-
 def tensor_bytes(dtype: ir.DataType, size: int) -> int:
     return (size * dtype.bitwidth + 7) // 8
-
-
-def _raw_blocks(array: Array) -> Iterable[Bytes]:
-    """Yield an array's bytes in C order without a second whole copy of it."""
-    transposed = array.ndim == 2 and array.flags.f_contiguous and min(array.shape) >= _TILE // 4
-    rows = len(array) if array.flags.c_contiguous else max(1, spans.CHUNK * len(array) // array.nbytes)
-    for start in range(0, len(array), rows := _TILE if transposed else rows):
-        block = array[start : start + rows]
-        yield (_tiled_copy(block) if transposed else np.ascontiguousarray(block)).reshape(-1).view(np.uint8).data
-
-
-def _tiled_copy(block: Array) -> Array:
-    """Copy a transposed matrix through a padded tile, as rows a power of two apart would thrash the cache."""
-    result, tile = np.empty(block.shape, block.dtype), np.empty((_TILE, _TILE + 16), block.dtype)
-    for start in range(0, block.shape[1], _TILE):
-        part = block[:, start : start + _TILE].T
-        tile[: part.shape[0], : part.shape[1]] = part
-        result[:, start : start + _TILE] = tile[: part.shape[0], : part.shape[1]].T
-    return result
 
 
 def _damaged(proto: onnx.TensorProto, problem: str) -> TracefoldError:

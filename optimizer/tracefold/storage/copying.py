@@ -1,0 +1,89 @@
+"""Writes payloads to a file. A second thread transposes and hashes those to come, so no digest costs another pass."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import BinaryIO
+
+from tracefold.storage import spans
+from tracefold.storage.blocks import CHUNK
+from tracefold.storage.spans import Bytes, Payload, Span
+
+_Batch = list[Span | Bytes]
+_COPIED_IN_KERNEL = CHUNK // 16
+_WORTH_A_THREAD = 8 * CHUNK
+_BATCHES_AHEAD = 4
+
+
+def write(pieces: Sequence[Payload], file: BinaryIO) -> None:
+    batches = _batches(part for piece in pieces for part in _parts(piece))
+    with closing(_made_ahead(batches) if sum(map(len, pieces)) >= _WORTH_A_THREAD else batches) as ready:
+        for batch in ready:
+            for part in batch:
+                if isinstance(part, Span):
+                    file.writelines(part.chunks(_copy_in_kernel(part, file)))
+                else:
+                    file.write(part)
+
+
+def _parts(piece: Payload) -> Iterable[Span | Bytes]:
+    if isinstance(piece, bytes):
+        return [piece]
+    if isinstance(piece, Span) and len(piece) >= _COPIED_IN_KERNEL:
+        spans.digest(piece)
+        return [piece]
+    return spans.hashed_chunks(piece)
+
+
+def _batches(parts: Iterable[Span | Bytes]) -> Generator[_Batch]:
+    batch: _Batch = []
+    size = 0
+    for part in parts:
+        batch.append(part)
+        size += len(part)
+        if size >= CHUNK:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _made_ahead(batches: Iterator[_Batch]) -> Generator[_Batch]:
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pending = deque(pool.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))
+        except RuntimeError:  # The process may start no more threads.
+            yield from batches
+            return
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, batches, None))
+            yield batch
+
+
+def _copy_in_kernel(span: Span, target: BinaryIO) -> int:
+    """Copy as much of a span as the system will, and return how much that was."""
+    if not hasattr(os, "copy_file_range") or isinstance(target, io.BytesIO):
+        return 0
+    target.flush()
+    start, done = target.tell(), 0
+    with span.source.opened() as file:
+        descriptor = os.dup(file.fileno())  # The other thread reads the source meanwhile.
+    try:
+        while done < span.length:
+            count = min(span.length - done, 64 * CHUNK)
+            count = os.copy_file_range(descriptor, target.fileno(), count, span.offset + done, start + done)
+            if not count:
+                break
+            done += count
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+    finally:
+        os.close(descriptor)
+    target.seek(start + done)
+    return done
