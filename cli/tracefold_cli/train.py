@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 import click
@@ -73,7 +72,8 @@ def _summarize(report: Mapping[str, Any], output: str) -> None:
 def curve(losses: Sequence[float]) -> Iterator[str]:
     """Draw the losses as columns, each the mean of its share of the steps."""
     width = min(_WIDTH, len(losses))
-    means = [fmean(losses[i * len(losses) // width : (i + 1) * len(losses) // width]) for i in range(width)]
+    shares = [losses[i * len(losses) // width : (i + 1) * len(losses) // width] for i in range(width)]
+    means = [sum(share) / len(share) for share in shares]
     low, high = min(means), max(means)
     heights = [1 + round((mean - low) / (high - low or 1) * (8 * _HEIGHT - 1)) for mean in means]
     for row in reversed(range(_HEIGHT)):

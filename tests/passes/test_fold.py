@@ -229,3 +229,32 @@ def test_an_invalid_node_is_left_as_it_is(nodes):
     model = parse(f"(float[2,2] x) => (float[?,?] y) {{ {nodes} y = Mul(a, w) }}", w=(2,), none=np.zeros(0, np.int64))
     result = tracefold.optimize(model)
     assert (ops(result.model), entry(result)["verified"]) == (ops(model), "not verified")
+
+
+@pytest.mark.parametrize(
+    ("node", "first", "second"),
+    [
+        ('Resize(x, "", {})', np.float32([1, 2]), np.float32([1, 3])),
+        ("Expand(x, {})", "p", "q"),
+        ("Gather({}, far)", np.arange(100), np.arange(100) + 1),
+    ],
+)
+def test_nodes_that_look_alike_do_not_share_what_is_known_of_them(node, first, second):
+    constants = {"far": [70]} | ({} if isinstance(first, str) else {"p": first, "q": second})
+    inputs = "float[1,1] x" + ", int64[2] p, int64[2] q" * isinstance(first, str)
+    measure = "Identity" if node.startswith("Gather") else "Shape"
+    nodes = f"a = {node.format('p')} b = {node.format('q')} m = {measure}(a) n = {measure}(b) y = Sub(m, n)"
+    feed = {"x": floats(1, 1)} | ({"p": np.int64([2, 3]), "q": np.int64([4, 5])} if isinstance(first, str) else {})
+    new = folded(parse(f"({inputs}) => (int64[?] y) {{ {nodes} }}", **constants), [feed]).model
+    assert run(new, feed)[0].any()
+
+
+def test_repeated_constant_nodes_merge_but_outputs_and_branches_keep_theirs():
+    same = "Constant<value=float[2] {1, 2}>()"
+    graph = f"""(float[2] x, bool p) => (float[2] y, float[2] c, float[2] d) {{
+        i = If(p) <then_branch = g () => (float[2] s) {{ k = {same} s = Add(x, k) }},
+                   else_branch = h () => (float[2] e) {{ e = {same} }}>
+        a = {same} b = {same} c = {same} d = {same} unused = {same} m = Mul(i, a) y = Sub(m, b) }}"""
+    new = folded(parse(graph)).model
+    assert ops(new) == counts("If Add Mul Sub")
+    assert len({node.input[1] for node in new.graph.node if node.op_type in ("Mul", "Sub")}) == 1

@@ -15,6 +15,7 @@ from tracefold.graph.query import attrs
 from tracefold.graph.shapes.dims import Shape
 from tracefold.graph.shapes.facts import DataType, Op, known
 from tracefold.graph.shapes.infer import Shapes
+from tracefold.storage import quick
 from tracefold.storage.model import set_weight
 from tracefold.storage.weights import Weight
 
@@ -49,9 +50,9 @@ class Builder:
         inputs = [self._operand(operand, values) for operand in operands]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        results = [ir.Value(name=self.model.fresh_name(op_type.lower())) for _ in range(outputs)]
+        results = [quick.Value(name=self.model.fresh_name(op_type.lower())) for _ in range(outputs)]
         given = [make_attribute(name, value) for name, value in attributes.items() if value is not None]
-        return self.add(ir.Node("", op_type, inputs, given, outputs=results, name="")).outputs
+        return self.add(quick.Node("", op_type, inputs, given, outputs=results, name="")).outputs
 
     def again(self, op: Op, *operands: Operand, **changes: Any) -> ir.Value:
         """Add a node like `op` with other operands, and perhaps other attributes."""
@@ -72,7 +73,7 @@ class Builder:
 
     def const(self, array: npt.ArrayLike | Weight, dtype: npt.DTypeLike | None = None) -> ir.Value:
         weight = array if isinstance(array, Weight) else Weight.from_array(np.asarray(array, dtype), self.model.spill)
-        self.constants.append(set_weight(ir.Value(name=self.model.fresh_name("const")), weight))
+        self.constants.append(set_weight(quick.Value(name=self.model.fresh_name("const")), weight))
         return self.constants[-1]
 
     def like(self, value: ir.Value, array: npt.ArrayLike) -> ir.Value:
@@ -118,14 +119,14 @@ class Builder:
 
 def make_attribute(name: str, value: Any) -> ir.Attr:
     if isinstance(value, np.ndarray | Weight):
-        return ir.Attr(name, _Kind.TENSOR, value if isinstance(value, Weight) else Weight.from_array(value))
+        return quick.Attr(name, _Kind.TENSOR, value if isinstance(value, Weight) else Weight.from_array(value))
     if isinstance(value, ir.Graph):
-        return ir.Attr(name, _Kind.GRAPH, value)
+        return quick.Attr(name, _Kind.GRAPH, value)
     listed = isinstance(value, list | tuple | range)
     items = value if listed else [value]
     if any(isinstance(item, str) for item in items):
-        return ir.Attr(name, _Kind.STRINGS if listed else _Kind.STRING, value)
+        return quick.Attr(name, _Kind.STRINGS if listed else _Kind.STRING, value)
     if any(isinstance(item, float | np.floating) for item in items):
         rounded = np.array(value, np.float32).tolist()
-        return ir.Attr(name, _Kind.FLOATS if listed else _Kind.FLOAT, rounded)
-    return ir.Attr(name, _Kind.INTS if listed else _Kind.INT, value)
+        return quick.Attr(name, _Kind.FLOATS if listed else _Kind.FLOAT, rounded)
+    return quick.Attr(name, _Kind.INTS if listed else _Kind.INT, value)

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from tracefold.graph.query import is_constant_node, name_of
+from tracefold.storage import quick
 from tracefold.storage.decode import constant_weight
 from tracefold.storage.model import Model, set_weight, weight_of
 
@@ -36,7 +37,7 @@ class Cloner:
         return [self._node(node) for node in graph], constants
 
     def _value(self, value: ir.Value) -> ir.Value:
-        copy = ir.Value(name=name_of(value))
+        copy = quick.Value(name=name_of(value))
         self.values[value] = set_weight(copy, weight_of(value))
         if value in self.source.sparse:
             self.model.sparse[copy] = self.source.sparse[value]
@@ -46,7 +47,7 @@ class Cloner:
         inputs = [None if value is None else self.values.get(value, value) for value in node.inputs]
         attributes = list(filter(None, map(self._attribute, node.attributes.values())))
         outputs = [self._value(value) for value in node.outputs]
-        copy = ir.Node(
+        copy = quick.Node(
             node.domain, node.op_type, inputs, attributes, overload=node.overload, outputs=outputs, name=node.name or ""
         )
         if is_constant_node(node) and len(attributes) == len(outputs) == 1:
@@ -59,13 +60,13 @@ class Cloner:
         if attribute.ref_attr_name and self.arguments is not None:
             given = self.arguments.get(attribute.ref_attr_name)
             if given is None or given.is_ref():
-                return given and ir.Attr(attribute.name, given.type, None, given.ref_attr_name)
-            attribute = ir.Attr(attribute.name, given.type, given.value)
+                return given and quick.Attr(attribute.name, given.type, None, given.ref_attr_name)
+            attribute = quick.Attr(attribute.name, given.type, given.value)
             value = given.value
         if isinstance(value, ir.Graph):
-            return ir.Attr(attribute.name, attribute.type, self._graph(value))
+            return quick.Attr(attribute.name, attribute.type, self._graph(value))
         if attribute.type == ir.AttributeType.GRAPHS and value is not None:
-            return ir.Attr(attribute.name, attribute.type, [self._graph(graph) for graph in value])
+            return quick.Attr(attribute.name, attribute.type, [self._graph(graph) for graph in value])
         return attribute
 
     def _graph(self, graph: ir.Graph) -> ir.Graph:

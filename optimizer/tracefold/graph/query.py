@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import struct
+from collections.abc import Hashable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 import onnx_ir as ir
+from google.protobuf.message import Message
 
 from tracefold.errors import TracefoldError, suggest
 from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs, weight_of
@@ -20,6 +22,24 @@ def attr(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def attrs(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def attribute_key(node: ir.Node) -> Hashable:
+    """Return a key that is equal for nodes with equal attributes. Subgraphs are equal only to themselves."""
+    attributes = node.attributes.data
+    return tuple([(name, _hashable(attributes[name].value)) for name in sorted(attributes)]) if attributes else ()
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return struct.pack("f", value)  # 0.0 == -0.0
+    if isinstance(value, tuple):
+        return value if not value or isinstance(value[0], int | str) else tuple(map(_hashable, value))
+    if isinstance(value, Weight):
+        return (value.dtype, value.dims, value.digest())
+    return value.SerializeToString() if isinstance(value, Message) else id(value)
 
 
 def name_of(value: ir.Value) -> str:

@@ -7,18 +7,15 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tracefold.graph.edit import lift_constant
-from tracefold.graph.query import is_constant_node, use_count
+from tracefold.graph.query import use_count
 from tracefold.graph.schemas import OLDEST_OPSET, QUANTIZERS
 from tracefold.graph.shapes.dims import static
 from tracefold.graph.shapes.facts import FLOATS, Op, UnknownError
 from tracefold.passes import constants, rules
 from tracefold.passes.constants import Constants
-from tracefold.passes.ledger import node_bytes
 from tracefold.passes.rewrite import Rule
 from tracefold.passes.sharing import Sharing
 from tracefold.passes.workspace import Workspace
-from tracefold.storage.model import weight_of
 
 # The rules that apply to every op, and so are not in the table.
 GENERAL_RULES = {
@@ -59,12 +56,8 @@ class Driver:
 
     def run(self) -> None:
         work = self.work
-        for node in list(work.position):
-            if is_constant_node(node) and work.build.view(node) and weight_of(node.outputs[0]):
-                work.ledger.growth -= node_bytes(node)
-                work.forget(node)
-                work.new_constants.append(lift_constant(work.model, node))
-                work.ledger.growth += work.ledger.cost([], node.outputs)
+        self.sharing.lift_constants()
+        self.constants.prepare()
         hits = -1
         while self._visits_left > 0:
             self._drain()
@@ -74,7 +67,7 @@ class Driver:
                 break
             hits, self._late = work.tally.hits.total(), True
             for node in self._waiting:
-                work.push(node)
+                work.push(node, disturbed=False)
             self._waiting = {}
 
     def _drain(self) -> None:
@@ -87,11 +80,15 @@ class Driver:
                         work.drop([value])
                     elif work.enabled("duplicate_weight"):
                         self.sharing.duplicate_weight(value)
-            node = work.pop()
-            if node is None:
+            queued = work.pop()
+            if queued is None:
                 return
             self._visits_left -= 1
-            self._visit(node)
+            node, disturbed = queued
+            if disturbed:
+                self._visit(node)
+            elif op := work.build.view(node):
+                self._apply_rules(op, only_late=True)
 
     def _visit(self, node: ir.Node) -> None:
         work = self.work
@@ -128,13 +125,17 @@ class Driver:
         array = np.array(values, facts.dtype.numpy()).reshape(op.dims(op.out))
         return work.replace(name, {op.out: work.build.const(array)})
 
-    def _apply_rules(self, op: Op) -> bool:
+    def _apply_rules(self, op: Op, only_late: bool = False) -> bool:
         work, build = self.work, self.work.build
         for rule in self.rules.get(op.type, ()):
             if rule.late:
                 self._waiting[op.node] = None
+                if not self._late:
+                    continue
                 build.visible_vector = partial(self.sharing.vector_before, op.node)
-            if (rule.late and not self._late) or not (rule.exact or self._may_round(op)):
+            elif only_late:
+                continue
+            if not (rule.exact or self._may_round(op)):
                 continue
             try:
                 result = rule.apply(op, build)

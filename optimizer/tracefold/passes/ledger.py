@@ -38,7 +38,7 @@ def attribute_bytes(attribute: ir.Attr) -> int:
     value, size = attribute.value, 7 + len(attribute.name)
     if isinstance(value, Weight):
         return size + _tensor_bytes(value)
-    if isinstance(value, ir.Graph):
+    if attribute.type == ir.AttributeType.GRAPH and value is not None:
         return size + graph_bytes(value)
     return size + (2 * len(value) if isinstance(value, tuple) else len(value) if isinstance(value, str) else 2)
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable
 from typing import Any
 
 import onnx_ir as ir
 
 from tracefold.graph import families
-from tracefold.graph.edit import add_initializer
-from tracefold.graph.query import name_of, use_count
+from tracefold.graph.edit import add_initializer, lift_constant, redirect, remove_node
+from tracefold.graph.query import attribute_key, is_constant_node, name_of, use_count
 from tracefold.graph.shapes.dims import static
+from tracefold.passes.ledger import name_bytes, node_bytes
 from tracefold.passes.workspace import Workspace
-from tracefold.storage.model import subgraphs
+from tracefold.storage.model import weight_of
 from tracefold.storage.weights import Weight
 
 
@@ -23,6 +23,31 @@ class Sharing:
         self._weights: dict[Hashable, dict[str | None, ir.Value]] = {}
         self._nodes: dict[Hashable, dict[ir.Node, None]] = {}
         self._vectors: dict[Hashable, dict[ir.Node, None]] = {}
+
+    def lift_constants(self) -> None:
+        """Make initializers of the Constant nodes. Repeats of a small one, which come by the thousand, go at once."""
+        work, pinned = self.work, self.work.model.pinned
+        first: dict[tuple[Weight, ir.Graph | None], ir.Value] = {}
+        merges = work.enabled("duplicate_weight")
+        for node in list(filter(is_constant_node, work.position)):
+            weight = weight_of(value := node.outputs[0]) if node.outputs else None
+            if weight is None or value in pinned:
+                continue
+            key = (weight, node.graph)
+            twin = None if node.inputs or value.is_graph_output() else first.get(key)
+            if twin is not None and name_bytes(twin) <= name_bytes(value):
+                work.ledger.growth += (name_bytes(twin) - name_bytes(value)) * use_count(value) - node_bytes(node)
+                work.tally.hits["duplicate_weight"] += bool(use_count(value))
+                work.forget(node)
+                redirect(value, twin)
+                remove_node(node)
+            elif work.build.view(node):
+                work.ledger.growth -= node_bytes(node)
+                work.forget(node)
+                work.new_constants.append(lift_constant(work.model, node))
+                work.ledger.growth += work.ledger.cost([], [value])
+                if merges and use_count(value) and not value.is_graph_output():
+                    first[key] = value
 
     def duplicate_weight(self, value: ir.Value) -> None:
         """Store equal constants once. Only those with equal samples are hashed."""
@@ -101,20 +126,4 @@ def _node_key(node: ir.Node) -> Hashable:
     while inputs and inputs[-1] == id(None):
         inputs.pop()
     outputs = len(node.outputs) == 1 or tuple(bool(value.name) for value in node.outputs)
-    attributes = node.attributes.data
-    if not attributes:
-        return (node.op_identifier(), outputs, *inputs)
-    if subgraphs(node):
-        return node  # Bodies are not compared.
-    settings = tuple((name, _attribute_key(attributes[name].value)) for name in sorted(attributes))
-    return (node.op_identifier(), outputs, settings, *inputs)
-
-
-def _attribute_key(value: Any) -> Hashable:
-    if isinstance(value, float):
-        return struct.pack("f", value)  # 0.0 == -0.0
-    if isinstance(value, tuple):
-        return tuple(map(_attribute_key, value)) if value and isinstance(value[0], float) else value
-    if isinstance(value, Weight):
-        return (value.dtype, value.dims, value.digest())
-    return value if isinstance(value, int | str) else value.SerializeToString()
+    return (node.op_type, node.domain, node.overload, outputs, attribute_key(node), *inputs)

@@ -57,24 +57,25 @@ class Workspace:
         self.position: dict[ir.Node, Position] = {node: (i, math.inf) for i, node in enumerate(all_nodes(root))}
         self.new_constants = [value for graph in all_graphs(root) for value in graph.initializers.values()]
         self._heap = [(position, node) for node, position in self.position.items()]
-        self._queued = set(self.position)
+        self._queued = dict.fromkeys(self.position, True)
         self._serial = count()
 
     def enabled(self, rule: str) -> bool:
         return rule not in self.settings.skip_rules
 
-    def pop(self) -> ir.Node | None:
-        """Return the earliest queued node that is still in the graph."""
+    def pop(self) -> tuple[ir.Node, bool] | None:
+        """Return the earliest queued node that is still in the graph, and whether anything near it has changed."""
         while self._heap:
             node = heapq.heappop(self._heap)[1]
             if node in self._queued:
-                self._queued.remove(node)
-                return node
+                return node, self._queued.pop(node)
         return None
 
-    def push(self, node: ir.Node) -> None:
-        if node not in self._queued and node in self.position:
-            self._queued.add(node)
+    def push(self, node: ir.Node, disturbed: bool = True) -> None:
+        if node in self._queued:
+            self._queued[node] |= disturbed
+        elif node in self.position:
+            self._queued[node] = disturbed
             heapq.heappush(self._heap, (self.position[node], node))
 
     def push_readers(self, value: ir.Value, levels: int = 1) -> None:
@@ -195,7 +196,7 @@ class Workspace:
 
     def forget(self, node: ir.Node) -> None:
         self.position.pop(node, None)
-        self._queued.discard(node)
+        self._queued.pop(node, None)
         self.build.derived.pop(node, None)
 
     def remove(self, going: Released) -> None:

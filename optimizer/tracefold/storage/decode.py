@@ -16,6 +16,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tracefold.errors import TracefoldError
 from tracefold.limits import GRAPH_DEPTH
+from tracefold.storage import quick
 from tracefold.storage.model import Model, set_weight
 from tracefold.storage.skeleton import Skeleton
 from tracefold.storage.weights import Weight
@@ -24,6 +25,7 @@ _Proto = TypeVar("_Proto", bound=Message)
 _Kind = ir.AttributeType
 _KINDS = {kind.value: kind for kind in _Kind}
 _LITERALS = {_Kind.FLOAT: "float", _Kind.FLOATS: "float", _Kind.INT: "int64", _Kind.INTS: "int64"}
+_SHARED, _MOST_SHARED_BYTES = frozenset([_Kind.INT, _Kind.INTS, _Kind.TENSOR]), 128
 _EXPORT_AGAIN = "Export the model again, or repair the graph."
 
 
@@ -74,6 +76,7 @@ class _Decoder:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.scopes: list[dict[str, ir.Value]] = []
+        self._small: dict[bytes, ir.Attr] = {}  # Exporters repeat a few attributes thousands of times.
 
     def graph(self, proto: onnx.GraphProto, captured: dict[ir.Value, None]) -> ir.Graph:
         """Decode a graph, and add the values that it reads to `captured`."""
@@ -123,7 +126,7 @@ class _Decoder:
         if name in scope or not name:
             problem = f"the value {name!r} is defined twice" if name else "an input or initializer has no name"
             raise TracefoldError(problem, hint=_EXPORT_AGAIN)
-        scope[name] = value = ir.Value(name=_text(name))
+        scope[name] = value = quick.Value(name=_text(name))
         return value
 
     def _stored(self, scope: dict[str, ir.Value], stored: dict[str, ir.Value], name: str) -> ir.Value:
@@ -143,14 +146,14 @@ class _Decoder:
             return scope[name]
         outer = self._find(name, "a graph output")
         captured[outer] = None
-        nodes.append(ir.Node("", "Identity", [outer], outputs=[ir.Value(name=name)], name=""))
+        nodes.append(quick.Node("", "Identity", [outer], outputs=[quick.Value(name=name)], name=""))
         return nodes[-1].outputs[0]
 
     def _nodes(
         self, protos: Sequence[onnx.NodeProto], scope: dict[str, ir.Value], captured: dict[ir.Value, None]
     ) -> list[ir.Node]:
         protos = list(protos)
-        outputs = [[self._define(scope, n) if n else ir.Value(name="") for n in proto.output] for proto in protos]
+        outputs = [[self._define(scope, n) if n else quick.Value(name="") for n in proto.output] for proto in protos]
         waiting = {value for values in outputs for value in values}
         self.scopes.append(scope)
         reads: dict[ir.Node, list[ir.Value]] = {}
@@ -164,7 +167,7 @@ class _Decoder:
             inner: dict[ir.Value, None] = {}
             attributes = [self._attribute(attribute, inner) for attribute in proto.attribute]
             domain, name = _text(proto.domain), _text(proto.name)
-            node = ir.Node(domain, op_type, inputs, attributes, overload=proto.overload, outputs=results, name=name)
+            node = quick.Node(domain, op_type, inputs, attributes, overload=proto.overload, outputs=results, name=name)
             self.model.node_protos[node] = proto
             if op_type == "Constant" and not node.domain and len(attributes) == len(results) == 1:
                 set_weight(results[0], constant_weight(attributes[0]))
@@ -178,8 +181,15 @@ class _Decoder:
 
     def _attribute(self, proto: onnx.AttributeProto, captured: dict[ir.Value, None]) -> ir.Attr:
         kind = _KINDS[proto.type]
+        if kind not in _SHARED or len(serialized := proto.SerializeToString()) > _MOST_SHARED_BYTES:
+            return self._new_attribute(proto, kind, captured)
+        if serialized not in self._small:
+            self._small[serialized] = self._new_attribute(proto, kind, captured)
+        return self._small[serialized]
+
+    def _new_attribute(self, proto: onnx.AttributeProto, kind: _Kind, captured: dict[ir.Value, None]) -> ir.Attr:
         if proto.ref_attr_name:
-            return ir.Attr(proto.name, kind, None, proto.ref_attr_name)
+            return quick.Attr(proto.name, kind, None, proto.ref_attr_name)
         value: Any
         if kind == _Kind.INT:
             value = proto.i
@@ -201,7 +211,7 @@ class _Decoder:
             value = [self.graph(graph, captured) for graph in proto.graphs]
         else:
             kind, value = _Kind.UNDEFINED, proto  # No pass looks inside the rarer kinds.
-        return ir.Attr(_text(proto.name), kind, value)
+        return quick.Attr(_text(proto.name), kind, value)
 
 
 def constant_weight(attribute: ir.Attr) -> Weight | None:

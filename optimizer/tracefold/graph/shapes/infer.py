@@ -6,17 +6,17 @@ than a whole run of tracefold does.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
-from tracefold.graph.query import attr, constant
+from tracefold.graph.query import attr, attribute_key, constant
 from tracefold.graph.schemas import Signature, Standard
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.dims import Dim, Sym
 from tracefold.graph.shapes.facts import TRACKED, DataType, Facts, Op, UnknownError, facts_of_weight, normal_axis
 from tracefold.graph.shapes.fallback import Declared, infer_with_onnx, read_type
-from tracefold.graph.shapes.rules import RULES
+from tracefold.graph.shapes.rules import RULES, Rule
 from tracefold.graph.shapes.values import infer_values
 from tracefold.storage.model import Model, all_nodes, subgraphs, weight_of
 from tracefold.storage.weights import Weight
@@ -45,6 +45,8 @@ class Shapes:
         self._unknowns: dict[tuple[ir.Value, int], Sym] = {}
         self._ops: dict[ir.Node | None, Op] = {}
         self._invalid: set[ir.Node] = set()
+        self._answers: dict[Hashable, list[Facts]] = {}
+        self._is_particular = False  # whether the answer in hand rests on more than the facts of its node's inputs
         for node in all_nodes(self.root):
             self.adopt(node)
 
@@ -127,6 +129,7 @@ class Shapes:
         shape = []
         for axis, size in enumerate(sizes):
             if size is None or not (0 <= size < 2**63 if isinstance(size, int) else dims.is_tractable(size)):
+                self._is_particular = True
                 size = self._unknowns.get((value, axis)) or self._unknowns.setdefault((value, axis), dims.unknown())
             shape.append(size)
         return Facts(dtype, tuple(shape), None, container)
@@ -158,20 +161,37 @@ class Shapes:
             return [self[node.inputs[0]]]
         if node.op_type in _WITH_BODIES:
             return self._control_flow(node)
-        op = self._ops.get(node) or Op(node, self.opset, self.__getitem__, self.constant)
-        if node.op_type not in RULES and subgraphs(node):
-            return []
         rule = None if node.domain else RULES.get(node.op_type)
+        if rule is None:
+            op = Op(node, self.opset, self.__getitem__, self.constant)
+            return [] if subgraphs(node) else self._from_onnx(op)
+        # Layers repeat, and nodes are visited again, so most questions have been asked before.
+        operands = [None if value is None else self[value] for value in node.inputs]
+        question = (node.op_type, len(node.outputs), attribute_key(node), *operands)
+        results = self._answers.get(question)
+        if results is None:
+            self._is_particular = False
+            results = self._by_rule(Op(node, self.opset, self.__getitem__, self._particular_constant), rule, found)
+            if not self._is_particular:
+                self._answers[question] = results
+        return results
+
+    def _particular_constant(self, value: ir.Value) -> Weight | None:
+        self._is_particular = True
+        return self.constant(value)
+
+    def _by_rule(self, op: Op, rule: Rule, found: Signature) -> list[Facts]:
+        node = op.node
         try:
-            if rule is None:
-                raise NotImplementedError
             shapes: Sequence[Sizes] = rule(op)
         except NotImplementedError:
-            return self._from_onnx(op, found)
+            self._is_particular = True
+            return self._from_onnx(op)
         except UnknownError:
             shapes = ()
         except (ValueError, IndexError):
             self._invalid.add(node)
+            self._is_particular = True
             shapes = ()
         results = [
             self._complete(value, self._dtype(op, found, index), shapes[index] if index < len(shapes) else None)
@@ -198,7 +218,7 @@ class Shapes:
         value = None if source is None else op.get(source)
         return DataType.UNDEFINED if value is None else self[value].dtype
 
-    def _from_onnx(self, op: Op, found: Signature) -> list[Facts]:
+    def _from_onnx(self, op: Op) -> list[Facts]:
         results = infer_with_onnx(op, self.standard.opsets[op.node.domain])
         return [
             self._complete(
