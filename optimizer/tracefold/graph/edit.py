@@ -32,7 +32,11 @@ def _unlink(node: ir.Node) -> None:
 def redirect(old: ir.Value, new: ir.Value) -> None:
     """Make the nodes that read `old` read `new`."""
     for user, index in old.uses():
-        user.replace_input_with(index, new)
+        inputs = list(user.inputs)  # `replace_input_with` walks them in Python, which a wide Concat makes slow.
+        inputs[index] = new
+        user._inputs = tuple(inputs)
+        old._remove_usage(user, index)
+        new._add_usage(user, index)
 
 
 def take_over(model: Model, old: ir.Value, new: ir.Value) -> None:

@@ -15,6 +15,8 @@ from tracefold.graph.schemas import signature
 from tracefold.limits import GRAPH_DEPTH, INLINED_NODES
 from tracefold.storage.model import FunctionId, Model, all_nodes, subgraphs
 
+Calls = dict[ir.Node, ir.Graph]  # of one function, each with the root graph that it is in
+
 
 def callees_first(model: Model) -> list[FunctionId]:
     """Order the functions so that each follows those that it calls. Recursion, which is invalid, gives none."""
@@ -42,21 +44,24 @@ def expands_too_far(model: Model) -> bool:
     return bool(sizes) and sum(sizes.get(node.op_identifier(), 0) for node in all_nodes(model.graph)) > INLINED_NODES
 
 
-def calls_by_function(model: Model) -> dict[FunctionId, dict[ir.Node, ir.Graph]]:
-    """Return each function's calls, and the root graph that each call is in."""
-    calls: dict[FunctionId, dict[ir.Node, ir.Graph]] = {identifier: {} for identifier in model.functions}
-    for root in model.roots() if calls else ():
-        for node in all_nodes(root):
-            if node.op_identifier() in calls:
-                calls[node.op_identifier()][node] = root
-    return calls
+def calls_by_function(model: Model) -> dict[FunctionId, Calls]:
+    calls_of: dict[FunctionId, Calls] = {identifier: {} for identifier in model.functions}
+    for root in model.roots() if calls_of else ():
+        _note_calls(root, root, calls_of)
+    return calls_of
+
+
+def _note_calls(nodes: Iterable[ir.Node], root: ir.Graph, calls_of: dict[FunctionId, Calls]) -> None:
+    for node in all_nodes(nodes):
+        if node.op_identifier() in calls_of:
+            calls_of[node.op_identifier()][node] = root
 
 
 def depth(nodes: Iterable[ir.Node]) -> int:
     return max((1 + depth(graph) for node in nodes for graph in subgraphs(node)), default=0)
 
 
-def can_inline(model: Model, function: ir.Function, calls: dict[ir.Node, ir.Graph]) -> bool:
+def can_inline(model: Model, function: ir.Function, calls: Calls) -> bool:
     """Return whether the body means the same at each call, and fits there."""
     inner = depth(function)
     ops = {(node.op_type, node.domain) for node in all_nodes(function)}
@@ -79,9 +84,11 @@ def _resists(model: Model, call: ir.Node, function: ir.Function) -> bool:
     return deferred or misfit or not model.pinned.isdisjoint(call.outputs)
 
 
-def inline(model: Model, identifier: FunctionId, calls: dict[ir.Node, ir.Graph]) -> None:
-    """Replace every call of a function with its body, and drop the function."""
-    function = model.functions.pop(identifier)
+def inline(model: Model, identifier: FunctionId, calls_of: dict[FunctionId, Calls]) -> None:
+    """Replace every call of a function with its body, drop the function, and bring `calls_of` up to date."""
+    function, calls = model.functions.pop(identifier), calls_of.pop(identifier)
+    for node in all_nodes(function):
+        calls_of.get(node.op_identifier(), {}).pop(node, None)
     for call, root in calls.items():
         graph = call.graph
         assert graph is not None
@@ -100,7 +107,10 @@ def inline(model: Model, identifier: FunctionId, calls: dict[ir.Node, ir.Graph])
                 take_over(model, old, new)
                 redirect(old, new)
         graph.insert_before(call, nodes)
+        for node in all_nodes([call]):  # It may have passed graphs, which its body now has copies of.
+            calls_of.get(node.op_identifier(), {}).pop(node, None)
         remove_node(call)
+        _note_calls(nodes, root, calls_of)
         _import_opsets(model, function, root)
 
 
@@ -118,7 +128,7 @@ def inline_all(model: Model) -> None:
     """Inline every function that can be, whatever that does to the file's size."""
     if expands_too_far(model):
         return
+    calls_of = calls_by_function(model)
     for identifier in reversed(callees_first(model)):  # Callers first, so that attributes are known on the way.
-        calls = calls_by_function(model)[identifier]
-        if can_inline(model, model.functions[identifier], calls):
-            inline(model, identifier, calls)
+        if can_inline(model, model.functions[identifier], calls_of[identifier]):
+            inline(model, identifier, calls_of)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -17,7 +18,7 @@ from tracefold.passes.ledger import SLACK, released
 from tracefold.passes.workspace import Workspace
 from tracefold.runtime.evaluate import evaluate
 from tracefold.runtime.sandbox import RunError, warm_up
-from tracefold.storage.model import subgraphs
+from tracefold.storage.model import FunctionId, subgraphs
 from tracefold.storage.weights import Array, Weight
 
 RULE = "constant_folding"
@@ -44,7 +45,10 @@ class Constants:
         self.derived = work.build.derived
         self._failed: dict[ir.Node, Sequence[ir.Value | None]] = {}  # A node is tried again once its inputs change.
         self._patience = _PATIENCE
-        self._call_sizes = expanded_sizes(work.model)
+
+    @cached_property
+    def _call_sizes(self) -> dict[FunctionId, float]:
+        return expanded_sizes(self.work.model)
 
     def prepare(self) -> None:
         """Start onnxruntime's process if it is likely to be needed, so that it loads while the rules run."""
@@ -65,7 +69,7 @@ class Constants:
                 return False
         if node.op_type == "Constant" or not work.standard.is_pure(node) or not all(map(self._is_decided, reads(node))):
             return False
-        if self._call_sizes.get(node.op_identifier(), 0) > INLINED_NODES:
+        if node.op_identifier() in work.model.functions and self._call_sizes[node.op_identifier()] > INLINED_NODES:
             return False
         op = shapes.op(node)
         if op is not None and op.type in kernels.KERNELS and all(map(shapes.constant, op.inputs)):
@@ -133,7 +137,7 @@ class Constants:
                     yield chain
 
     def _groups(self, nodes: list[ir.Node]) -> list[list[ir.Node]]:
-        """Split nodes into groups that share no large value."""
+        """Split nodes into groups that share no large value and no long chain, which each would compute anew."""
         parent = {node: node for node in nodes}
 
         def root(node: ir.Node) -> ir.Node:
@@ -143,9 +147,12 @@ class Constants:
             return node
 
         first: dict[tuple[ir.Value, ir.Graph | None], ir.Node] = {}
+        behind: dict[ir.Node | None, int] = {}  # at least as many nodes as compute a node's inputs
         for node in nodes:
-            for value in (*reads(node), *node.outputs):
-                if (self.work.shapes[value].nbytes or 0) > SLACK:
+            operands = reads(node)
+            behind[node] = min(1 + sum(behind.get(value.producer(), 0) for value in operands), _LONGEST_CHAIN)
+            for value in (*operands, *node.outputs):
+                if (self.work.shapes[value].nbytes or 0) > SLACK or behind.get(value.producer()) == _LONGEST_CHAIN:
                     parent[root(node)] = root(first.setdefault((value, node.graph), node))
         groups: dict[ir.Node, list[ir.Node]] = {}
         for node in nodes:

@@ -43,16 +43,14 @@ def _inline_cheap_functions(model: Model, settings: Settings, ledger: Ledger, ta
             continue
         growth = _inlining_growth(model, function, list(calls))
         if (settings.pool or growth <= SLACK) and ledger.affords(growth) and _fits(model, function, calls):
-            functions.inline(model, identifier, calls)
+            functions.inline(model, identifier, calls_of)
             ledger.growth += growth
             tally.hits["inline_function"] += len(calls)
             changed = True
-            if any(node.op_identifier() in model.functions for node in all_nodes(function)):
-                calls_of = functions.calls_by_function(model)
     return changed
 
 
-def _fits(model: Model, function: ir.Function, calls: dict[ir.Node, ir.Graph]) -> bool:
+def _fits(model: Model, function: ir.Function, calls: functions.Calls) -> bool:
     return len(calls) * len(function) <= INLINED_NODES and functions.can_inline(model, function, calls)
 
 

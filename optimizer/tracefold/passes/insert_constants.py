@@ -117,6 +117,9 @@ def _are_separate_slices(shapes: Shapes, value: ir.Value, readers: list[ir.Node]
                 parts.append({c.axis: families.clamp(ends[0], ends[1], c.step, sizes[c.axis]) for c, ends in bounds})
     except (UnknownError, ValueError, ZeroDivisionError):
         return False
+    for axis in set(parts[0]).intersection(*parts):  # Usually one axis parts them all, which spares trying each pair.
+        if len({index for part in parts for index in part[axis]}) == sum(len(part[axis]) for part in parts):
+            return True
     return all(
         any(set(a[axis]).isdisjoint(b[axis]) for axis in a.keys() & b.keys())
         for index, a in enumerate(parts)

@@ -22,7 +22,7 @@ from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs
 
 # Positions sort in execution order. A node put before (5, inf) gets (5, n, inf), so none ever has to move.
 Position = tuple[float, ...]
-_FEW_READERS = 8
+_FEW_READERS, _WIDE = 8, 64
 
 
 @dataclass
@@ -76,7 +76,9 @@ class Workspace:
             self._queued[node] |= disturbed
         elif node in self.position:
             self._queued[node] = disturbed
-            heapq.heappush(self._heap, (self.position[node], node))
+            # A wide node waits for all the others, or each change to one of its inputs would cost a visit.
+            position = self.position[node]
+            heapq.heappush(self._heap, ((math.inf, *position) if len(node.inputs) > _WIDE else position, node))
 
     def push_readers(self, value: ir.Value, levels: int = 1) -> None:
         """Queue the nodes that read a value and, with more levels, their readers."""
