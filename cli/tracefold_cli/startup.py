@@ -28,7 +28,7 @@ def tune() -> None:
     for name in _DEFERRED:
         sys.modules.setdefault(name, _Deferred(name))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, and its threads spin as they start.
-    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects that live long; rescanning them is waste.
+    gc.set_threshold(200_000, 1, 1)  # Graphs are many small objects that live long; rescanning them is waste.
 
 
 def skip_final_collection() -> None:

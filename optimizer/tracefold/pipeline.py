@@ -50,10 +50,12 @@ def run(job: Job) -> Outcome:
     history = None if options.history is None else History(options.history)
     if options.verify is not False:
         sandbox.warm_up()
-    arrivals = []
+    arrivals: list[Arrival] = []
     for index, source in enumerate(job.sources):
         job.progress("Reading", index, len(job.sources))
         arrivals.append(Arrival(source, options, alone=len(job.sources) == 1))
+        if index and (outline := arrivals[-1].outline) and (previous := arrivals[-2].outline):
+            outline.share_with(previous)
 
     with ExitStack() as stack:
         decisions = decide_together(arrivals, options, history or Memory())

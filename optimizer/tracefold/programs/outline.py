@@ -43,6 +43,12 @@ class Outline:
     constants: list[Constant]
     nodes: list[Step]
 
+    def share_with(self, other: Outline) -> None:
+        """Hold what is equal in the two only once, so that many models take little more memory than one."""
+        if self.frame == other.frame:
+            self.nodes = other.nodes if self.nodes == other.nodes else self.nodes
+            self.constants = [b if a == b else a for a, b in zip(self.constants, other.constants, strict=True)]
+
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode())
 
