@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -46,7 +46,7 @@ class Builder:
 
     def multi(self, op_type: str, outputs: int, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
         """Add a node with several outputs. Attributes that are None are left out."""
-        values = [operand for operand in operands if isinstance(operand, ir.Value)]
+        values = [operand for operand in operands if quick.is_value(operand)]
         inputs = [self._operand(operand, values) for operand in operands]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -65,11 +65,13 @@ class Builder:
         return node
 
     def _operand(self, operand: Operand, values: list[ir.Value]) -> ir.Value | None:
-        if operand is None or isinstance(operand, ir.Value):
-            return operand
         if isinstance(operand, np.ndarray | np.generic):
             return self.const(operand)
-        return self.like(values[-1], operand) if isinstance(operand, int | float) else self.const(operand, np.int64)
+        if isinstance(operand, int | float):
+            return self.like(values[-1], operand)
+        if operand is None or quick.is_value(operand):
+            return operand
+        return self.const(cast("Sequence[int]", operand), np.int64)
 
     def const(self, array: npt.ArrayLike | Weight, dtype: npt.DTypeLike | None = None) -> ir.Value:
         weight = array if isinstance(array, Weight) else Weight.from_array(np.asarray(array, dtype), self.model.spill)
@@ -112,9 +114,10 @@ class Builder:
         self.nodes, self.constants = [], []
 
     def discard(self) -> None:
-        for node in self.nodes:
-            detach(node)
-        self.nodes, self.constants = [], []
+        if self.nodes or self.constants:
+            for node in self.nodes:
+                detach(node)
+            self.nodes, self.constants = [], []
 
 
 def make_attribute(name: str, value: Any) -> ir.Attr:

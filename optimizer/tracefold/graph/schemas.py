@@ -95,11 +95,11 @@ class Standard:
         inputs, attributes = node.inputs, node.attributes.data
         if len(inputs) > found.most_inputs or len(node.outputs) < max(found.least_outputs, 1):
             return None
-        if any(index >= len(inputs) or inputs[index] is None for index in found.required):
-            return None
+        for index in found.required:
+            if index >= len(inputs) or inputs[index] is None:
+                return None
         for name, attribute in attributes.items():
-            opaque = attribute.type == ir.AttributeType.UNDEFINED
-            kind = attribute.value.type if opaque else attribute.type
+            kind = attribute.type or attribute.value.type  # The rarer kinds are held as their protos.
             if attribute.ref_attr_name or found.attribute_kinds.get(name) != kind:
                 return None
         return found if attributes.keys() >= found.required_attributes else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -143,9 +144,7 @@ class Driver:
                 result = None
             if result is None:
                 build.discard()
-            elif work.replace(
-                rule.name, {op.out: result} if isinstance(result, ir.Value) else result, rule.must_shrink
-            ):
+            elif work.replace(rule.name, result if isinstance(result, Mapping) else {op.out: result}, rule.must_shrink):
                 return True
         return False
 

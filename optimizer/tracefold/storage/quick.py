@@ -6,6 +6,8 @@ onnx-ir keeps in no slot of its name stays a property.
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import onnx_ir as ir
 
 
@@ -19,6 +21,11 @@ class Value(ir.Value):
 
 class Attr(ir.Attr):
     __slots__ = ()
+
+
+def is_value(item: object) -> TypeGuard[ir.Value]:
+    """`isinstance` takes ten times as long, since the class is a protocol."""
+    return ir.Value in type(item).__mro__
 
 
 def _read_directly(cls: type, fields: str) -> None:
