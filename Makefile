@@ -37,7 +37,8 @@ lint: $(VENV)/installed-dev
 
 fuzz: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet atheris
-	$(BIN)/python tests/wire_fuzz.py -max_total_time=120
+	mkdir -p build
+	$(BIN)/python tests/wire_fuzz.py -max_total_time=120 -timeout=10 -artifact_prefix=build/
 
 bench: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/peers.py build/corpus

@@ -16,7 +16,7 @@ from tracefold.storage.encode import encode
 from tracefold.storage.model import weight_of
 from tracefold.storage.reader import read_model
 from tracefold.storage.spans import Span
-from wire_fuzz import check_bytes, scrambled, seed_model
+from wire_checks import check_bytes, scrambled, seed_model
 
 SEEDS = st.integers(0, 2**32)
 DTYPES = [dtype for dtype in ir.DataType if dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)]
