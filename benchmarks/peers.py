@@ -6,16 +6,19 @@ Usage: peers.py CORPUS [MODEL...]
 from __future__ import annotations
 
 import json
+import math
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from measure import TRACEFOLD, Usage, median, table, usage
 
-ROUNDS = 3
+ROUNDS, REPEATED_UNDER_SECONDS = 3, 25
 OURS, VERIFIED, OFFLINE = "tracefold", "tracefold, verified", "onnxruntime"
 _SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",
@@ -28,6 +31,16 @@ _SCRIPTS = {
 }
 _COMPILE = "import compileall, {0}; compileall.compile_dir({0}.__path__[0], quiet=1)"
 PYTHON_PEERS = [name for name in _SCRIPTS if name != OFFLINE]
+TOOLS = [OURS, VERIFIED, *_SCRIPTS]
+
+
+class Judged(NamedTuple):
+    nodes: int
+    bytes_added: int
+    agrees: bool
+
+
+Results = dict[str, tuple[Usage, Judged]]  # by tool
 
 
 def command(tool: str, source: Path, target: Path) -> list[object]:
@@ -36,76 +49,63 @@ def command(tool: str, source: Path, target: Path) -> list[object]:
     return [*TRACEFOLD, "optimize", source, "-o", target, "--verify" if tool == VERIFIED else "--no-verify"]
 
 
-def judge(source: Path, target: Path) -> dict[str, Any]:
+def judge(source: Path, target: Path) -> Judged:
     """Count a result's nodes, and compare it with its original on both sets of sample inputs."""
     dump = subprocess.run([*TRACEFOLD, "inspect", str(target), "--format", "json"], capture_output=True, check=True)
     nodes = json.loads(dump.stdout)["models"][0]["nodes"]
     for node in nodes:
         nodes += [inner for graph in node.get("subgraphs", ()) for inner in graph["nodes"]]
-    samples = source.parent.glob(f"{source.stem}.inputs*.npz")
+    samples = [source.with_suffix(suffix) for suffix in (".inputs.npz", ".inputs2.npz")]
     agrees = all(usage([*TRACEFOLD, "verify", source, target, "--inputs", sample]).succeeded for sample in samples)
-    return {"nodes": sum(node["op"] != "Constant" for node in nodes), "bytes": target.stat().st_size, "agrees": agrees}
+    added = target.stat().st_size - source.stat().st_size
+    return Judged(sum(node["op"] != "Constant" for node in nodes), added, agrees)
 
 
-def measure(source: Path) -> dict[str, dict[str, Any]]:
-    runs: dict[str, list[Usage]] = {tool: [] for tool in (OURS, VERIFIED, *_SCRIPTS)}
-    results: dict[str, dict[str, Any]] = {}
+def measure(source: Path) -> Results:
+    """Return the results of the tools that succeed."""
+    runs: dict[str, list[Usage]] = {tool: [] for tool in TOOLS}
+    judged: dict[str, Judged] = {}
     for _ in range(ROUNDS):
-        for tool in runs:
+        for tool in (tool for tool in TOOLS if not runs[tool] or runs[tool][0].seconds < REPEATED_UNDER_SECONDS):
             with tempfile.TemporaryDirectory() as folder:
                 runs[tool].append(usage(command(tool, source, target := Path(folder, "out.onnx"))))
-                if tool not in results and runs[tool][-1].succeeded:
-                    results[tool] = results[OURS] if tool == VERIFIED and OURS in results else judge(source, target)
-    return {tool: result | median(runs[tool])._asdict() for tool, result in results.items()}
+                if tool not in judged and runs[tool][-1].succeeded:
+                    judged[tool] = judge(source, target) if tool != VERIFIED else judged[OURS]
+    return {tool: (used, judged[tool]) for tool in TOOLS if (used := median(runs[tool])).succeeded}
+
+
+def show(title: str, results: dict[str, Results], cell: Callable[[Usage, Judged], str], tools: list[str]) -> None:
+    rows = ([name, *(cell(*of[tool]) if tool in of else "failed" for tool in tools)] for name, of in results.items())
+    table([title, *tools], rows)
+
+
+def ratios(results: Results) -> list[float]:
+    def seconds(tool: str, peers: list[str]) -> float:
+        fastest = min((results[peer][0].seconds for peer in peers if peer in results), default=math.nan)
+        return results[tool][0].seconds / fastest
+
+    fewest = min(results[peer][1].nodes for peer in _SCRIPTS if peer in results)
+    speeds = [seconds(OURS, PYTHON_PEERS), seconds(OURS, [OFFLINE]), seconds(VERIFIED, ["onnxslim", "onnxsim"])]
+    return [*speeds, results[OURS][1].nodes / fewest]
 
 
 def main(corpus: Path, names: list[str]) -> None:
-    sources = [corpus / f"{name}.onnx" for name in names] or sorted(corpus.glob("*.onnx"))
+    sources = [corpus / f"{name}.onnx" for name in names] or sorted(corpus.glob("*.onnx"), key=os.path.getsize)
     for package in ("tracefold", "tracefold_cli"):  # As pip did for the peers. An editable install has no bytecode.
         subprocess.run([sys.executable, "-c", _COMPILE.format(package)], check=True)
     results = {}
     for source in sources:
-        results[source.stem] = tools = measure(source)
-        size = source.stat().st_size
-        table(
-            [f"{source.stem}, {size / 1e6:.0f} MB", "s", "MiB", "nodes", "MB added", "agrees"],
-            (
-                [
-                    tool,
-                    f"{r['seconds']:.2f}",
-                    f"{r['mebibytes']:.0f}",
-                    r["nodes"],
-                    f"{(r['bytes'] - size) / 1e6:.2f}",
-                    r["agrees"],
-                ]
-                for tool, r in tools.items()
-            ),
-        )
-
-    def best(tools: dict[str, dict[str, Any]], key: str, among: list[str]) -> Any:
-        return min((tools[tool][key] for tool in among if tool in tools), default=float("nan"))
-
-    ratios = {name: tools[OURS]["nodes"] / best(tools, "nodes", list(_SCRIPTS)) for name, tools in results.items()}
-    table(
-        [
-            "model",
-            "nodes / best peer",
-            "time / fastest Python peer",
-            "time / onnxruntime",
-            "verified / onnxslim, onnxsim",
-        ],
-        (
-            [
-                name,
-                f"{ratios[name]:.2f}",
-                f"{tools[OURS]['seconds'] / best(tools, 'seconds', PYTHON_PEERS):.2f}",
-                f"{tools[OURS]['seconds'] / best(tools, 'seconds', [OFFLINE]):.2f}",
-                f"{tools[VERIFIED]['seconds'] / best(tools, 'seconds', ['onnxslim', 'onnxsim']):.2f}",
-            ]
-            for name, tools in results.items()
-        ),
-    )
-    print(f"\nGeometric mean of the node ratios: {statistics.geometric_mean(ratios.values()):.3f}")
+        results[name := f"{source.stem}, {source.stat().st_size / 1e6:.0f} MB"] = found = measure(source)
+        print(name, *(f"{tool} {used.seconds:.2f} s" for tool, (used, _) in found.items()), sep="; ", file=sys.stderr)
+    once = [tool for tool in TOOLS if tool != VERIFIED]
+    show("Seconds", results, lambda used, _: f"{used.seconds:.2f}", TOOLS)
+    show("Peak MiB", results, lambda used, _: f"{used.mebibytes:,.0f}", TOOLS)
+    show("Nodes", results, lambda _, found: f"{found.nodes:,}" + " (differs)" * (not found.agrees), once)
+    show("MB added", results, lambda _, found: f"{found.bytes_added / 1e6:.2f}", once)
+    heads = ["Of the fastest Python peer", "Of onnxruntime", "Verified, of onnxslim or onnxsim", "Of the fewest nodes"]
+    table(["Model", *heads], ([name, *(f"{r:.2f}" for r in ratios(found))] for name, found in results.items()))
+    mean = statistics.geometric_mean(ratios(found)[-1] for found in results.values())
+    print(f"\nGeometric mean of the node ratios: {mean:.3f}")
 
 
 if __name__ == "__main__":
