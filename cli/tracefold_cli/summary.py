@@ -81,8 +81,8 @@ def _several(models: Sequence[Mapping[str, Any]]) -> None:
         [
             model["source"],
             model["program"][:8],
-            "{before:,} > {after:,}".format(**model["nodes"]),
-            " > ".join(map(human_size, model["bytes"].values())),
+            "{before:,} -> {after:,}".format(**model["nodes"]),
+            " -> ".join(map(human_size, model["bytes"].values())),
             "yes" if model["compiled"] else "no",
             model["reason"],
         ]
