@@ -17,7 +17,7 @@ def pair(first, second, interface="(float[N,3] x) => (float[?,?] y)", **constant
 
 
 def test_a_wrong_rule_writes_no_model_and_exits_3(cli, report, monkeypatch):
-    wrong = rewrite.Rule("wrong", frozenset(["LeakyRelu"]), lambda op, b: b.Relu(op[0]), True, False, False)
+    wrong = rewrite.Rule("wrong", frozenset(["LeakyRelu"]), lambda op, b: b.Relu(op[0]))
     monkeypatch.setattr("tracefold.passes.rules.RULES", [wrong])
     result = cli("optimize", save(layer(), "m.onnx"), "--history", "h.db", status=3)
     assert "verification failed: output 'y' has an error of" in result.stderr

@@ -17,6 +17,7 @@ from tracefold.passes.constants import Constants
 from tracefold.passes.rewrite import Rule
 from tracefold.passes.sharing import Sharing
 from tracefold.passes.workspace import Workspace
+from tracefold.storage.weights import Weight
 
 # The rules that apply to every op, and so are not in the table.
 GENERAL_RULES = {
@@ -123,12 +124,17 @@ class Driver:
         name = constants.RULE if all(map(op.constant_of, op.inputs)) else "static_size"
         if not work.enabled(name):
             return False
-        array = np.array(values, facts.dtype.numpy()).reshape(op.dims(op.out))
-        return work.replace(name, {op.out: work.build.const(array)})
+        weight = Weight(facts.dtype, op.dims(op.out), np.array(values, facts.dtype.numpy()).tobytes())
+        twin = None if op.out.is_graph_output() else self.sharing.stored(weight, op.node)
+        return bool(twin and work.replace(name, {op.out: twin})) or work.replace(
+            name, {op.out: work.build.const(weight)}
+        )
 
     def _apply_rules(self, op: Op, only_late: bool = False) -> bool:
         work, build = self.work, self.work.build
         for rule in self.rules.get(op.type, ()):
+            if rule.only_sizes and work.shapes[op.out].values is None:
+                continue
             if rule.late:
                 self._waiting[op.node] = None
                 if not self._late:

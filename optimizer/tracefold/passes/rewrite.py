@@ -27,22 +27,28 @@ class Rule:
     name: str
     ops: frozenset[str]
     apply: Apply
-    exact: bool  # false if it changes how results are rounded
-    late: bool  # true if it looks far from its node: it waits for the other rules, and is retried after them
-    must_shrink: bool  # true if it counts only where it leaves fewer nodes, or as many with fewer inputs
+    exact: bool = True  # false if it changes how results are rounded
+    late: bool = False  # true if it looks far from its node: it waits for the other rules, and is retried after them
+    must_shrink: bool = False  # true if it counts only where it leaves fewer nodes, or as many with fewer inputs
+    only_sizes: bool = False  # true if it is only for small integer tensors whose contents are followed
 
 
 RULES: list[Rule] = []
 
 
 def rule(
-    ops: str | Iterable[str], *, exact: bool = True, late: bool = False, must_shrink: bool = False
+    ops: str | Iterable[str],
+    *,
+    exact: bool = True,
+    late: bool = False,
+    must_shrink: bool = False,
+    only_sizes: bool = False,
 ) -> Callable[[Apply], Apply]:
     """Register a function as a rule under its own name. It declines by returning None or by `UnknownError`."""
 
     def register(apply: Apply) -> Apply:
         roots = families.names(ops) if isinstance(ops, str) else frozenset(ops)
-        RULES.append(Rule(apply.__name__, roots, apply, exact, late, must_shrink))
+        RULES.append(Rule(apply.__name__, roots, apply, exact, late, must_shrink, only_sizes))
         return apply
 
     return register
@@ -97,10 +103,11 @@ class Rewrite(Builder):
 def _uniform(weight: Weight) -> Array | None:
     if not weight.size or (weight.dtype not in PLAIN and weight.dtype != ir.DataType.BFLOAT16):
         return None
-    raw = weight.raw()
-    width = len(raw) // weight.size
-    first = bytes(spans.read(raw, 0, width))
-    for block in [spans.read(raw, 0, 16 * width)], spans.chunks(raw):
-        if any(bytes(part) != first * (len(part) // width) for part in block):
+    width, sample = weight.dtype.bitwidth // 8, weight.sample()[-1]
+    first = sample[:width]
+    if sample != first * (len(sample) // width):
+        return None
+    for part in () if weight.is_own_sample else spans.chunks(weight.raw()):
+        if bytes(part) != first * (len(part) // width):
             return None
     return np.frombuffer(first, weight.dtype.numpy()).reshape(())

@@ -71,6 +71,12 @@ class Sharing:
             add_initializer(work.model, work.root, twin)
         work.merge("duplicate_weight", value, twin)
 
+    def stored(self, weight: Weight, reader: ir.Node) -> ir.Value | None:
+        """Return a small constant that equals `weight`, if there is one that a node can read."""
+        twin = self._weights.get(weight.sample(), {}).get(None) if weight.is_own_sample else None
+        usable = twin is not None and self.work.holds(twin) and self.work.encloses(twin.graph, reader.graph)
+        return twin if usable else None
+
     def common_subexpression(self, node: ir.Node) -> bool:
         """Compute once what equal nodes compute from the same inputs."""
         if node.op_type in ("Identity", "Constant") or not self.work.standard.is_pure(node):

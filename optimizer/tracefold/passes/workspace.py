@@ -56,7 +56,8 @@ class Workspace:
         self.build = Rewrite(self.shapes, settings.skip_ops, settings.pool)
         self.position: dict[ir.Node, Position] = {node: (i, math.inf) for i, node in enumerate(all_nodes(root))}
         self.new_constants = [value for graph in all_graphs(root) for value in graph.initializers.values()]
-        self._heap = [(position, node) for node, position in self.position.items()]
+        self._unseen = [(position, node) for node, position in reversed(self.position.items())]  # the first last
+        self._heap: list[tuple[Position, ir.Node]] = []  # of nodes that were queued again, or are new
         self._queued = dict.fromkeys(self.position, True)
         self._serial = count()
 
@@ -65,8 +66,9 @@ class Workspace:
 
     def pop(self) -> tuple[ir.Node, bool] | None:
         """Return the earliest queued node that is still in the graph, and whether anything near it has changed."""
-        while self._heap:
-            node = heapq.heappop(self._heap)[1]
+        heap, unseen = self._heap, self._unseen
+        while heap or unseen:
+            _, node = heapq.heappop(heap) if heap and (not unseen or heap[0] < unseen[-1]) else unseen.pop()
             if node in self._queued:
                 return node, self._queued.pop(node)
         return None
@@ -113,12 +115,14 @@ class Workspace:
         fresh = {*build.constants, *(value for node in build.nodes for value in node.outputs)}
         plan, renamed = self._with_outputs_kept(replacements, fresh)
         going = released(self.standard, plan, set(plan.values()))
+        if not plan or (must_shrink and _weight(build.nodes) >= _weight(going.nodes)):
+            build.discard()
+            return False
         growth = self.ledger.cost(build.nodes, build.constants) - going.bytes
         for old, new in plan.items():
             longer = name_bytes(new) - name_bytes(old)
             growth += -longer * (use_count(new) + 1) if old in renamed else longer * use_count(old)
-        shrinks = not must_shrink or _weight(build.nodes) < _weight(going.nodes)
-        if not plan or not shrinks or not self.ledger.affords(growth):
+        if not self.ledger.affords(growth):
             build.discard()
             return False
         self.ledger.growth += growth

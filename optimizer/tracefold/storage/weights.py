@@ -18,13 +18,13 @@ from tracefold.storage.blocks import Array as Array
 from tracefold.storage.spans import Payload, Span, Spill, Transposed
 
 _SPILLED = 1 << 16
-_OWN_SAMPLE, _SAMPLE = 256, 16
+_OWN_SAMPLE, _SAMPLE = 256, 32
 
 
 class Weight:
     """An immutable tensor: a dtype, dims, and either raw bytes or a proto with typed fields."""
 
-    __slots__ = ("_array", "_digest", "_proto", "dims", "dtype", "name", "payload", "size")
+    __slots__ = ("_array", "_digest", "_middle", "_proto", "dims", "dtype", "name", "payload", "size")
 
     def __init__(
         self, dtype: ir.DataType, dims: Sequence[int], payload: Payload | None, proto: onnx.TensorProto | None = None
@@ -36,6 +36,7 @@ class Weight:
         self.name: str | None = None  # onnx-ir assigns it; the value's name is the one written.
         self._proto = proto  # Typed fields are kept because varints are smaller than raw bytes.
         self._digest: str | None = None
+        self._middle: bytes | None = None
         self._array: Array | None = None
 
     @staticmethod
@@ -128,13 +129,14 @@ class Weight:
     def is_own_sample(self) -> bool:
         return self.nbytes <= _OWN_SAMPLE and self.dtype != ir.DataType.STRING
 
-    def sample(self) -> tuple[object, ...]:
-        """Return a cheap key on which equal weights agree."""
+    def sample(self) -> tuple[ir.DataType, tuple[int, ...], bytes]:
+        """Return a cheap key on which equal weights agree. Its bytes are whole elements."""
         raw = self.raw()
         if len(raw) <= _OWN_SAMPLE:
             return (self.dtype, self.dims, raw if isinstance(raw, bytes) else bytes(spans.read(raw)))
-        starts = (0, (len(raw) - _SAMPLE) // 2, len(raw) - _SAMPLE)
-        return (self.dtype, self.dims, *(bytes(spans.read(raw, start, _SAMPLE)) for start in starts))
+        if self._middle is None:  # Tables often start with a row of zeros.
+            self._middle = bytes(spans.read(raw, len(raw) // (2 * _SAMPLE) * _SAMPLE, _SAMPLE))
+        return (self.dtype, self.dims, self._middle)
 
     def digest(self) -> str:
         if self._digest is None:

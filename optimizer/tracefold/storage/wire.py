@@ -94,10 +94,16 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
     raise WireError("a number is cut short")
 
 
-def _fields(read: Read, position: int, end: int) -> Iterator[Field]:
+def _fields(read: Read, position: int, end: int, least: int = 0) -> Iterator[Field]:
+    """Yield a message's fields. Those shorter than `least` may be left out."""
     groups = 0  # Fields inside an unknown group are not the message's own.
     while position < end:
         head = read(position, min(position + 20, end))
+        if least and len(head) > 2 and 8 < head[0] < 0x80 and head[0] & 7 == _DELIMITED:  # as every node is
+            length = 2 + head[1] if head[1] < 0x80 else 3 + (head[1] & 0x7F | head[2] << 7)
+            if length < least and position + length <= end:
+                position += length
+                continue
         tag, used = _read_varint(head, 0)
         kind, length = tag & 7, 0
         if kind == _DELIMITED:
@@ -141,7 +147,7 @@ class _Stripper:
         """`whole` is false for a message that protobuf will merge with another."""
         if depth > _MOST_NESTED:
             raise WireError("its graphs are nested too deeply")
-        fields = list(_fields(self.read, start, end))
+        fields = list(_fields(self.read, start, end, LARGE if kind == "graph" else 0))
         packed = self._packed_as_raw(fields) if kind == "tensor" and whole else None
         parts, copied = [], start
         for field in fields:

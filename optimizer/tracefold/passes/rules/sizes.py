@@ -15,6 +15,7 @@ from tracefold.graph.shapes.facts import MOST_VALUES, DataType, Facts, Op, Unkno
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
 
 _DEEPEST_SEARCH = 32
+_ON_THE_WAY = "Cast Concat Gather Reshape Slice Squeeze Transpose Unsqueeze Where Add Sub Mul Div"
 
 
 def constant_target(op: Op, given: Shape | None) -> list[int]:
@@ -75,7 +76,7 @@ def _from_end(position: Dim, size: Dim) -> int:
     return known(offset if isinstance(offset, int) else None)
 
 
-@rule("Cast Concat Gather Reshape Slice Squeeze Transpose Unsqueeze Where Add Sub Mul Div", late=True, must_shrink=True)
+@rule(_ON_THE_WAY, late=True, must_shrink=True, only_sizes=True)
 def shape_vector(op: Op, b: Rewrite) -> Result:
     """A roundabout way to a vector of sizes -> Shape, or a Concat of sizes that are at hand"""
     facts = op.facts_of(op.out)
