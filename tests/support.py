@@ -15,6 +15,7 @@ import tracefold
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_models"
 COMMAND = [sys.executable, "-m", "tracefold_cli"]
+FUNCTION = '<domain: "local", opset_import: ["": 18, "local": 1]> '  # what a function's text starts with
 
 
 def parse(text, opset=18, ir_version=10, domains=(), **constants):

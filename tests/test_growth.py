@@ -6,9 +6,7 @@ import pstats
 import pytest
 
 import tracefold
-from support import parse
-
-FUNCTION = '<domain: "local", opset_import: ["": 18, "local": 1]> '
+from support import FUNCTION, parse
 
 
 def repeated(text, count, separator=" "):

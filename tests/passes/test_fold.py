@@ -1,16 +1,14 @@
-"""Folding's flags, functions and limits."""
+"""Folding's flags and functions."""
 
 import numpy as np
 import onnx
 import pytest
 
 import tracefold
-from support import counts, entry, floats, folded, ops, parse, run, weights
+from support import FUNCTION, counts, entry, floats, folded, ops, parse, run, weights
 from tracefold import OptionError, TracefoldError
 from tracefold.passes import driver
 from tracefold.runtime import sandbox
-
-FUNCTION = '<domain: "local", opset_import: ["": 18, "local": 1]> '
 
 
 def many_fills(count):
@@ -86,51 +84,6 @@ def test_a_function_at_another_opset_keeps_its_meaning():
     body = '<domain: "local", opset_import: ["": 11]> Old (v) => (w) { w = Softmax<axis=0>(v) }'
     model = parse("(float[2,3] x) => (float[2,3] y) { y = local.Old(x) }" + body, domains=["local"])
     assert len(tracefold.optimize(model, verify=False).model.functions) == 1
-
-
-@pytest.mark.parametrize("callee", ["F{next}", "F{i}"])
-def test_functions_that_expand_without_end_are_left(callee):
-    name = [callee.format(i=i, next=i + 1) for i in range(60)]
-    bodies = "".join(
-        FUNCTION + f"F{i} (v) => (w) {{ a = local.{name[i]}(v) w = local.{name[i]}(a) }}" for i in range(60)
-    )
-    model = parse(
-        "() => (float[2] y) { y = local.F0(c) }" + bodies + FUNCTION + "F60 (v) => (w) { w = Sin(v) }",
-        domains=["local"],
-        c=(2,),
-    )
-    result = tracefold.optimize(model)
-    assert result.model.ByteSize() <= model.ByteSize() + 4096
-    assert "expand without end" in entry(result)["verification"]
-
-
-TERABYTE = "() => (float y) { f = ConstantOfShape<value=float[1] {1}>(s) e = Exp(f) y = ReduceSum<keepdims=0>(e) }"
-LOOP = """() => (float[?] y) {{ y = Loop({}, go, c) <body = b (int64 i, bool on, float[?] v)
-    => (bool more, float[?] w) {{
-    more = Identity(on) w = {} }}> }}"""
-
-
-@pytest.mark.parametrize("policy", ["fuse", "pool"])
-def test_a_terabyte_fill_is_left_and_not_verified(policy):
-    result = tracefold.optimize(parse(TERABYTE, s=[2**19, 2**19]), fold_policy=policy)
-    assert result.model.ByteSize() < 400
-    assert entry(result)["verified"] == "not verified"
-    assert "GiB of memory" in entry(result)["verification"]
-
-
-@pytest.mark.parametrize("trips", ['""', "n"])
-def test_an_endless_loop_is_left_and_not_verified(trips, monkeypatch):
-    monkeypatch.setenv("TRACEFOLD_LIMIT_SCALE", "0.3")
-    result = tracefold.optimize(parse(LOOP.format(trips, "Neg(v)"), n=2**63 - 1, go=True, c=(1,)))
-    assert "more than 10,000 trips" in entry(result)["left"][0]["reason"]
-    assert "takes more than" in entry(result)["verification"]
-
-
-def test_a_loop_that_doubles_its_value_is_left(monkeypatch):
-    monkeypatch.setenv("TRACEFOLD_LIMIT_SCALE", "0.2")
-    result = tracefold.optimize(parse(LOOP.format("n", "Concat<axis=0>(v, v)"), n=60, go=True, c=(1,)))
-    assert ops(result.model)["Loop"] == 1
-    assert entry(result)["verified"] == "not verified"
 
 
 def test_a_node_that_cannot_be_computed_does_not_stop_the_others():

@@ -94,3 +94,15 @@ def test_a_disk_that_fills_while_both_threads_work(room):
     result = shell("optimize", large(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     [line] = result.stderr.splitlines()
     assert (result.returncode, "Free some space" in line, os.listdir()) == (1, True, ["m.onnx"])
+
+
+def test_ctrl_c_in_the_middle_of_writing_leaves_the_earlier_output(cli, monkeypatch):
+    cli("optimize", large(), "--no-verify")
+    before = {name: Path(name).read_bytes() for name in os.listdir()}
+
+    def copy_file_range(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "copy_file_range", copy_file_range, raising=False)
+    cli("optimize", "m.onnx", "--no-verify", "--no-fold", status=130)
+    assert {name: Path(name).read_bytes() for name in os.listdir()} == before
