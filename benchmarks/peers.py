@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from measure import TRACEFOLD, Usage, median, table, usage
 
-ROUNDS, REPEATED_UNDER_SECONDS = 3, 25
+ROUNDS, SECONDS_EACH = 5, 20  # A tool drops out of the turns once it has had this long.
 OURS, VERIFIED, OFFLINE = "tracefold", "tracefold, verified", "onnxruntime"
 _SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",
@@ -66,7 +66,7 @@ def measure(source: Path) -> Results:
     runs: dict[str, list[Usage]] = {tool: [] for tool in TOOLS}
     judged: dict[str, Judged] = {}
     for _ in range(ROUNDS):
-        for tool in (tool for tool in TOOLS if not runs[tool] or runs[tool][0].seconds < REPEATED_UNDER_SECONDS):
+        for tool in (tool for tool in TOOLS if sum(run.seconds for run in runs[tool]) < SECONDS_EACH):
             with tempfile.TemporaryDirectory() as folder:
                 runs[tool].append(usage(command(tool, source, target := Path(folder, "out.onnx"))))
                 if tool not in judged and runs[tool][-1].succeeded:
