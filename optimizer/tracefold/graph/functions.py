@@ -57,6 +57,11 @@ def _note_calls(nodes: Iterable[ir.Node], root: ir.Graph, calls_of: dict[Functio
             calls_of[node.op_identifier()][node] = root
 
 
+def _forget_calls(nodes: Iterable[ir.Node], calls_of: dict[FunctionId, Calls]) -> None:
+    for node in all_nodes(nodes):
+        calls_of.get(node.op_identifier(), {}).pop(node, None)
+
+
 def depth(nodes: Iterable[ir.Node]) -> int:
     return max((1 + depth(graph) for node in nodes for graph in subgraphs(node)), default=0)
 
@@ -87,8 +92,7 @@ def _resists(model: Model, call: ir.Node, function: ir.Function) -> bool:
 def inline(model: Model, identifier: FunctionId, calls_of: dict[FunctionId, Calls]) -> None:
     """Replace every call of a function with its body, drop the function, and bring `calls_of` up to date."""
     function, calls = model.functions.pop(identifier), calls_of.pop(identifier)
-    for node in all_nodes(function):
-        calls_of.get(node.op_identifier(), {}).pop(node, None)
+    _forget_calls(function, calls_of)
     for call, root in calls.items():
         graph = call.graph
         assert graph is not None
@@ -107,8 +111,7 @@ def inline(model: Model, identifier: FunctionId, calls_of: dict[FunctionId, Call
                 take_over(model, old, new)
                 redirect(old, new)
         graph.insert_before(call, nodes)
-        for node in all_nodes([call]):  # It may have passed graphs, which its body now has copies of.
-            calls_of.get(node.op_identifier(), {}).pop(node, None)
+        _forget_calls([call], calls_of)  # It may have passed graphs, which its body now has copies of.
         remove_node(call)
         _note_calls(nodes, root, calls_of)
         _import_opsets(model, function, root)

@@ -126,9 +126,9 @@ class Driver:
             return False
         weight = Weight(facts.dtype, op.dims(op.out), np.array(values, facts.dtype.numpy()).tobytes())
         twin = None if op.out.is_graph_output() else self.sharing.stored(weight, op.node)
-        return bool(twin and work.replace(name, {op.out: twin})) or work.replace(
-            name, {op.out: work.build.const(weight)}
-        )
+        if twin is not None and work.replace(name, {op.out: twin}):
+            return True
+        return work.replace(name, {op.out: work.build.const(weight)})
 
     def _apply_rules(self, op: Op, only_late: bool = False) -> bool:
         work, build = self.work, self.work.build
