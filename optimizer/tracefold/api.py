@@ -14,8 +14,9 @@ from tracefold.delivery import Delivery, PathLike
 from tracefold.options import Options, check
 from tracefold.pipeline import Job, Outcome, run
 from tracefold.products import Courier
+from tracefold.storage.blocks import Array
 from tracefold.storage.reader import ModelLike
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import Weight
 
 
 class Result:

@@ -11,10 +11,11 @@ from typing import Any
 from tracefold.errors import TracefoldError
 from tracefold.report import render
 from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.storage.blocks import Array
 from tracefold.storage.reader import TEXT_FORMATS, Stored
 from tracefold.storage.skeleton import Skeleton
 from tracefold.storage.staging import Staging, writing
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import Weight
 
 PathLike = str | os.PathLike[str]
 _SIDE_FILES = (".feeds.npz", ".step.onnx", ".step.onnx.data", ".state.npz")

@@ -18,8 +18,8 @@ from tracefold.errors import TracefoldError
 from tracefold.products import Progress
 from tracefold.runtime import inputs
 from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.storage.blocks import Array
 from tracefold.storage.staging import Staging, writing
-from tracefold.storage.weights import Array
 
 VERSION = 1
 _SESSIONS_KEPT = 8

@@ -14,7 +14,7 @@ import numpy as np
 from tracefold.graph import families
 from tracefold.graph.shapes.dims import static
 from tracefold.graph.shapes.facts import PLAIN, DataType, Op, UnknownError, known
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 
 Reader = Callable[[int], Array]  # input index -> its values
 Kernel = Callable[[Op, Reader, tuple[int, ...]], Array]  # The last argument is the output's shape.

@@ -14,7 +14,8 @@ from tracefold.graph.order import depth_first
 from tracefold.graph.schemas import RANDOM, signature
 from tracefold.graph.shapes.facts import MOST_VALUES, DataType
 from tracefold.graph.shapes.fallback import read_type
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.blocks import Array
+from tracefold.storage.weights import Weight, store_array
 
 OPSET, _IR_VERSION = 21, 10
 CONSTANT, INPUT, COMPUTED = "constant", "input", "computed"
@@ -131,8 +132,7 @@ class Trace:
             graph = self.model.graph
             if cell.kind == CONSTANT:
                 names[cell] = f"constant{len(graph.initializer)}"
-                Weight.from_array(cell.array).write_into(tensor := graph.initializer.add(), None)
-                tensor.name = names[cell]
+                store_array(graph, names[cell], cell.array)
             else:
                 names[cell] = name = cell.name or f"input{len(graph.input)}"
                 if name in self.feed:
@@ -150,6 +150,5 @@ class Trace:
         del model.graph.input[:]
         model.graph.input.extend(inputs)
         for name in sorted(self.computed):
-            Weight.from_array(self.feed[name]).write_into(tensor := model.graph.initializer.add(), None)
-            tensor.name = name
+            store_array(model.graph, name, self.feed[name])
         return model

@@ -19,9 +19,9 @@ from tracefold.graph.numbering import Numbering
 from tracefold.lazy.graph import INPUT, Cell, Trace, record, schema_of
 from tracefold.passes.promote import promote
 from tracefold.programs.signature import Signature
+from tracefold.storage.blocks import Array
 from tracefold.storage.decode import decode
 from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Array
 
 cache = TraceCache()
 """The cache that every lazy tensor runs in."""

@@ -18,8 +18,9 @@ from tracefold.passes.ledger import SLACK, released
 from tracefold.passes.workspace import Workspace
 from tracefold.runtime.evaluate import evaluate
 from tracefold.runtime.sandbox import RunError, warm_up
+from tracefold.storage.blocks import Array
 from tracefold.storage.model import FunctionId, subgraphs
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import Weight
 
 RULE = "constant_folding"
 _BATCH_BYTES = 16 * MIB

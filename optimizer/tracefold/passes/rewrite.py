@@ -15,7 +15,8 @@ from tracefold.graph.query import use_count
 from tracefold.graph.shapes.facts import PLAIN, Op, UnknownError, known
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.storage import spans
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.blocks import Array
+from tracefold.storage.weights import Weight
 
 # The value that replaces the node's only output, or a value for each output to be replaced, or a refusal.
 Result = ir.Value | Mapping[ir.Value, ir.Value] | None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 
 _DEFAULT_RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
 _DEFAULT_RTOL |= {"float16": 1e-2, "bfloat16": 1e-2}

@@ -12,10 +12,11 @@ from tracefold.graph.query import reads
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.limits import FOLD_TRIPS
 from tracefold.runtime import sandbox
+from tracefold.storage.blocks import Array
 from tracefold.storage.encode import Encoder
 from tracefold.storage.model import all_nodes, weight_of
 from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import store_array
 
 _IR_VERSION = 10  # Every supported onnxruntime opens it, and it has all that a node can need.
 _CAP, _TRIPS = "tracefold.cap", "tracefold.trips"
@@ -75,8 +76,7 @@ def _capped(loop: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto
     cap, trips, body = f"{_CAP}{tag}", f"{_TRIPS}{tag}", loop.attribute[0].g
     if not body.input or len(body.output) != len(loop.output) + 1:
         raise sandbox.RunError("a Loop does not fit its body")
-    graph.initializer.append(Weight.from_array(np.int64(FOLD_TRIPS + 1)).to_proto())
-    graph.initializer[-1].name = cap
+    store_array(graph, cap, np.int64(FOLD_TRIPS + 1))
     nodes = []
     if loop.input and loop.input[0]:
         make = onnx.helper.make_node

@@ -15,7 +15,7 @@ from tracefold.errors import TracefoldError, suggest
 from tracefold.graph.shapes.facts import DataType
 from tracefold.graph.shapes.fallback import read_type
 from tracefold.limits import GENERATED_BYTES
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 
 Feed = dict[str, Any]
 # The size of the first dynamic axis, of the second, and the step to each further one. Distinct sizes show

@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime as ort
 
 from tracefold.runtime.sessions import create_session, resolve_providers, translated
+from tracefold.storage.blocks import Array
 from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Array
 
 
 class Stepper:

@@ -16,7 +16,8 @@ import numpy.typing as npt
 
 from tracefold.errors import TracefoldError, brief
 from tracefold.storage import spans
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.blocks import Array
+from tracefold.storage.weights import Weight
 
 ArraysLike = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
 FORMAT_VERSION = 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import io
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -14,6 +12,7 @@ from typing import BinaryIO
 from tracefold.storage import spans
 from tracefold.storage.blocks import CHUNK
 from tracefold.storage.spans import Bytes, Payload, Span
+from tracefold.storage.staging import DISK_FULL
 
 _Batch = list[Span | Bytes]
 _COPIED_IN_KERNEL = CHUNK // 16
@@ -38,7 +37,7 @@ def _parts(piece: Payload) -> Iterable[Span | Bytes]:
     if isinstance(piece, Span) and len(piece) >= _COPIED_IN_KERNEL:
         spans.digest(piece)
         return [piece]
-    return spans.hashed_chunks(piece)
+    return piece.chunks() if piece.digest else spans.hashed_chunks(piece)
 
 
 def _batches(parts: Iterable[Span | Bytes]) -> Generator[_Batch]:
@@ -67,7 +66,7 @@ def _made_ahead(batches: Iterator[_Batch]) -> Generator[_Batch]:
 
 def _copy_in_kernel(span: Span, target: BinaryIO) -> int:
     """Copy as much of a span as the system will, and return how much that was."""
-    if not hasattr(os, "copy_file_range") or isinstance(target, io.BytesIO):
+    if not hasattr(os, "copy_file_range"):
         return 0
     target.flush()
     start, done = target.tell(), 0
@@ -81,7 +80,7 @@ def _copy_in_kernel(span: Span, target: BinaryIO) -> int:
                 break
             done += count
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise
     finally:
         os.close(descriptor)

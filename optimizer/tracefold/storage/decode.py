@@ -17,7 +17,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tracefold.errors import TracefoldError
 from tracefold.limits import GRAPH_DEPTH
 from tracefold.storage import quick
-from tracefold.storage.model import Model, set_weight
+from tracefold.storage.model import Model, plain_domain, set_weight
 from tracefold.storage.skeleton import Skeleton
 from tracefold.storage.weights import Weight
 
@@ -69,7 +69,7 @@ def _text(name: str | bytes) -> str:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else _text(entry.domain): entry.version for entry in imports}
+    return {plain_domain(_text(entry.domain)): entry.version for entry in imports}
 
 
 class _Decoder:
@@ -113,8 +113,7 @@ class _Decoder:
         self._declare(proto.value_info, scope)
         body = ir.Graph(inputs, outputs, nodes=nodes, opset_imports=_opsets(proto.opset_import))
         defaults = [self._attribute(attribute, {}) for attribute in proto.attribute_proto]
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
-        function = ir.Function(domain, proto.name, proto.overload, graph=body, attributes=defaults)
+        function = ir.Function(plain_domain(proto.domain), proto.name, proto.overload, graph=body, attributes=defaults)
         self.model.functions[function.identifier()] = function
         self.model.function_headers[function.identifier()] = _without(proto, "node", "input", "output", "value_info")
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from tracefold.storage.model import Model, subgraphs, weight_of
+from tracefold.storage.model import Model, plain_domain, subgraphs, weight_of
 from tracefold.storage.skeleton import Skeleton
 from tracefold.storage.spans import Payload
 from tracefold.storage.weights import Weight
@@ -37,7 +37,7 @@ class Encoder:
         """Return the model's proto with everything in it but the main graph."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.model.header)
-        listed = {"" if entry.domain == "ai.onnx" else entry.domain: entry for entry in proto.opset_import}
+        listed = {plain_domain(entry.domain): entry for entry in proto.opset_import}
         for domain, version in self.model.opsets.items():
             (listed[domain] if domain in listed else proto.opset_import.add(domain=domain)).version = version
         for identifier, function in self.model.functions.items():

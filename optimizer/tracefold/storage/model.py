@@ -64,6 +64,11 @@ class Model:
         return value
 
 
+def plain_domain(domain: str) -> str:
+    """The default domain has two spellings."""
+    return "" if domain == "ai.onnx" else domain
+
+
 def weight_of(value: ir.Value) -> Weight | None:
     """Return the tensor stored for a value: an initializer, an input's default or a Constant's output."""
     weight: object = value.const_value

@@ -31,7 +31,7 @@ class Skeleton:
 
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
-        copying.write(self._inline_pieces(), buffer)
+        buffer.writelines(chunk for piece in self._inline_pieces() for chunk in spans.chunks(piece))
         return buffer.getvalue()
 
     def to_proto(self) -> onnx.ModelProto:

@@ -15,6 +15,7 @@ from pathlib import Path
 from tracefold.errors import TracefoldError
 from tracefold.storage.spans import close_sources
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PREFIX = ".tracefold-staging-"
 _SETTLED_SECONDS = 60
 
@@ -95,6 +96,6 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in DISK_FULL
         hint = "Free some space or write to another disk." if full else "Choose a place that you can write to."
         raise TracefoldError(f"cannot be written: {error.strerror or error}", file=path, hint=hint) from error

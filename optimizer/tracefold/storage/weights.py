@@ -13,8 +13,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tracefold.errors import TracefoldError
 from tracefold.storage import spans, wire
-from tracefold.storage.blocks import LEAST_TILED, raw_blocks
-from tracefold.storage.blocks import Array as Array
+from tracefold.storage.blocks import LEAST_TILED, Array, raw_blocks
 from tracefold.storage.spans import Payload, Span, Spill, Transposed
 
 _SPILLED = 1 << 16
@@ -35,7 +34,7 @@ class Weight:
         self.payload = payload
         self.name: str | None = None  # onnx-ir assigns it; the value's name is the one written.
         self._proto = proto  # Typed fields are kept because varints are smaller than raw bytes.
-        self._digest: str | None = None
+        self._digest: str | None = None  # Spans remember theirs, but bytes and typed fields cannot.
         self._middle: bytes | None = None
         self._array: Array | None = None
 
@@ -174,6 +173,12 @@ class Weight:
                 proto.raw_data = wire.mark(self.payload, payloads)
             else:
                 proto.raw_data = bytes(spans.read(self.payload))
+
+
+def store_array(graph: onnx.GraphProto, name: str, array: npt.ArrayLike) -> None:
+    """Add an initializer to a graph's proto."""
+    Weight.from_array(array).write_into(tensor := graph.initializer.add(), None)
+    tensor.name = name
 
 
 def tensor_bytes(dtype: ir.DataType, size: int) -> int:

@@ -10,8 +10,9 @@ import numpy as np
 from tracefold.runtime.compare import Tolerance
 from tracefold.runtime.sandbox import RunError
 from tracefold.runtime.verify import FAILED, NOT_VERIFIED, PASSED, Verdict, opened
+from tracefold.storage.blocks import Array
 from tracefold.storage.reader import Stored
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import Weight
 from tracefold.training.step import Step
 
 _LOSS_BYTES = 8

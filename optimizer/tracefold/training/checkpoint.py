@@ -12,8 +12,8 @@ import numpy as np
 
 from tracefold.errors import TracefoldError
 from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.storage.blocks import Array
 from tracefold.storage.staging import Staging, writing
-from tracefold.storage.weights import Array
 
 VERSION = 1
 _RECORD, _LOSSES = "tracefold.checkpoint", "tracefold.losses"

@@ -13,7 +13,7 @@ from tracefold.errors import TracefoldError
 from tracefold.graph.shapes.fallback import read_type
 from tracefold.runtime import inputs
 from tracefold.storage.arrays import ArraysLike, read_arrays
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 from tracefold.training.losses import IGNORED
 from tracefold.training.step import Step
 

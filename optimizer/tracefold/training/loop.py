@@ -11,8 +11,9 @@ import onnx
 
 from tracefold.errors import TracefoldError
 from tracefold.runtime.stepper import Stepper
+from tracefold.storage.blocks import Array
 from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import store_array
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data import Data
 from tracefold.training.losses import IGNORED
@@ -106,6 +107,5 @@ def _with_constant(step: Skeleton, name: str, value: float) -> Skeleton:
     proto = onnx.ModelProto()
     proto.CopyFrom(step.proto)
     del proto.graph.input[[info.name for info in proto.graph.input].index(name)]
-    Weight.from_array(np.float32(value)).write_into(tensor := proto.graph.initializer.add(), None)
-    tensor.name = name
+    store_array(proto.graph, name, np.float32(value))
     return Skeleton(proto, step.payloads, step.external)

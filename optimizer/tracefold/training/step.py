@@ -20,11 +20,12 @@ from tracefold.options import Options
 from tracefold.passes.fold import fold
 from tracefold.passes.workspace import Settings
 from tracefold.programs.signature import Signature
+from tracefold.storage.blocks import Array
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.model import Model, weight_of
 from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Array, Weight
+from tracefold.storage.weights import Weight
 from tracefold.training import gradients as gradients  # Importing them registers the rules.
 from tracefold.training import optimizers
 from tracefold.training.advice import blocking_node, freezing_advice

@@ -15,7 +15,7 @@ from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.dims import Dim, at_most, low
 from tracefold.graph.shapes.facts import MOST_VALUES, TRACKED, DataType, Op, UnknownError, known
 from tracefold.graph.shapes.rules import selected_axes
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 
 Item = Dim | None
 

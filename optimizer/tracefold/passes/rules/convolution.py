@@ -14,7 +14,7 @@ from tracefold.graph.shapes.facts import Op, known
 from tracefold.passes.ledger import SLACK
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
 from tracefold.passes.rules.linear import GEMM_TYPES
-from tracefold.storage.weights import Array
+from tracefold.storage.blocks import Array
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
