@@ -61,28 +61,34 @@ def add_initializer(model: Model, graph: ir.Graph, value: ir.Value) -> None:
     graph.initializers.add(value)
 
 
-def lift_constant(model: Model, node: ir.Node) -> ir.Value:
-    """Turn a Constant node into an initializer of its graph. The value stays the same object."""
-    value, graph = node.outputs[0], node.graph
-    assert graph is not None
-    _unlink(node)
-    value._producer = value._index = None  # onnx-ir has no public way to release an output that is in use.
+def lift_constant(model: Model, value: ir.Value) -> None:
+    """Make a constant an initializer of its graph, if it is a Constant node's output."""
+    node = value.producer()
+    if node is not None:
+        graph = node.graph
+        assert graph is not None
+        _unlink(node)
+        value._producer = value._index = None  # onnx-ir has no public way to release an output that is in use.
+        add_initializer(model, graph, value)
+
+
+def move_initializer(model: Model, value: ir.Value, graph: ir.Graph) -> None:
+    assert value.graph is not None
+    del value.graph.initializers[name_of(value)]
     add_initializer(model, graph, value)
-    return value
 
 
 def lift_constants(model: Model, root: ir.Graph) -> None:
     for node in list(all_nodes(root)):
         if is_constant_node(node) and node.outputs and weight_of(node.outputs[0]) is not None:
-            lift_constant(model, node)
+            lift_constant(model, node.outputs[0])
 
 
 def make_input(model: Model, value: ir.Value) -> None:
     """Turn a constant of the main graph or of a subgraph into an input without a default."""
-    weight, producer = weight_of(value), value.producer()
+    weight = weight_of(value)
     assert weight is not None
-    if producer is not None:
-        lift_constant(model, producer)
+    lift_constant(model, value)
     home = value.graph
     assert home is not None
     del home.initializers[name_of(value)]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tracefold.graph.shapes.dims import Dim
 from tracefold.graph.shapes.facts import Op, known, normal_axes
 
 
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def names(ops: str | Iterable[str]) -> frozenset[str]:
+    return frozenset(ops.split() if isinstance(ops, str) else ops)
 
 
 UNARY = names(

@@ -75,11 +75,6 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
-def required_inputs(model: Model) -> list[ir.Value]:
-    """Return the inputs that have no default."""
-    return [value for value in model.graph.inputs if not value.is_initializer()]
-
-
 def op_counts(model: Model) -> dict[str, int]:
     """Count the ops in a model's file, in subgraphs and function bodies too. Constants are not ops."""
     counts: dict[str, int] = {}

@@ -58,7 +58,7 @@ class Driver:
 
     def run(self) -> None:
         work = self.work
-        self.sharing.lift_constants()
+        self.sharing.absorb_constant_nodes()
         self.constants.prepare()
         hits = -1
         while self._visits_left > 0:

@@ -6,12 +6,11 @@ import onnx_ir as ir
 
 from tracefold.graph import functions
 from tracefold.graph.numbering import Numbering
-from tracefold.graph.query import use_count
 from tracefold.graph.shapes.fallback import read_type
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.limits import INLINED_NODES
 from tracefold.passes.driver import Driver
-from tracefold.passes.ledger import SLACK, Ledger, attribute_bytes, graph_bytes, name_bytes, node_bytes
+from tracefold.passes.ledger import SLACK, Ledger, attribute_bytes, graph_bytes, node_bytes, respelling_bytes
 from tracefold.passes.workspace import Settings, Tally, Workspace
 from tracefold.storage.model import Model, all_nodes
 
@@ -65,7 +64,7 @@ def _inlining_growth(model: Model, function: ir.Function, calls: list[ir.Node]) 
     growth = -body
     for call in calls:
         pairs = [*zip(function.inputs, call.inputs, strict=False), *zip(function.outputs, call.outputs, strict=False)]
-        names = sum((name_bytes(given) - name_bytes(formal)) * use_count(formal) for formal, given in pairs)
+        names = sum(respelling_bytes(formal, given) for formal, given in pairs)
         given = {**function.attributes, **call.attributes}
         attributes = sum(attribute_bytes(given[name]) for name in referred if name in given)
         growth += body + suffixes + names + attributes - node_bytes(call)

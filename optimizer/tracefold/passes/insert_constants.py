@@ -74,9 +74,7 @@ def insert_constants(
 
 
 def _copy(model: Model, original: ir.Value, name: str) -> ir.Value:
-    producer = original.producer()
-    if producer is not None:
-        lift_constant(model, producer)
+    lift_constant(model, original)
     assert original.graph is not None
     copy = set_weight(ir.Value(name=name), weight_of(original))
     add_initializer(model, original.graph, copy)

@@ -19,6 +19,11 @@ def name_bytes(value: ir.Value | None) -> int:
     return 2 if value is None else 2 + len(name_of(value).encode())
 
 
+def respelling_bytes(old: ir.Value, new: ir.Value | None) -> int:
+    """Return what it adds if every reader of one value names another."""
+    return (name_bytes(new) - name_bytes(old)) * use_count(old)
+
+
 def constant_bytes(value: ir.Value) -> int:
     weight = weight_of(value)
     return name_bytes(value) + (0 if weight is None else _tensor_bytes(weight))

@@ -48,8 +48,7 @@ def rule(
     """Register a function as a rule under its own name. It declines by returning None or by `UnknownError`."""
 
     def register(apply: Apply) -> Apply:
-        roots = families.names(ops) if isinstance(ops, str) else frozenset(ops)
-        RULES.append(Rule(apply.__name__, roots, apply, exact, late, must_shrink, only_sizes))
+        RULES.append(Rule(apply.__name__, families.names(ops), apply, exact, late, must_shrink, only_sizes))
         return apply
 
     return register

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
 from tracefold.graph import families
-from tracefold.graph.edit import add_initializer, lift_constant, redirect, remove_node
+from tracefold.graph.edit import lift_constant, move_initializer, redirect, remove_node
 from tracefold.graph.query import attribute_key, is_constant_node, name_of, use_count
 from tracefold.graph.shapes.dims import static
-from tracefold.passes.ledger import name_bytes, node_bytes
+from tracefold.passes.ledger import name_bytes, node_bytes, respelling_bytes
 from tracefold.passes.workspace import Workspace
 from tracefold.storage.model import weight_of
 from tracefold.storage.weights import Weight
@@ -24,7 +23,7 @@ class Sharing:
         self._nodes: dict[Hashable, dict[ir.Node, None]] = {}
         self._vectors: dict[Hashable, dict[ir.Node, None]] = {}
 
-    def lift_constants(self) -> None:
+    def absorb_constant_nodes(self) -> None:
         """Make initializers of the Constant nodes. Repeats of a small one, which come by the thousand, go at once."""
         work, pinned = self.work, self.work.model.pinned
         first: dict[tuple[Weight, ir.Graph | None], ir.Value] = {}
@@ -36,7 +35,7 @@ class Sharing:
             key = (weight, node.graph)
             twin = None if node.inputs or value.is_graph_output() else first.get(key)
             if twin is not None and name_bytes(twin) <= name_bytes(value):
-                work.ledger.growth += (name_bytes(twin) - name_bytes(value)) * use_count(value) - node_bytes(node)
+                work.ledger.growth += respelling_bytes(value, twin) - node_bytes(node)
                 work.tally.hits["duplicate_weight"] += bool(use_count(value))
                 work.forget(node)
                 redirect(value, twin)
@@ -44,7 +43,8 @@ class Sharing:
             elif work.build.view(node):
                 work.ledger.growth -= node_bytes(node)
                 work.forget(node)
-                work.new_constants.append(lift_constant(work.model, node))
+                lift_constant(work.model, value)
+                work.new_constants.append(value)
                 work.ledger.growth += work.ledger.cost([], [value])
                 if merges and use_count(value) and not value.is_graph_output():
                     first[key] = value
@@ -66,9 +66,7 @@ class Sharing:
         if len(name_of(value)) < len(name_of(twin)) and use_count(value) >= use_count(twin):
             alike[key], twin, value = value, value, twin  # Every reader spells out the name that stays.
         if not work.encloses(twin.graph, value.graph):
-            assert twin.graph is not None
-            del twin.graph.initializers[name_of(twin)]
-            add_initializer(work.model, work.root, twin)
+            move_initializer(work.model, twin, work.root)
         work.merge("duplicate_weight", value, twin)
 
     def stored(self, weight: Weight, reader: ir.Node) -> ir.Value | None:
@@ -109,7 +107,9 @@ class Sharing:
             return None
         return None if node.op_type == "Identity" else facts
 
-    def _earlier(self, peers: dict[ir.Node, None], node: ir.Node, key: Hashable, key_of: Any) -> ir.Node | None:
+    def _earlier(
+        self, peers: dict[ir.Node, None], node: ir.Node, key: Hashable, key_of: Callable[[ir.Node], Hashable]
+    ) -> ir.Node | None:
         """Return a peer that `node` can read, or else enter `node` and queue the peers that can read it."""
         work = self.work
         for other in list(peers):

@@ -16,7 +16,7 @@ from tracefold.graph.edit import add_initializer, is_unused, redirect, remove_no
 from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of, reads, use_count
 from tracefold.graph.shapes.infer import Shapes
-from tracefold.passes.ledger import Ledger, Released, constant_bytes, name_bytes, released
+from tracefold.passes.ledger import Ledger, Released, constant_bytes, name_bytes, released, respelling_bytes
 from tracefold.passes.rewrite import Rewrite
 from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs
 
@@ -120,8 +120,10 @@ class Workspace:
             return False
         growth = self.ledger.cost(build.nodes, build.constants) - going.bytes
         for old, new in plan.items():
-            longer = name_bytes(new) - name_bytes(old)
-            growth += -longer * (use_count(new) + 1) if old in renamed else longer * use_count(old)
+            if old in renamed:
+                growth += respelling_bytes(new, old) + name_bytes(old) - name_bytes(new)
+            else:
+                growth += respelling_bytes(old, new)
         if not self.ledger.affords(growth):
             build.discard()
             return False
@@ -142,7 +144,7 @@ class Workspace:
 
     def merge(self, rule: str, old: ir.Value, new: ir.Value) -> None:
         """`replace` for one constant that is no output. Exporters write small ones by the thousand."""
-        growth = (name_bytes(new) - name_bytes(old)) * use_count(old) - constant_bytes(old)
+        growth = respelling_bytes(old, new) - constant_bytes(old)
         if self.ledger.affords(growth) and old.graph is not None:
             self.ledger.growth += growth
             self.tally.hits[rule] += 1

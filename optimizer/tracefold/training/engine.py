@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from tracefold.graph.shapes.facts import UnknownError
 from tracefold.training import flow
-from tracefold.training.tape import NODE_RULES, RULES, NoGradientError, Tape, Value
+from tracefold.training.tape import NODE_RULES, RULES, NoGradientError, Tape, Value, blaming
 
 
 def backpropagate(
@@ -28,13 +27,9 @@ def backpropagate(
         incoming = [b.total(parts.pop(value)) if value in parts else None for value in node.outputs]
         if not any(incoming):
             continue
-        try:
+        with blaming(node):
             for value, part in _differentiate(b, node, incoming, varying):
                 parts.setdefault(value, []).append(part)
-        except NoGradientError as error:
-            raise NoGradientError(str(error), node) from error
-        except (UnknownError, ValueError) as error:
-            raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error
         if name := label(node):
             for index, added in enumerate(b.nodes[first:]):
                 added.name = f"grad/{name}/{index}"

@@ -8,14 +8,14 @@ from typing import Any
 import onnx
 
 from tracefold.graph.clone import Cloner
-from tracefold.graph.shapes.facts import Op, UnknownError, known
+from tracefold.graph.shapes.facts import Op, known
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import write_attribute
 from tracefold.storage.model import all_nodes
 from tracefold.storage.skeleton import Skeleton
 from tracefold.training import flow
-from tracefold.training.tape import LOWERINGS, NODE_RULES, RULES, NoGradientError, Tape, Value
+from tracefold.training.tape import LOWERINGS, NODE_RULES, RULES, Tape, Value, blaming
 
 
 def lower(shapes: Shapes, parameters: Collection[Value], labels: dict[str, str]) -> bool:
@@ -29,12 +29,8 @@ def lower(shapes: Shapes, parameters: Collection[Value], labels: dict[str, str])
         op, b = shapes.op(node), Tape(shapes)
         if op is None or (op.type not in LOWERINGS and (op.type in RULES or op.type in NODE_RULES)):
             continue
-        try:
+        with blaming(node):
             results = LOWERINGS.get(op.type, _function_body)(op, b)
-        except NoGradientError as error:
-            raise NoGradientError(str(error), node) from error
-        except (UnknownError, ValueError) as error:
-            raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error
         if results is None:
             b.discard()
             continue

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import onnx_ir as ir
 
 from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError, suggest
-from tracefold.graph.edit import add_initializer, lift_constant, remove_dead
+from tracefold.graph.edit import lift_constant, move_initializer, remove_dead
 from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import matches, name_of, require_matches
 from tracefold.graph.schemas import Standard
@@ -85,7 +85,7 @@ def prepare(plan: Plan, numbering: Numbering) -> None:
 
     reaching = float_constants(model, plan.output)
     freeze, trainable = listed(options.freeze), listed(options.trainable)
-    known = [*(name for value in reaching for name in map(name_of, aliases(value))), *_flat(spellings.values())]
+    known = [*(name for value in reaching for name in map(name_of, aliases(value))), *chain(*spellings.values())]
     require_matches("--freeze", freeze, known, "float constant that reaches the loss", model.label)
     plan.parameters = [
         value
@@ -96,20 +96,10 @@ def prepare(plan: Plan, numbering: Numbering) -> None:
     ]
     plan.parameters.sort(key=numbering.value)
     for value in plan.parameters:
-        _move_to_main_graph(model, value)
+        lift_constant(model, value)
+        if value.graph is not None and value.graph is not model.graph and not value.is_graph_output():
+            move_initializer(model, value, model.graph)
     model.pinned.update(plan.parameters)
-
-
-def _flat(lists: Iterable[list[str]]) -> list[str]:
-    return [item for items in lists for item in items]
-
-
-def _move_to_main_graph(model: Model, value: ir.Value) -> None:
-    if (producer := value.producer()) is not None:
-        lift_constant(model, producer)
-    if value.graph is not None and value.graph is not model.graph and not value.is_graph_output():
-        del value.graph.initializers[name_of(value)]
-        add_initializer(model, model.graph, value)
 
 
 def finish(plan: Plan, shapes: Shapes) -> tuple[list[ir.Node], dict[ir.Value, Facts]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from tracefold.graph.builder import Builder
 from tracefold.graph.edit import add_initializer, redirect, remove_node, take_over
 from tracefold.graph.query import use_count
 from tracefold.graph.shapes import dims
-from tracefold.graph.shapes.facts import DataType, Op, known
+from tracefold.graph.shapes.facts import DataType, Op, UnknownError, known
 from tracefold.graph.shapes.infer import Shapes
 
 Value = ir.Value
@@ -32,22 +33,29 @@ EVERY_INPUT = range(2**31)
 
 
 class NoGradientError(Exception):
-    """A node on the way to the loss cannot be differentiated. The engine fills in `node`."""
+    """A node on the way to the loss cannot be differentiated. `blaming` fills in `node`."""
 
     def __init__(self, reason: str, node: ir.Node | None = None) -> None:
         super().__init__(reason)
         self.node = node
 
 
-def _names(ops: str | Iterable[str]) -> Iterable[str]:
-    return families.names(ops) if isinstance(ops, str) else ops
+@contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    """Turn whatever stops a rule into an error about its node."""
+    try:
+        yield
+    except NoGradientError as error:
+        raise NoGradientError(str(error), node) from error
+    except (UnknownError, ValueError) as error:
+        raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error
 
 
 def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable[[_Rule], _Rule]:
     """Register a rule for some inputs of some ops. A gradient that reaches another input is an error."""
 
     def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(_names(ops), (rule, inputs)))
+        RULES.update(dict.fromkeys(families.names(ops), (rule, inputs)))
         return rule
 
     return register
@@ -55,7 +63,7 @@ def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable
 
 def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
     def register(rule: NodeRule) -> NodeRule:
-        NODE_RULES.update(dict.fromkeys(_names(ops), rule))
+        NODE_RULES.update(dict.fromkeys(families.names(ops), rule))
         return rule
 
     return register
@@ -63,7 +71,7 @@ def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
 
 def lowering(ops: str) -> Callable[[Lowering], Lowering]:
     def register(rule: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(_names(ops), rule))
+        LOWERINGS.update(dict.fromkeys(families.names(ops), rule))
         return rule
 
     return register

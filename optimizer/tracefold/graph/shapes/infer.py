@@ -1,7 +1,7 @@
 """Infers facts node by node, starting from the model's inputs. Shapes declared further in are never trusted.
 
-The onnx-shape-inference package does this with sympy, and takes longer for one pass over a large graph
-than a whole run of tracefold does.
+The onnx-shape-inference package does this with sympy, and takes as long for one pass over a large graph
+as a whole run of tracefold does.
 """
 
 from __future__ import annotations
@@ -46,7 +46,6 @@ class Shapes:
         self._ops: dict[ir.Node | None, Op] = {}
         self._invalid: set[ir.Node] = set()
         self._answers: dict[Hashable, list[Facts]] = {}
-        self._is_particular = False  # whether the answer in hand rests on more than the facts of its node's inputs
         for node in all_nodes(self.root):
             self.adopt(node)
 
@@ -129,7 +128,6 @@ class Shapes:
         shape = []
         for axis, size in enumerate(sizes):
             if size is None or not (0 <= size < 2**63 if isinstance(size, int) else dims.is_tractable(size)):
-                self._is_particular = True
                 size = self._unknowns.get((value, axis)) or self._unknowns.setdefault((value, axis), dims.unknown())
             shape.append(size)
         return Facts(dtype, tuple(shape), None, container)
@@ -170,42 +168,38 @@ class Shapes:
         question = (node.op_type, len(node.outputs), attribute_key(node), *operands)
         results = self._answers.get(question)
         if results is None:
-            self._is_particular = False
-            results = self._by_rule(Op(node, self.opset, self.__getitem__, self._particular_constant), rule, found)
-            if not self._is_particular:
+            results, is_general = self._by_rule(node, rule, found)
+            if is_general:
                 self._answers[question] = results
         return results
 
-    def _particular_constant(self, value: ir.Value) -> Weight | None:
-        self._is_particular = True
-        return self.constant(value)
+    def _by_rule(self, node: ir.Node, rule: Rule, found: Signature) -> tuple[list[Facts], bool]:
+        """Also return whether the answer rests on the inputs' facts alone: no constant read, and no size made up."""
+        looked_up: list[ir.Value] = []
 
-    def _by_rule(self, op: Op, rule: Rule, found: Signature) -> list[Facts]:
-        node = op.node
+        def constant_of(value: ir.Value) -> Weight | None:
+            looked_up.append(value)
+            return self.constant(value)
+
+        op = Op(node, self.opset, self.__getitem__, constant_of)
         try:
             shapes: Sequence[Sizes] = rule(op)
         except NotImplementedError:
-            self._is_particular = True
-            return self._from_onnx(op)
+            return self._from_onnx(op), False
         except UnknownError:
             shapes = ()
         except (ValueError, IndexError):
             self._invalid.add(node)
-            self._is_particular = True
             shapes = ()
         results = [
             self._complete(value, self._dtype(op, found, index), shapes[index] if index < len(shapes) else None)
             for index, value in enumerate(node.outputs)
         ]
         dtype, shape, _, _ = results[0]
-        if (
-            dtype in TRACKED
-            and len(results) == 1
-            and shape is not None
-            and (values := infer_values(op, dtype, shape)) is not None
-        ):
-            return [Facts(dtype, shape, values)]
-        return results
+        if dtype in TRACKED and len(results) == 1 and shape is not None:
+            results = [Facts(dtype, shape, infer_values(op, dtype, shape))]
+        made_up = any(facts.shape != tuple(sizes or ()) for facts, sizes in zip(results, shapes, strict=False))
+        return results, not (looked_up or made_up or node in self._invalid)
 
     def _dtype(self, op: Op, found: Signature, index: int) -> ir.DataType:
         if op.type == "Cast":

@@ -18,7 +18,7 @@ ENDLESS = 2**31 - 1  # Exporters write this or more for "to the end"; no dynamic
 
 def shape_rule(ops: str | Iterable[str]) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names(ops) if isinstance(ops, str) else ops, rule))
+        RULES.update(dict.fromkeys(names(ops), rule))
         return rule
 
     return register

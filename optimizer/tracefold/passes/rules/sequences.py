@@ -62,7 +62,7 @@ def sequence_split(op: Op, b: Rewrite) -> Result:
     readers = [known(b.view(node)) for node in op.out.consumers()]
     require(not op.out.is_graph_output())
     for reader in readers:
-        require(reader.type in ("SequenceLength", "ConcatFromSequence") or reader.type == "SequenceAt")
+        require(reader.type in ("SequenceLength", "ConcatFromSequence", "SequenceAt"))
         require(reader.type != "SequenceAt" or reader.ints(1))
     axis = op.axis()
     if op.get(1) is not None and op.rank(1) == 1:
