@@ -57,20 +57,18 @@ def _is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
-def console(stream: TextIO | None = None) -> Console:
+def _console() -> Console:
     from rich.console import Console
 
-    stream = stream or sys.stderr
-    width = None if (stream and stream.isatty()) or "COLUMNS" in os.environ else _PIPED_WIDTH
-    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
+    width = None if _is_terminal() or "COLUMNS" in os.environ else _PIPED_WIDTH
+    return Console(file=sys.stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def show(*items: RenderableType, stream: TextIO | None = None) -> None:
-    screen = console(stream)
+def show(item: RenderableType) -> None:
+    screen = _console()
     with screen.capture() as captured:
-        for item in items:
-            screen.print(item, soft_wrap=not hasattr(item, "columns"))
-    _write(stream or sys.stderr, "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+        screen.print(item, soft_wrap=not hasattr(item, "columns"))
+    _write(sys.stderr, "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
 def say(*lines: str, style: str = "") -> None:
@@ -110,7 +108,7 @@ def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
 
     columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
     display = bars.Progress(
-        *columns, bars.TimeElapsedColumn(), console=console(), transient=True, redirect_stdout=False
+        *columns, bars.TimeElapsedColumn(), console=_console(), transient=True, redirect_stdout=False
     )
     task = display.add_task("Starting", total=None)
     _stop_progress.append(display.stop)

@@ -16,7 +16,6 @@ from tracefold.pipeline import Job, Outcome, run
 from tracefold.products import Courier
 from tracefold.storage.blocks import Array
 from tracefold.storage.reader import ModelLike
-from tracefold.storage.weights import Weight
 
 
 class Result:
@@ -46,8 +45,7 @@ class Result:
     def state(self) -> dict[str, Array]:
         """The initial state of the training step."""
         step = self._product.program.step
-        items = () if step is None else step.state.items()
-        return {name: (value.numpy() if isinstance(value, Weight) else value).copy() for name, value in items}
+        return {} if step is None else {name: array.copy() for name, array in step.arrays()}
 
     def save(self, output: PathLike, *, report: PathLike | None = None) -> list[Path]:
         """Write the files that `tracefold optimize -o output` would, and return their paths."""

@@ -18,7 +18,7 @@ from tracefold.programs import reasons
 from tracefold.programs.memory import Memory, variant
 from tracefold.programs.outline import Outline
 from tracefold.programs.signature import Signature
-from tracefold.runtime import inputs as model_inputs
+from tracefold.runtime.inputs import conform_to
 from tracefold.runtime.sessions import create_session, resolve_providers, translated
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
@@ -71,7 +71,7 @@ class Bound:
 
     def run(self, given: Mapping[str, Any]) -> list[Any]:
         graph, label = self.seen.stored.skeleton.proto.graph, self.seen.stored.label
-        feed = model_inputs.conform(given, graph.input, [info.name for info in model_inputs.required(graph)], label)
+        feed = conform_to(graph, given, label)
         with translated(label, "run it", "Check the inputs."):
             return list(self.compiled.session.run(None, self.feeds | feed))
 

@@ -21,7 +21,7 @@ def compare_files(
         decode(stored.skeleton, stored.label)  # A broken graph is bad input, not a mismatch.
     ours, theirs = original.skeleton.proto.graph, result.skeleton.proto.graph
     needed = [info.name for info in inputs.required(ours)]
-    feed = None if given is None else inputs.conform(read_arrays(given), ours.input, needed, given)
+    feed = None if given is None else inputs.conform_to(ours, read_arrays(given), given)
     added = [info.name for info in inputs.required(theirs) if info.name not in needed]
     if added and feeds is None and set(needed) <= {info.name for info in theirs.input}:
         cause = f"needs the input {added[0]!r}, which {first} does not"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracefold.errors import TracefoldError
 from tracefold.report import render
@@ -18,7 +18,12 @@ from tracefold.storage.staging import Staging, writing
 from tracefold.storage.weights import Weight
 
 PathLike = str | os.PathLike[str]
-_SIDE_FILES = (".feeds.npz", ".step.onnx", ".step.onnx.data", ".state.npz")
+
+
+class SideFiles(NamedTuple):
+    feeds: Path
+    step: Path
+    state: Path
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -94,12 +99,17 @@ class Delivery(Staging):
         except ValueError:  # on another drive
             return path.absolute().as_posix()
 
-    def stem_for(self, source: Stored) -> Path:
-        """Return the path that a model's side files extend."""
+    def model_path(self, digest: Callable[[], str]) -> Path:
+        """Only a folder asks for the program's digest, which is cheaper once the model is written."""
+        return self.output / f"{digest()}.onnx" if self.is_folder else self.output
+
+    def side_files(self, source: Stored) -> SideFiles:
+        """Name a model's side files. Old ones of these names are removed on delivery, unless written anew."""
         name = source.files[0].stem if source.files else "model"
         stem = self.output / self._stems.unique(name) if self.is_folder else self._stem()
-        self._stale += [] if self.in_place else [Path(f"{stem}{suffix}") for suffix in _SIDE_FILES]
-        return stem
+        files = SideFiles(Path(f"{stem}.feeds.npz"), Path(f"{stem}.step.onnx"), Path(f"{stem}.state.npz"))
+        self._stale += [] if self.in_place else [*files, Path(f"{files.step}.data")]
+        return files
 
     def add_model(self, skeleton: Skeleton, final: Path) -> Stored:
         """Stage a model and return it as it lies there."""

@@ -32,7 +32,7 @@ def inspect(sources: Sequence[ModelLike], options: Options, form: str, verbose: 
 
 def _lines(built: Built, form: str, named: bool) -> Iterator[str]:
     if form == "log":
-        yield from [log.line("PassRunner", f"Model '{built.view.model.label}'")] * named
+        yield from [log.heading(built.view.model.label)] * named
         yield from (*built.log, *log.orders(built.view))
     else:
         yield from trace(built.view) if form == "trace" else structured.as_dot(built.view)

@@ -17,7 +17,7 @@ from tracefold.options import Options
 from tracefold.programs.signature import Signature
 from tracefold.runtime import inputs
 from tracefold.runtime.compare import Tolerance
-from tracefold.runtime.verify import PASSED, SKIPPED, Verdict, verify
+from tracefold.runtime.verify import OFF, PASSED, SKIPPED, Verdict, verify
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import Stored
@@ -72,21 +72,19 @@ class Courier:
     def stage(self, product: Product) -> tuple[Stored, Stored | None]:
         """Return the program and the step as they lie on disk."""
         delivery, program, entry = self.delivery, product.program, product.entry
-        stem = delivery.stem_for(product.arrival.stored)
-        final = delivery.output / f"{program.digest}.onnx" if delivery.is_folder else delivery.output
+        source = product.arrival.stored
+        final, beside = delivery.model_path(lambda: program.digest), delivery.side_files(source)
         if final not in self._staged:
             self._staged[final] = delivery.add_model(program.skeleton, final)
         entry["output"] = delivery.relative(final)
         if product.feeds:
-            path = Path(f"{stem}.feeds.npz")
-            delivery.add_arrays({**delivery.earlier_feeds(path, product.arrival.stored), **product.feeds}, path)
-            entry["feeds"] = delivery.relative(path)
+            delivery.add_arrays({**delivery.earlier_feeds(beside.feeds, source), **product.feeds}, beside.feeds)
+            entry["feeds"] = delivery.relative(beside.feeds)
         step = None
         if program.step is not None:
-            paths = {"step": Path(f"{stem}.step.onnx"), "state": Path(f"{stem}.state.npz")}
-            step = delivery.add_model(program.step.skeleton, paths["step"])
-            delivery.add_arrays(program.step.state, paths["state"])
-            entry["training"] |= {key: delivery.relative(path) for key, path in paths.items()}
+            step = delivery.add_model(program.step.skeleton, beside.step)
+            delivery.add_arrays(program.step.state, beside.state)
+            entry["training"] |= {"step": delivery.relative(beside.step), "state": delivery.relative(beside.state)}
         return self._staged[final], step
 
 
@@ -125,7 +123,7 @@ class Maker:
                 old = ", ".join(file.name for file in arrival.stored.files[1:4])
                 product.entry["notes"].append(f"the input's data ({old}) is no longer used, and was not deleted")
         product.entry["program"], product.entry["bytes"]["after"] = program.digest, result.size()
-        verdict = Verdict(SKIPPED, "verification is off")
+        verdict = OFF
         if self.options.verify is not False:
             self._tell("Verifying", arrival)
             verdict = self._verify(product, result, step, given)
@@ -137,17 +135,14 @@ class Maker:
         if self._given is None:
             return None
         graph, source = stored.skeleton.proto.graph, self.options.inputs
-        needed = [info.name for info in inputs.required(graph)]
-        return inputs.conform(
-            self._given, graph.input, needed, source if isinstance(source, str | os.PathLike) else None
-        )
+        return inputs.conform_to(graph, self._given, source if isinstance(source, str | os.PathLike) else None)
 
     def _build(self, arrival: Arrival, promoted: dict[int, str], lines: list[str]) -> Program:
         self._tell("Optimizing", arrival)
         loaded = arrival.load()
         built = run_passes(loaded, self.options, promoted, self.verbose)
         if self.logs:
-            heading = [log.line("PassRunner", f"Model '{arrival.stored.label}'")] * (self.total > 1)
+            heading = [log.heading(arrival.stored.label)] * (self.total > 1)
             lines += [*heading, *built.log, *log.orders(built.view)]
         model = loaded.model
         facts = {"ops": op_counts(model), "inserted": built.inserted, "rules": built.rules, "left": built.left}

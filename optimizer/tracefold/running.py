@@ -69,7 +69,7 @@ def _first_run(bound: Bound, arrays: Mapping[str, Array] | None, given: object) 
     graph, label = bound.seen.stored.skeleton.proto.graph, bound.seen.stored.label
     names = [info.name for info in graph.output]
     if arrays is not None:
-        feed = inputs.conform(arrays, graph.input, [info.name for info in inputs.required(graph)], given)
+        feed = inputs.conform_to(graph, arrays, given)
         return feed, dict(zip(names, bound.run(feed), strict=True))
     failures: list[object] = []
     try:

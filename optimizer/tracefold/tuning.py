@@ -21,7 +21,7 @@ from tracefold.graph.shapes.facts import known
 from tracefold.options import Options, Patterns, TrainingOptions, check, check_range, flag
 from tracefold.runtime import sandbox
 from tracefold.runtime.compare import Tolerance
-from tracefold.runtime.verify import FAILED, SKIPPED, Verdict
+from tracefold.runtime.verify import FAILED, OFF, Verdict
 from tracefold.runtime.verify import verify as verify_pair
 from tracefold.storage.arrays import ArraysLike
 from tracefold.storage.encode import encode
@@ -106,7 +106,7 @@ def train(
             delivery.require_free(delivery.output, may_be_input=True)
         if checkpoint is not None:
             stack.enter_context(Staging()).path(Path(checkpoint))  # Fail now if it cannot be written.
-        verdict = _verified(stored, loaded, examples, size) if verify else Verdict(SKIPPED, "verification is off")
+        verdict = _verified(stored, loaded, examples, size) if verify else OFF
         loop = Loop(step, start, examples, held_out, size, seed, stored.label)
         loop.bakes_rate = not promote
         began = time.perf_counter()
@@ -124,7 +124,7 @@ def train(
         result = TrainResult(encode(loaded.model), _report(loop, verdict, time.perf_counter() - began))
         result.report["parameters"] = list(map(name_of, plan.parameters))
         if delivery is not None:
-            delivery.stem_for(stored)
+            delivery.side_files(stored)  # Those of an earlier run must not stay beside this model.
             delivery.add_model(result._skeleton, delivery.output)
             result.report["output"] = delivery.relative(delivery.output)
             delivery.deliver(result.report)
@@ -147,7 +147,7 @@ def _batch_size(wanted: int | None, *sets: Data | None) -> int:
 
 
 def _starting_point(step: Step, settings: dict[str, Any], path: Path | None, resume: bool, total: int) -> Checkpoint:
-    state = {name: np.array(v.numpy() if isinstance(v, Weight) else v, order="C") for name, v in step.state.items()}
+    state = {name: np.array(array, order="C") for name, array in step.arrays()}
     fresh = Checkpoint(settings, state)
     if path is None or not (resume or path.exists()):
         return fresh

@@ -21,6 +21,11 @@ def number(text: str) -> str:
     return text.rjust(_NUMBER_WIDTH)
 
 
+def heading(label: str) -> str:
+    """Return the line that starts one model's log among those of several."""
+    return line("PassRunner", f"Model '{label}'")
+
+
 def pass_block(name: str, tag: str, texts: Iterable[str]) -> list[str]:
     return [
         line("PassRunner", f"Start running '{name}'"),

@@ -33,6 +33,11 @@ def required(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in stored]
 
 
+def conform_to(graph: onnx.GraphProto, arrays: Mapping[str, Any], source: object) -> Feed:
+    """`conform` arrays to all that a graph takes."""
+    return conform(arrays, graph.input, [info.name for info in required(graph)], source)
+
+
 def conform(
     arrays: Mapping[str, Any], accepted: Collection[onnx.ValueInfoProto], needed: Collection[str], source: object
 ) -> Feed:

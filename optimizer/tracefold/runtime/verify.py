@@ -25,12 +25,15 @@ _RUNS = 2
 Run = tuple[Feed, dict[str, Any]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verdict:
     status: str
     detail: str
     runs: list[Run] = field(default_factory=list)  # the inputs used, with the original's outputs
     steady: bool = True  # whether the original gives those outputs every time
+
+
+OFF = Verdict(SKIPPED, "verification is off")
 
 
 def verify(

@@ -12,7 +12,6 @@ from tracefold.runtime.sandbox import RunError
 from tracefold.runtime.verify import FAILED, NOT_VERIFIED, PASSED, Verdict, opened
 from tracefold.storage.blocks import Array
 from tracefold.storage.reader import Stored
-from tracefold.storage.weights import Weight
 from tracefold.training.step import Step
 
 _LOSS_BYTES = 8
@@ -23,9 +22,13 @@ def check_step(step: Step, stored: Stored, verdict: Verdict, feeds: Mapping[str,
     feed, outputs = verdict.runs[0]
     output: Array = outputs[step.output]
     target, expected = _target_and_loss(step.options.loss, output)
-    state = {name: value.numpy() if isinstance(value, Weight) else value for name, value in step.state.items()}
     extra = {step.names["target"]: target, step.names["learning_rate"]: np.array(0, np.float32)}
-    feed = {**feeds, **state, **feed, **{name: value for name, value in extra.items() if name is not None}}
+    feed = {
+        **feeds,
+        **dict(step.arrays()),
+        **feed,
+        **{name: value for name, value in extra.items() if name is not None},
+    }
     try:
         with opened(stored) as session:
             loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names["loss"]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,10 @@ class Step:
     output: str  # of the model
     noise: dict[str, str]  # input -> the distribution that it takes
     classes: int | None  # the size of the output's last axis
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        """Yield the initial state by name, for reading only."""
+        return ((name, value.numpy() if isinstance(value, Weight) else value) for name, value in self.state.items())
 
 
 def build_step(plan: Plan, numbering: Numbering, fed_noise: bool = False) -> Step:
