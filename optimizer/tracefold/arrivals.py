@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from tracefold.build import Loaded
 from tracefold.options import Options, listed
+from tracefold.passes.driver import rounding_rules
 from tracefold.passes.promote import chosen_by_hand
 from tracefold.programs import reasons
 from tracefold.programs.memory import Memory, input_name, variant
@@ -22,7 +23,7 @@ class Arrival:
 
     def __init__(self, source: ModelLike, options: Options, alone: bool) -> None:
         self.stored: Stored = read_model(source)
-        self._options = options
+        self.options = options
         loaded = Loaded(self.stored, options)
         self._loaded = loaded if alone else None
         self.ops = loaded.ops
@@ -41,7 +42,12 @@ class Arrival:
 
     def load(self) -> Loaded:
         loaded, self._loaded = self._loaded, None
-        return loaded or Loaded(self.stored, self._options)
+        return loaded or Loaded(self.stored, self.options)
+
+    def keep_rounding(self, culprits: Sequence[str]) -> None:
+        """Skip the rules that change rounding from now on."""
+        self.options = replace(self.options, skip_rule=sorted(self.options.skipped_rules | rounding_rules()))
+        self.notes.append(f"verification failed with {', '.join(culprits)}, so rules that change rounding were skipped")
 
     @property
     def structure(self) -> str:

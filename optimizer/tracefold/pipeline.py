@@ -77,7 +77,7 @@ def run(job: Job) -> Outcome:
             _withdraw_paths(report)
             if delivery is not None:
                 delivery.deliver_report(report)
-            raise CheckError(report["error"], hint="No model was written.", report=report)
+            raise CheckError(report["error"], hint=_next_step(products), report=report)
         if history is not None:
             new = (product for product in products if product.entry["compiled"])
             history.save((p.compiles_as, p.arrival.structure, p.entry["source"], p.entry["reason"]) for p in new)
@@ -86,6 +86,22 @@ def run(job: Job) -> Outcome:
 
 
 def _make(
+    job: Job, arrivals: list[Arrival], decisions: list[Decision], stack: ExitStack
+) -> tuple[Delivery | None, list[Product]]:
+    """A model may amplify the last bit without bound. Unless the user set the tolerance, it gets a second attempt."""
+    delivery, products = _attempt(job, arrivals, decisions, stack)
+    sensitive = {product.arrival.structure: product.suspects for product in products if product.suspects}
+    if not sensitive or job.options.rtol is not None or job.options.atol:
+        return delivery, products
+    if delivery is not None:
+        delivery.close()
+    for arrival in arrivals:
+        if arrival.structure in sensitive:  # all of a structure, or they would no longer be one program
+            arrival.keep_rounding(sensitive[arrival.structure])
+    return _attempt(job, arrivals, decisions, stack)
+
+
+def _attempt(
     job: Job, arrivals: list[Arrival], decisions: list[Decision], stack: ExitStack
 ) -> tuple[Delivery | None, list[Product]]:
     delivery = None
@@ -145,6 +161,11 @@ def _failure(entries: list[dict[str, Any]], compiles: int, options: Options) -> 
     lines[_MOST_REASONS:] = [f"  and {len(lines) - _MOST_REASONS} more"] * (len(lines) > _MOST_REASONS)
     plural = "s" * (compiles != 1)
     return "\n".join([f"{compiles:,} compile{plural}, and --max-compiles is {options.max_compiles}:", *lines])
+
+
+def _next_step(products: list[Product]) -> str:
+    suspects = ",".join(sorted({name for product in products for name in product.suspects}))
+    return "No model was written." + f" If rounding is the cause, pass --skip-rule {suspects}." * bool(suspects)
 
 
 def _withdraw_paths(report: Mapping[str, Any]) -> None:

@@ -14,10 +14,11 @@ from tracefold.delivery import Delivery
 from tracefold.dump import log
 from tracefold.graph.query import name_of, op_counts
 from tracefold.options import Options
+from tracefold.passes.driver import rounding_rules
 from tracefold.programs.signature import Signature
 from tracefold.runtime import inputs
 from tracefold.runtime.compare import Tolerance
-from tracefold.runtime.verify import OFF, PASSED, SKIPPED, Verdict, verify
+from tracefold.runtime.verify import FAILED, OFF, PASSED, SKIPPED, Verdict, verify
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import Stored
@@ -55,6 +56,11 @@ class Product:
     feeds: dict[str, Weight]
     entry: dict[str, Any]
     log: list[str] = field(default_factory=list)
+
+    @property
+    def suspects(self) -> list[str]:
+        """Return the rules whose rounding could explain a failed verification."""
+        return sorted(rounding_rules().intersection(self.entry["rules"])) if self.entry["verified"] == FAILED else []
 
     @property
     def compiles_as(self) -> str:
@@ -140,7 +146,7 @@ class Maker:
     def _build(self, arrival: Arrival, promoted: dict[int, str], lines: list[str]) -> Program:
         self._tell("Optimizing", arrival)
         loaded = arrival.load()
-        built = run_passes(loaded, self.options, promoted, self.verbose)
+        built = run_passes(loaded, arrival.options, promoted, self.verbose)
         if self.logs:
             heading = [log.heading(arrival.stored.label)] * (self.total > 1)
             lines += [*heading, *built.log, *log.orders(built.view)]

@@ -169,7 +169,8 @@ def _verified(original: Stored, loaded: Loaded, data: Data, size: int) -> Verdic
     verdict = verify_pair(original, Stored(encode(loaded.model), original.label), Tolerance(), batch)
     sandbox.shut_down()
     if verdict.status == FAILED:
-        raise CheckError(f"verification failed: {verdict.detail}", file=original.label, hint="Nothing was trained.")
+        hint = "Nothing was trained. If the model is that sensitive to rounding, pass --no-verify."
+        raise CheckError(f"verification failed: {verdict.detail}", file=original.label, hint=hint)
     return verdict
 
 

@@ -22,7 +22,8 @@ def exported(request, tmp_path_factory):
 def test_folding_verifies_at_two_sizes(exported):
     _, feeds, path = exported
     for feed in feeds:
-        assert entry(tracefold.optimize(path, inputs=feed, verify=True))["verified"] == "passed"
+        result = entry(tracefold.optimize(path, inputs=feed, verify=True))
+        assert (result["verified"], result["notes"]) == ("passed", [])
 
 
 def test_gradients_match_pytorch(exported):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tracefold
-from support import SAMPLES, entry, floats, layer, parse, save
+from support import SAMPLES, assert_same, entry, floats, layer, parse, run, save
 from tracefold.passes import rewrite
 from tracefold.runtime.compare import Tolerance, difference
 
@@ -57,6 +57,54 @@ def test_images_get_sizes_that_they_can_take():
     assert (
         entry(tracefold.optimize(parse(graph, w=(1, 1, 20, 20))))["verification"] == "on generated inputs at two sizes"
     )
+
+
+@pytest.mark.parametrize("shape", ["N,T", "N,1,T"])
+def test_waveforms_get_lengths_that_they_can_take(shape):
+    graph = f"(float[{shape}] x) => (float[?,?,?] y) {{ r = Reshape(x, s) y = Conv<strides=[320]>(r, w) }}"
+    result = tracefold.optimize(parse(graph, s=[0, 1, -1], w=(2, 1, 400)))
+    assert entry(result)["verification"] == "on generated inputs at two sizes"
+
+
+def chaotic(path, last=1.0):
+    """A model that turns the last bit of a fusable layer into its whole output."""
+    graph = """(float[N,8,9] x) => (float[N,8,9] y) { n = Neg(w) c = Conv(x, n) m = Mul(c, scale)
+        a = Mul(m, gain) s = Sin(a) y = Add(s, last) }"""
+    return save(parse(graph, w=(8, 8, 1), scale=(8, 1), gain=1e7, last=last), path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--verify"], ["--train", "--trainable", "last"], ["--history", "h.db"]])
+def test_a_model_that_amplifies_rounding_is_folded_exactly(cli, report, flags):
+    result = cli("optimize", chaotic("m.onnx"), "-o", "new/m.onnx", "-q", *flags)
+    assert "verification failed with fuse_channelwise, so rules that change rounding were skipped" in result.stderr
+    [model] = report("new/m.report.json")["models"]
+    assert (model["verified"], model["rules"]) == ("passed", {"constant_folding": 1})
+    assert_same(*(run(path, {"x": floats(5, 8, 9)}) for path in ("m.onnx", "new/m.onnx")))
+    assert [name for name in os.listdir("new") if name.startswith(".")] == []
+
+
+def test_only_the_sensitive_structure_gives_up_its_fusions(cli, report):
+    plain = save(
+        parse("(float[N,3] x) => (float[N,3] y) { m = MatMul(x, w) y = Add(m, b) }", w=(3, 3), b=(3,)), "p.onnx"
+    )
+    cli("optimize", chaotic("a.onnx"), plain, chaotic("b.onnx", 2.0), "--promote", "-o", "out")
+    a, other, b = report("out/report.json")["models"]
+    assert (a["program"], len(a["notes"]), b["verified"]) == (b["program"], 1, "passed")
+    assert (other["rules"], other["notes"]) == ({"gemm_bias": 1}, [])
+
+
+@pytest.mark.parametrize("flag", ["--rtol", "--atol"])
+def test_a_tolerance_that_the_user_set_is_final(cli, flag):
+    assert "pass --skip-rule fuse_channelwise." in cli("optimize", chaotic("m.onnx"), flag, 1e-3, status=3).stderr
+    assert not os.path.exists("m.opt.onnx")
+    cli("optimize", "m.onnx", flag, 1e-3, "--skip-rule", "fuse_channelwise")
+
+
+def test_a_wrong_rule_still_fails_beside_one_that_rounds(cli, monkeypatch):
+    wrong = rewrite.Rule("wrong", frozenset(["Sin"]), lambda op, b: b.Cos(op[0]))
+    monkeypatch.setattr("tracefold.passes.rules.RULES", [*rewrite.RULES, wrong])
+    assert "--skip-rule" not in cli("optimize", chaotic("m.onnx"), status=3).stderr
+    assert sorted(os.listdir()) == ["m.onnx", "m.opt.report.json"]
 
 
 def test_tolerances_can_be_set(cli):

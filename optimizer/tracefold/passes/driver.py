@@ -36,6 +36,10 @@ def rule_descriptions() -> dict[str, str]:
     return GENERAL_RULES | {rule.name: (rule.apply.__doc__ or "").split("\n")[0] for rule in rules.RULES}
 
 
+def rounding_rules() -> set[str]:
+    return {rule.name for rule in rules.RULES if not rule.exact}
+
+
 class Driver:
     def __init__(self, work: Workspace) -> None:
         self.work = work

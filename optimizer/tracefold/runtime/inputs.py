@@ -12,7 +12,7 @@ import onnx
 
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, suggest
-from tracefold.graph.shapes.facts import DataType
+from tracefold.graph.shapes.facts import FLOATS, DataType
 from tracefold.graph.shapes.fallback import read_type
 from tracefold.limits import GENERATED_BYTES
 from tracefold.storage.blocks import Array
@@ -21,6 +21,7 @@ Feed = dict[str, Any]
 # The size of the first dynamic axis, of the second, and the step to each further one. Distinct sizes show
 # axes that were mixed up; the later rows are for models that want equal, large or divisible ones.
 _SIZES = [(2, 5, 2), (3, 11, 1), (2, 8, 0), (1, 32, 0), (2, 64, 0), (1, 224, 0), (2, 256, 0), (4, 4, 0), (1, 1, 0)]
+_AUDIO_SIZES = [(2, 4000, 0), (1, 16000, 0)]  # A waveform may have to fill windows of hundreds of samples.
 _PASSES_INDICES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -95,9 +96,17 @@ def generate(graph: onnx.GraphProto, given: Collection[str] = ()) -> Iterator[Fe
     """Yield seeded inputs at one set of sizes after another, but for the names in `given`."""
     infos = [info for info in required(graph) if info.name not in given]
     table_sizes = index_limits(graph)
-    for attempt, sizes in enumerate(_SIZES):
+    for attempt, sizes in enumerate(_SIZES + _AUDIO_SIZES * any(map(_is_waveform, infos))):
         maker = _Maker(attempt, sizes, table_sizes)
         yield {info.name: maker.make(info.name, info.type) for info in infos}
+
+
+def _is_waveform(info: onnx.ValueInfoProto) -> bool:
+    """Return whether an input is like float[batch, samples], perhaps with one or two channels between."""
+    dtype, shape, _ = read_type(info.type)
+    if dtype not in FLOATS or shape is None or len(shape) < 2:
+        return False
+    return not isinstance(shape[-1], int) and set(shape[1:-1]) <= {1, 2}
 
 
 def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
@@ -138,7 +147,7 @@ class _Maker:
         dtype, declared, _ = read_type(kind)
         if dtype == DataType.UNDEFINED:
             raise CannotGuessError(f"input {name!r} has the type {type_text(kind)}")
-        declared = (None,) * ((2, 1, 4, 3, 0) * 2)[self.attempt] if declared is None else declared
+        declared = (None,) * (2, 1, 4, 3, 0)[self.attempt % 5] if declared is None else declared
         shape = [self._size(size, axis, declared) for axis, size in enumerate(declared)]
         self.bytes += math.prod(shape) * (8 if dtype == DataType.STRING else max(dtype.bitwidth // 8, 4))
         if self.bytes > GENERATED_BYTES or len(shape) > 32 or max(shape, default=0) > GENERATED_BYTES:
