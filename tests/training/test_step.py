@@ -226,6 +226,51 @@ def test_only_weights_are_parameters():
     assert parameters(model, trainable=["c5", "w[0-2]"], freeze="w1") == ["w0", "w2", "c5"]
 
 
+NEW_BATCH_NORMS = {
+    "through Identity": """g2 = Identity(g) b2 = Identity(b) m = Identity(b) v = Identity(g) m2 = Identity(b)
+        v2 = Identity(g) h = BatchNormalization(x, g, b, m, v) r = Relu(h) y = BatchNormalization(r, g2, b2, m2, v2)""",
+    "directly": "h = BatchNormalization(x, g, b, b, g) r = Relu(h) y = BatchNormalization(r, g, b, b, g)",
+}
+
+
+def new_batch_norms(sharing):
+    graph = f"(float[N,3] x) => (float[N,3] y) {{ {NEW_BATCH_NORMS[sharing]} }}"
+    return parse(graph, g=np.ones(3, "f"), b=np.zeros(3, "f"))
+
+
+@pytest.mark.parametrize("sharing", NEW_BATCH_NORMS)
+@pytest.mark.parametrize(("options", "count"), [({}, 4), ({"keep_tied": "*"}, 2), ({"insert_constants": False}, 2)])
+def test_statistics_that_are_stored_as_one_with_weights_are_not_trained(sharing, options, count):
+    data = {"x": floats(8, 3), "target": floats(8, 3, seed=1)}
+    result = tracefold.train(new_batch_norms(sharing), data, epochs=3, lr=0.1, **options)
+    assert len(result.report["parameters"]) == count
+    stored = weights(result.model)
+    for node in (node for node in result.model.graph.node if node.op_type == "BatchNormalization"):
+        scale, bias, mean, variance = (stored[name] for name in node.input[1:])
+        assert (mean.tolist(), variance.tolist()) == ([0] * 3, [1] * 3)
+        assert (scale != 1).all() and bias.all()
+
+
+def test_a_statistic_is_trained_if_it_is_named():
+    assert parameters(new_batch_norms("through Identity"), trainable=["m2", "g"]) == ["g", "m2"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants", "trained"),
+    [
+        ("s = Constant<value=float[2] {1, 1}>() b = Constant<value=float[2] {0, 0}>() y = $(c, s, b)", {}, []),
+        ("s = Constant<value=float[2] {1, 2}>() b = Constant<value=float[2] {1, 1}>() y = $(c, s, b)", {}, ["s", "b"]),
+        ("y = $(c, val_3, val_7)", {"val_3": [1.0, 1], "val_7": [0.0, 0]}, []),
+        ("y = $(c, val_3, val_7)", {"val_3": [1.0, 2], "val_7": [0.0, 0]}, ["val_3"]),
+        ("y = $(c, s, b)", {"s": [1.0, 1], "b": [0.0, 0]}, ["s", "b"]),
+    ],
+)
+@pytest.mark.parametrize("op", ["InstanceNormalization", "LayerNormalization"])
+def test_stand_ins_for_a_missing_scale_and_bias_are_not_parameters(op, nodes, constants, trained):
+    graph = f"(float[N,2,2] x) => (float[N,2,2] y) {{ c = MatMul(x, w) {nodes.replace('$', op)} }}"
+    assert parameters(parse(graph, w=(2, 2), **constants)) == ["w", *trained]
+
+
 def test_weights_in_constant_nodes_functions_and_defaults_are_trained():
     graph = """(float[N,2] x, float[2] b) => (float[N,2] y) { h = local.Layer(x) y = Add(h, b) }
         <domain: "local", opset_import: ["": 18]>

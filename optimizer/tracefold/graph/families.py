@@ -27,6 +27,10 @@ VIEWS = names("Flatten Reshape Squeeze Unsqueeze")
 REDUCTIONS = names(
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 )
+NORMALIZATIONS = names(
+    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
+)
+STATISTICS = (3, 4)  # the inputs of a BatchNormalization that are its mean and variance
 # Op -> the inputs of which it reads only the type or the shape.
 SHAPE_READS = {
     **dict.fromkeys(["Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"], (0,)),

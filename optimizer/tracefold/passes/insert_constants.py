@@ -10,7 +10,7 @@ import onnx_ir as ir
 from tracefold.graph import families
 from tracefold.graph.edit import add_initializer, lift_constant, redirect, remove_node, take_over
 from tracefold.graph.numbering import Numbering
-from tracefold.graph.query import constant, matches, name_of
+from tracefold.graph.query import constant, matches, name_of, use_count
 from tracefold.graph.shapes.dims import static
 from tracefold.graph.shapes.facts import UnknownError, known
 from tracefold.graph.shapes.infer import Shapes
@@ -56,7 +56,7 @@ def insert_constants(
         keeper = (
             value if value in read or not read else max(read, key=lambda v: max(map(order.__getitem__, _readers(v))))
         )
-        separate = [alias if alias is keeper else _detach(shapes, alias, value, copies) for alias in read]
+        separate = [alias if alias is keeper else _detach(shapes.model, alias, value, copies) for alias in read]
         if keeper is not value:
             known(keeper.producer()).replace_input_with(0, value)  # It may have read an alias that is now a copy.
         for alias in separate:
@@ -73,6 +73,30 @@ def insert_constants(
     return copies
 
 
+def separate_statistics(model: Model, numbering: Numbering, value: ir.Value, spared: Collection[str]) -> None:
+    """Give a copy to the BatchNormalizations that read a parameter as their mean or variance.
+
+    In a new layer those equal the bias and the scale, so exporters store them as one. `spared` names stay as they are.
+    """
+    names = aliases(value)
+    statistics = {alias: [use for use in alias.uses() if _is_statistic(*use)] for alias in names}
+    if sum(map(len, statistics.values())) == sum(1 for alias in names for _ in _readers(alias)):
+        return  # It is nothing but a statistic, so the user chose it.
+    for alias, uses in statistics.items():
+        if not uses or (alias is not value and alias.name in spared):
+            continue
+        if alias is not value and len(uses) == use_count(alias):
+            numbering.hand_over(alias, _detach(model, alias, value, []))
+        else:
+            copy = _copy(model, value, model.fresh_name(f"{name_of(alias)}.statistic"))
+            for node, index in uses:
+                node.replace_input_with(index, copy)
+
+
+def _is_statistic(node: ir.Node, index: int) -> bool:
+    return node.op_type == "BatchNormalization" and not node.domain and index in families.STATISTICS
+
+
 def _copy(model: Model, original: ir.Value, name: str) -> ir.Value:
     lift_constant(model, original)
     assert original.graph is not None
@@ -81,9 +105,9 @@ def _copy(model: Model, original: ir.Value, name: str) -> ir.Value:
     return copy
 
 
-def _detach(shapes: Shapes, alias: ir.Value, original: ir.Value, copies: list[Copy]) -> ir.Value:
+def _detach(model: Model, alias: ir.Value, original: ir.Value, copies: list[Copy]) -> ir.Value:
     """Replace an Identity's output with a copy under the same name."""
-    model, node = shapes.model, alias.producer()
+    node = alias.producer()
     assert node is not None
     in_place = not alias.is_graph_output() and alias not in model.pinned
     copy = _copy(model, original, model.fresh_name(f"{name_of(alias)}.copy"))

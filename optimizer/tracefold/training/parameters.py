@@ -19,8 +19,7 @@ _ANY = range(64)
 # Inputs where a float constant is a weight, whatever it holds.
 _WEIGHT_INPUTS = {
     **dict.fromkeys(["MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "DeformConv"], _ANY),
-    **dict.fromkeys(["BatchNormalization", "LayerNormalization", "InstanceNormalization"], (1, 2)),
-    **dict.fromkeys(["GroupNormalization", "RMSNormalization", "PRelu"], (1, 2)),
+    **dict.fromkeys([*families.NORMALIZATIONS, "PRelu"], (1, 2)),
     **dict.fromkeys(["Gather", "GatherElements", "GatherND"], (0,)),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
     "Attention": (0, 1, 2),
@@ -32,10 +31,11 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 _STEERING_INPUTS = {
     **dict.fromkeys(["Pow", "Clip", "Pad", "Resize", "Upsample", "Dropout", "DequantizeLinear"], _ANY[1:]),
     **dict.fromkeys(["Sin", "Cos", "Range", "OneHot"], _ANY),
-    "BatchNormalization": (3, 4),
+    "BatchNormalization": families.STATISTICS,
 }
 _WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:\d+)?$", re.IGNORECASE)
 _OTHER_NAME = re.compile(r"(^|[^a-z])(mean|std|var|variance|eps|epsilon|freqs?|cos|sin)([^a-z]|$)", re.IGNORECASE)
+_MADE_UP_NAME = re.compile(r"val_\d+|.*running_(mean|var)")  # what PyTorch calls a stand-in, or merges it with
 _TRAINABLE = FLOATS & PLAIN  # An .npz file has to hold them.
 _MASKING = 1e4
 
@@ -84,6 +84,9 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
     def is_weight(value: ir.Value) -> bool:
         weight, name = weight_of(value), name_of(value)
         assert weight is not None
+        made_up = has_initializers if value.producer() is not None else _MADE_UP_NAME.fullmatch(name)
+        if made_up and _is_neutral_affine(value, weight):
+            return False
         if value in direct and (weight.dims or value.producer() is None):
             return value.producer() is None or weight.size > 1 or not has_initializers
         if value not in sure and value not in maybe:
@@ -95,6 +98,15 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
         return not _is_mask(weight, name)
 
     return [value for value in candidates if is_weight(value)]
+
+
+def _is_neutral_affine(value: ir.Value, weight: Weight) -> bool:
+    """Ones as a scale or zeros as a bias, which exporters give to a normalization that has none."""
+    uses = value.uses()
+    if not all(node.op_type in families.NORMALIZATIONS for node, _ in uses):
+        return False
+    places = {index for _, index in uses}.difference(families.STATISTICS)
+    return places in ({1}, {2}) and bool((weight.numpy() == (places == {1})).all())
 
 
 def _is_bias(node: ir.Node, value: ir.Value) -> bool:

@@ -16,7 +16,7 @@ from tracefold.graph.schemas import Standard
 from tracefold.graph.shapes.facts import FLOATS, DataType, Facts
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.options import Loss, Options, listed
-from tracefold.passes.insert_constants import Copy, aliases, insert_constants
+from tracefold.passes.insert_constants import Copy, aliases, insert_constants, separate_statistics
 from tracefold.storage.model import Model, weight_of
 from tracefold.training import flow
 from tracefold.training.parameters import float_constants, weights_among
@@ -73,8 +73,11 @@ def prepare(plan: Plan, numbering: Numbering) -> None:
     remove_dead(model, Standard(model), model.graph)
     chosen = [value for value in plan.parameters if weight_of(value) is not None]  # Some may have been promoted.
     spellings = {value: [name_of(alias) for alias in aliases(value)] for value in chosen}
+    freeze, trainable = listed(options.freeze), listed(options.trainable)
+    fixed = [value for value in chosen if not value.is_graph_input()]  # A copy could not be overridden.
+    for value in fixed:
+        separate_statistics(model, numbering, value, trainable)
     if options.inserts:
-        fixed = [value for value in chosen if not value.is_graph_input()]  # A copy could not be overridden.
         plan.copies = insert_constants(Shapes(model).infer_all(), numbering, fixed, listed(options.keep_tied))
     originals = {value: value for value in chosen} | dict(plan.copies)
 
@@ -84,7 +87,6 @@ def prepare(plan: Plan, numbering: Numbering) -> None:
         return [*own, own[0].rpartition(".copy")[0]] if made_up else own
 
     reaching = float_constants(model, plan.output)
-    freeze, trainable = listed(options.freeze), listed(options.trainable)
     known = [*(name for value in reaching for name in map(name_of, aliases(value))), *chain(*spellings.values())]
     require_matches("--freeze", freeze, known, "float constant that reaches the loss", model.label)
     plan.parameters = [
