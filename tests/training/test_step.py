@@ -226,6 +226,29 @@ def test_only_weights_are_parameters():
     assert parameters(model, trainable=["c5", "w[0-2]"], freeze="w1") == ["w0", "w2", "c5"]
 
 
+ANGLES = np.outer(range(3), [1, 0.1]).astype("f")
+
+
+@pytest.mark.parametrize(
+    ("table", "added", "trained"),
+    [
+        (np.cos(np.tile(ANGLES, 2)), np.zeros((1, 3, 4), "f"), []),
+        (np.sin(np.repeat(ANGLES, 2, axis=1)), np.zeros((1, 3, 4), "f"), []),
+        (np.ones((3, 4), "f"), floats(1, 3, 4), ["c0", "c1"]),
+        (np.float32([[0, 0, 0, 0], [0.1, 0.2, 0.3, 0.4], [0.5, 0.6, 0.7, 0.8]]), np.zeros(4, "f"), ["c0", "c1"]),
+    ],
+)
+def test_rotary_tables_and_open_masks_that_an_exporter_folded_are_not_parameters(table, added, trained):
+    graph = """(float[N,3,4] x) => (float[N,3,4] y) { q = MatMul(x, w) r = Mul(q, c0) s = Add(r, c1) m = Add(s, x)
+        y = Softmax(m) }"""
+    assert parameters(parse(graph, w=(4, 4), c0=table, c1=added)) == ["w", *trained]
+
+
+def test_a_new_table_of_positions_is_a_parameter():
+    model = parse("(float[N,3,4] x) => (float[N,3,4] y) { y = Add(x, c) }", c=np.zeros((1, 3, 4), "f"))
+    assert parameters(model) == ["c"]
+
+
 NEW_BATCH_NORMS = {
     "through Identity": """g2 = Identity(g) b2 = Identity(b) m = Identity(b) v = Identity(g) m2 = Identity(b)
         v2 = Identity(g) h = BatchNormalization(x, g, b, m, v) r = Relu(h) y = BatchNormalization(r, g2, b2, m2, v2)""",

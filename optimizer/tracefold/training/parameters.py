@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-import numpy as np
 import onnx_ir as ir
 
 from tracefold.graph import families
@@ -12,8 +11,15 @@ from tracefold.graph.order import ancestors
 from tracefold.graph.query import name_of
 from tracefold.graph.shapes.facts import FLOATS, PLAIN
 from tracefold.storage.model import Model, all_nodes, weight_of
-from tracefold.storage.weights import Weight
 from tracefold.training.flow import data_inputs
+from tracefold.training.lookalikes import (
+    is_mask,
+    is_neutral_affine,
+    is_open_mask,
+    is_rotary_table,
+    makes_angles,
+    normalizes_input,
+)
 
 _ANY = range(64)
 # Inputs where a float constant is a weight, whatever it holds.
@@ -37,7 +43,6 @@ _WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:\d+)?$", re.IGNOREC
 _OTHER_NAME = re.compile(r"(^|[^a-z])(mean|std|var|variance|eps|epsilon|freqs?|cos|sin)([^a-z]|$)", re.IGNORECASE)
 _MADE_UP_NAME = re.compile(r"val_\d+|.*running_(mean|var)")  # what PyTorch calls a stand-in, or merges it with
 _TRAINABLE = FLOATS & PLAIN  # An .npz file has to hold them.
-_MASKING = 1e4
 
 
 def float_constants(model: Model, output: ir.Value) -> list[ir.Value]:
@@ -72,10 +77,10 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
                 for kind in (sure, maybe, *[direct] * (op_type not in families.BROADCASTING)):
                     if not kind.isdisjoint(node.outputs):
                         kind.add(value)
-            elif (index in _WEIGHT_INPUTS.get(op_type, ()) and not _makes_angles(node)) or _is_bias(node, value):
+            elif (index in _WEIGHT_INPUTS.get(op_type, ()) and not makes_angles(node)) or _is_bias(node, value):
                 sure.add(value)
                 direct.add(value)
-            elif node.domain or (op_type in _MIXED and not _normalizes_input(node) and not _makes_angles(node)):
+            elif node.domain or (op_type in _MIXED and not normalizes_input(node) and not makes_angles(node)):
                 maybe.add(value)
 
     # An exporter that stores weights as initializers uses Constant nodes for everything else.
@@ -85,28 +90,19 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
         weight, name = weight_of(value), name_of(value)
         assert weight is not None
         made_up = has_initializers if value.producer() is not None else _MADE_UP_NAME.fullmatch(name)
-        if made_up and _is_neutral_affine(value, weight):
+        if made_up and is_neutral_affine(value, weight):
             return False
         if value in direct and (weight.dims or value.producer() is None):
             return value.producer() is None or weight.size > 1 or not has_initializers
         if value not in sure and value not in maybe:
             return False
         if _WEIGHT_NAME.search(name):
-            return not _is_mask(weight, name)
+            return not is_mask(weight, name)
         if weight.size == 1 or _OTHER_NAME.search(name) or (has_initializers and value.producer() is not None):
             return False
-        return not _is_mask(weight, name)
+        return not (is_mask(weight, name) or is_open_mask(value, weight) or is_rotary_table(weight))
 
     return [value for value in candidates if is_weight(value)]
-
-
-def _is_neutral_affine(value: ir.Value, weight: Weight) -> bool:
-    """Ones as a scale or zeros as a bias, which exporters give to a normalization that has none."""
-    uses = value.uses()
-    if not all(node.op_type in families.NORMALIZATIONS for node, _ in uses):
-        return False
-    places = {index for _, index in uses}.difference(families.STATISTICS)
-    return places in ({1}, {2}) and bool((weight.numpy() == (places == {1})).all())
 
 
 def _is_bias(node: ir.Node, value: ir.Value) -> bool:
@@ -117,43 +113,9 @@ def _is_bias(node: ir.Node, value: ir.Value) -> bool:
         or weight is None
         or len(weight.dims) != 1
         or weight.dtype not in _TRAINABLE
-        or _is_mask(weight, name_of(value))
+        or is_mask(weight, name_of(value))
     ):
         return False
     producers = (operand.producer() for operand in node.inputs if operand is not None)
     follows_product = any(producer is not None and producer.op_type in _PRODUCTS for producer in producers)
     return follows_product and not _OTHER_NAME.search(name_of(value))
-
-
-def _normalizes_input(node: ir.Node) -> bool:
-    """(image - mean) / std"""
-    while node.op_type in ("Sub", "Div", "Cast", "Transpose") and node.inputs and node.inputs[0] is not None:
-        producer = node.inputs[0].producer()
-        if producer is None:
-            return weight_of(node.inputs[0]) is None
-        node = producer
-    return False
-
-
-def _makes_angles(node: ir.Node) -> bool:
-    """Positions times frequencies, on their way to both Sin and Cos."""
-    if node.op_type not in ("Mul", "MatMul", "Einsum"):
-        return False
-    ends, pending = set(), list(node.successors())
-    for reader in pending:
-        if reader.op_type in families.VIEWS | {"Transpose", "Concat", "Cast"} and len(pending) < 16:
-            pending += reader.successors()
-        else:
-            ends.add(reader.op_type)
-    return ends == {"Sin", "Cos"}
-
-
-def _is_mask(weight: Weight, name: str) -> bool:
-    array = weight.numpy().astype(np.float32)
-    low, high = array.min(initial=np.inf), array.max(initial=-np.inf)
-    if not max(-low, high) < _MASKING:
-        return True
-    if not ((array == low) | (array == high)).all():
-        return False
-    named = "mask" in name.lower() and "token" not in name.lower()
-    return named or bool(low != high and 0 in (low, high) and (array.ndim > 1 or high == 1) and array.size > 2)
