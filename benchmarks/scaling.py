@@ -1,4 +1,4 @@
-"""How time grows with nodes and with models, and how memory grows with weights.
+"""How time and memory grow with nodes, with models and with weights.
 
 Usage: scaling.py
 """
@@ -79,6 +79,8 @@ def growth(folder: Path) -> Iterator[list[object]]:
             f"{small.seconds:.1f}",
             f"{large.seconds:.1f}",
             f"{large.seconds / small.seconds:.1f}",
+            f"{small.mebibytes:,.0f}",
+            f"{large.mebibytes:,.0f}",
         ]
 
 
@@ -89,7 +91,7 @@ def main() -> None:
         heavy = usage([*TRACEFOLD, "optimize", folder / "heavy.onnx", "-o", folder / "light.onnx", "--no-verify"])
         assert heavy.succeeded
         print(f"A 3 GB model: {heavy.seconds:.1f} s, {heavy.mebibytes:.0f} MiB")
-        table(["Growth", "Flags", "Small, s", "Large, s", "Ratio"], growth(folder))
+        table(["Growth", "Flags", "Small, s", "Large, s", "Ratio", "Small, MiB", "Large, MiB"], growth(folder))
 
 
 if __name__ == "__main__":
