@@ -51,7 +51,7 @@ def take_over(model: Model, old: ir.Value, new: ir.Value) -> None:
         model.declared[new] = model.declared.pop(old)
     while old.is_graph_output():
         assert graph is not None
-        graph.outputs[graph.outputs.index(old)] = new
+        graph.outputs[model.output_index(graph, old)] = new
 
 
 def add_initializer(model: Model, graph: ir.Graph, value: ir.Value) -> None:

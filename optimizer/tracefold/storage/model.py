@@ -39,6 +39,7 @@ class Model:
     pinned: set[ir.Value] = field(default_factory=set)
     _names: set[str] | None = None
     _suffixes: dict[str, int] = field(default_factory=dict)
+    _outputs: dict[str | None, int] = field(default_factory=dict)
 
     @property
     def opset(self) -> int:
@@ -58,6 +59,14 @@ class Model:
             name = f"{stem}_{self._suffixes[stem]}"
         self._names.add(name)
         return name
+
+    def output_index(self, graph: ir.Graph, value: ir.Value) -> int:
+        """Return a place of a graph's output. A step has thousands, so they are not searched each time."""
+        index = self._outputs.get(value.name, len(graph.outputs))
+        if index >= len(graph.outputs) or graph.outputs[index] is not value:
+            self._outputs.update((output.name, place) for place, output in enumerate(graph.outputs))
+            index = graph.outputs.index(value)
+        return index
 
     def declare(self, value: ir.Value, dtype: ir.DataType, shape: Sequence[int | str | None] | None) -> ir.Value:
         self.declared[value] = onnx.helper.make_tensor_value_info(value.name or "", dtype, shape)
