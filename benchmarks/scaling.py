@@ -10,10 +10,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
-from measure import TRACEFOLD, median, table, usage
+from measure import TRACEFOLD, Usage, median, table, usage
 
 NODES_PER_BLOCK = 9
+# A long run averages a machine's fast and slow spells, so short ones (0) surround it (1) and are averaged too.
+TURN = [0, 0, 0, 1, 0, 0, 0]
 
 
 def write_chain(path: Path, nodes: int, variant: int = 0) -> None:
@@ -71,7 +74,10 @@ def growth(folder: Path) -> Iterator[list[object]]:
     cases += [("20 to 200 models", models, flags) for flags in ([], ["--promote"], ["--train"])]
     for what, sizes, flags in cases:
         commands = [[*TRACEFOLD, "optimize", *paths, "-o", f"{folder}/out/", "--no-verify", *flags] for paths in sizes]
-        small, large = map(median, zip(*([usage(command) for command in commands] for _ in range(3)), strict=True))
+        runs: tuple[list[Usage], list[Usage]] = ([], [])
+        for size in TURN * 3:
+            runs[size].append(usage(commands[size]))
+        small, large = (median(side)._replace(seconds=fmean(run.seconds for run in side)) for side in runs)
         assert small.succeeded and large.succeeded
         yield [
             what,
