@@ -81,6 +81,10 @@ class Shapes:
         info = self.model.declared.get(value)
         return Declared() if info is None else read_type(info.type)
 
+    def axis_name(self, size: Dim) -> str | None:
+        """Return the declared name of an input axis, or of a broadcast of input axes that all bear one name."""
+        return next((name for name, axis in self.axis_names.items() if axis == size), None)
+
     def _leaf(self, value: ir.Value) -> Facts:
         weight = weight_of(value)
         if not value.is_graph_input():
