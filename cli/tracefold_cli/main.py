@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 from typing import Any
 
@@ -23,7 +22,8 @@ BAD_INPUT, CHECK_FAILED, INTERRUPTED = 1, 3, 130
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with terminal.library_warnings():
+                return super().invoke(ctx)
         except tracefold.OptionError as error:
             raise click.UsageError(str(error)) from error
         except tracefold.TracefoldError as error:
@@ -63,7 +63,7 @@ for command in (optimize, inspect, verify, run, train, history):
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    startup.treat_signals_as_interrupts()
     startup.tune()
     terminal.tolerate_any_name(sys.stdout)
     try:

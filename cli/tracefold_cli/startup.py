@@ -1,12 +1,13 @@
-"""Tunes the interpreter for a short run. These are choices for a whole process, so the library makes none."""
+"""Sets up the process for a short run. These are choices for a whole process, so the library makes none."""
 
 from __future__ import annotations
 
 import gc
 import importlib
 import os
+import signal
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 # onnx-ir imports sympy for symbolic sizes, which tracefold never uses. That takes a third of a typical run.
@@ -22,6 +23,19 @@ class _Deferred(ModuleType):
         if sys.modules.get(self.__name__) is self:
             del sys.modules[self.__name__]
         return getattr(importlib.import_module(self.__name__), name)
+
+
+def treat_signals_as_interrupts() -> None:
+    """Clean up after `kill` and after a closed terminal as after Ctrl-C. Under nohup, SIGHUP stays ignored."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _interrupt_once)
+
+
+def _interrupt_once(number: int, frame: FrameType | None) -> None:
+    """A closing terminal hangs up twice, through the shell and the kernel. The second must not stop the cleanup."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def tune() -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 
 from tracefold.errors import printable
 
@@ -29,20 +31,44 @@ def _write(stream: TextIO | None, text: str) -> None:
     """Write, and go quietly on if the reader has left."""
     if stream is None:
         return
-    while _stop_progress:  # It would draw over the text.
-        _stop_progress.pop()()
     try:
         stream.write(text)
         stream.flush()
     except OSError as failure:
+        is_lost_output = stream is sys.stdout and not _reader_has_left(stream, failure)
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if failure.errno not in (errno.EPIPE, errno.EINVAL) and stream is sys.stdout:
+        if is_lost_output:
             failure.filename = "standard output"
             raise
 
 
+def _reader_has_left(stream: TextIO, failure: OSError) -> bool:
+    """Tell a closed pipe or terminal from a failing disk."""
+    if failure.errno == errno.EIO:
+        return stat.S_ISCHR(os.fstat(stream.fileno()).st_mode)
+    return failure.errno in (errno.EPIPE, errno.EINVAL)
+
+
+class _Screen:
+    """Standard error for rich, whose own writes would raise once the terminal is closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        _write(self._stream, text)
+
+    def flush(self) -> None:
+        """Each write is flushed already."""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
 def out(lines: Iterable[str]) -> None:
+    while _stop_progress:  # It would draw over the text.
+        _stop_progress.pop()()
     _write(sys.stdout, "".join(f"{line}\n" for line in lines))
 
 
@@ -61,7 +87,7 @@ def _console() -> Console:
     from rich.console import Console
 
     width = None if _is_terminal() or "COLUMNS" in os.environ else _PIPED_WIDTH
-    return Console(file=sys.stderr, markup=False, highlight=False, emoji=False, width=width)
+    return Console(file=cast("TextIO", _Screen(sys.stderr)), markup=False, highlight=False, emoji=False, width=width)
 
 
 def show(item: RenderableType) -> None:
@@ -83,6 +109,22 @@ def error(message: str) -> None:
 
 def warning(message: str) -> None:
     say(f"warning: {message}", style="yellow")
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning(record.getMessage())
+
+
+@contextmanager
+def library_warnings() -> Iterator[None]:
+    """Show what the library logs while it works, such as that it waits for a lock."""
+    logger, handler = logging.getLogger("tracefold"), _WarningHandler(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def table(heads: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:

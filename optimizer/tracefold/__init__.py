@@ -1,5 +1,6 @@
 """tracefold decides whether each constant of an ONNX model is folded, promoted to an input, or copied."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ __all__ = [
     "optimize",
     "train",
 ]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())  # The library never prints.
 
 # These import onnx and numpy, which `tracefold --help` should not wait for.
 _HOMES = {
