@@ -19,7 +19,10 @@ from tracefold.programs.memory import Memory, variant
 from tracefold.programs.outline import Outline
 from tracefold.programs.signature import Signature
 from tracefold.runtime.inputs import conform_to
+from tracefold.runtime.sandbox import pack, unpack
 from tracefold.runtime.sessions import create_session, resolve_providers, translated
+from tracefold.runtime.worker import Runner
+from tracefold.storage.arrays import ArraysLike, read_arrays
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelLike, Stored, read_model
@@ -55,7 +58,7 @@ class Seen:
 class Compiled:
     reason: str
     lock: threading.Lock = field(default_factory=threading.Lock)
-    session: Any = None
+    session: Runner | None = None
     inputs: dict[int, str] = field(default_factory=dict)
     seconds: float = 0.0
 
@@ -70,10 +73,19 @@ class Bound:
     feeds: dict[str, Any]
 
     def run(self, given: Mapping[str, Any]) -> list[Any]:
-        graph, label = self.seen.stored.skeleton.proto.graph, self.seen.stored.label
-        feed = conform_to(graph, given, label)
-        with translated(label, "run it", "Check the inputs."):
-            return list(self.compiled.session.run(None, self.feeds | feed))
+        graph = self.seen.stored.skeleton.proto.graph
+        results = self.run_packed(self.packed(conform_to(graph, given, self.seen.stored.label)))
+        return [unpack(results[info.name]) for info in graph.output]
+
+    def packed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """Return all that the session takes, from inputs that are conformed already."""
+        return {name: pack(value) for name, value in {**self.feeds, **feed}.items()}
+
+    def run_packed(self, packed: dict[str, Any]) -> dict[str, Any]:
+        assert self.compiled.session is not None
+        has_inputs = len(packed) > len(self.feeds)
+        with translated(self.seen.stored.label, "run it", "Check the inputs." if has_inputs else ""):
+            return self.compiled.session.run(packed)
 
 
 class Programs:
@@ -147,7 +159,7 @@ class Programs:
         start = time.perf_counter()
         model = decode(seen.stored.skeleton, seen.stored.label)
         compiled.inputs = {slot: name_of(value) for slot, value in promote(Signature(model), promoted).items()}
-        compiled.session = create_session(encode(model), seen.stored.label, self._providers)
+        compiled.session = Runner(create_session(encode(model), seen.stored.label, self._providers))
         compiled.seconds = time.perf_counter() - start
 
 
@@ -161,9 +173,13 @@ class TraceCache:
         self._promote = promote
         self._programs = Programs(max_sessions, providers)
 
-    def run(self, model: ModelLike, inputs: Mapping[str, Any] | None = None) -> list[Any]:
+    def run(self, model: ModelLike, inputs: ArraysLike | None = None) -> list[Any]:
         """Return the outputs of a path, a `ModelProto` or an onnx-ir model, in the model's order."""
-        return self._programs.bind(model, self._promote).run(inputs or {})
+        if inputs is None:
+            inputs = {}
+        elif not isinstance(inputs, Mapping):
+            inputs = read_arrays(inputs)
+        return self._programs.bind(model, self._promote).run(inputs)
 
     @property
     def compiles(self) -> int:

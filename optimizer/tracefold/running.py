@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,8 @@ from tracefold.dump import log
 from tracefold.errors import TracefoldError
 from tracefold.products import Progress
 from tracefold.runtime import inputs
-from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.runtime.sandbox import RunError
+from tracefold.storage.arrays import is_written_by_tracefold, read_arrays, widened, write_arrays
 from tracefold.storage.blocks import Array
 from tracefold.storage.staging import Staging, writing
 
@@ -37,20 +39,19 @@ def run_models(
     progress: Progress,
 ) -> dict[str, Any]:
     """Run each model once for its outputs and `runs` more times for its speed. Return the report."""
-    programs, stems = Programs(_SESSIONS_KEPT, provider), Stems()
+    programs = Programs(_SESSIONS_KEPT, provider)
     arrays = None if given is None else read_arrays(given)
     entries: list[dict[str, Any]] = []
-    files: list[Path] = []
+    files = [] if folder is None else _output_files(sources, Path(folder), given)
     with Staging() as staging:
         for index, source in enumerate(sources):
             progress(f"Running {source}", index, len(sources))
             bound = programs.bind(source, promote)
             feed, outputs = _first_run(bound, arrays, given)
-            if folder is not None:
-                files.append(Path(folder, f"{stems.unique(Path(source).stem)}.outputs.npz"))
-                with writing(files[-1]):
-                    write_arrays(staging.path(files[-1]), dict(_as_arrays(outputs)))
-            entries.append(_entry(bound, feed, runs) | {"outputs": str(files[-1]) if files else None})
+            if files:
+                with writing(files[index]):
+                    write_arrays(staging.path(files[index]), _as_arrays(outputs, source))
+            entries.append(_entry(bound, feed, runs) | {"outputs": str(files[index]) if files else None})
             state = f"compiled ({bound.compiled.reason})" if bound.is_new else "reused a session"
             tell(log.line("TraceCache", f"{source}: {state}"))
         staging.commit(files)
@@ -65,38 +66,83 @@ def run_models(
     }
 
 
+def _output_files(sources: Sequence[PathLike], folder: Path, given: PathLike | None) -> list[Path]:
+    """Name each model's file of outputs. It may replace only what an earlier run wrote."""
+    if folder.exists() and not folder.is_dir():
+        raise TracefoldError("is not a folder", file=folder, hint="Give -o a folder for the STEM.outputs.npz files.")
+    stems = Stems()
+    files = [folder / f"{stems.unique(Path(source).stem)}.outputs.npz" for source in sources]
+    for file in filter(Path.is_file, files):
+        if given is not None and os.path.samefile(file, given):
+            cause = "holds the inputs, and the outputs would replace it"
+            raise TracefoldError(cause, file=file, hint="Give -o another folder.")
+        if not is_written_by_tracefold(file):
+            cause = "was not written by tracefold, and the outputs would replace it"
+            raise TracefoldError(cause, file=file, hint="Move it, or give -o another folder.")
+    return files
+
+
 def _first_run(bound: Bound, arrays: Mapping[str, Array] | None, given: object) -> tuple[inputs.Feed, dict[str, Any]]:
     graph, label = bound.seen.stored.skeleton.proto.graph, bound.seen.stored.label
-    names = [info.name for info in graph.output]
-    if arrays is not None:
-        feed = inputs.conform_to(graph, arrays, given)
-        return feed, dict(zip(names, bound.run(feed), strict=True))
-    failures: list[object] = []
     try:
-        for feed in inputs.generate(graph):
+        inputs.check_passable(graph)
+    except RunError as error:
+        raise TracefoldError(f"cannot be run: {error}", file=label) from error
+    if arrays is None and inputs.required(graph):
+        feed, outputs = _run_on_generated_inputs(bound)
+    else:
+        feed = inputs.conform_to(graph, arrays or {}, given)
+        outputs = bound.run(feed)
+    return feed, dict(zip((info.name for info in graph.output), outputs, strict=True))
+
+
+def _run_on_generated_inputs(bound: Bound) -> tuple[inputs.Feed, list[Any]]:
+    """Return the first set of inputs that the model runs on, with its outputs."""
+    stored = bound.seen.stored
+    failures: list[str] = []
+    try:
+        for feed in inputs.generate(stored.skeleton.proto.graph):
             try:
-                return feed, dict(zip(names, bound.run(feed), strict=True))
+                return feed, bound.run(feed)
             except TracefoldError as error:
                 failures.append(error.cause)
     except inputs.CannotGuessError as error:
-        failures.append(error)
-    raise TracefoldError(f"no inputs could be generated for it: {failures[0]}", file=label, hint="Pass --inputs.")
+        if not failures:
+            cause = f"its inputs cannot be generated: {error}"
+            raise TracefoldError(cause, file=stored.label, hint="Pass --inputs.") from error
+    hint = "The inputs were generated; if it needs particular sizes or values, pass --inputs."
+    raise TracefoldError(failures[0], file=stored.label, hint=hint)
 
 
-def _as_arrays(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-    """A sequence of tensors is saved as NAME.0, NAME.1 and so on; maps are saved as JSON text."""
+def _as_arrays(outputs: Mapping[str, Any], source: PathLike) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
     for name, value in outputs.items():
-        if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
-            yield from ((f"{name}.{index}", item) for index, item in enumerate(value))
-        elif value is not None:
-            yield name, value if isinstance(value, np.ndarray) else np.array(json.dumps(value))
+        for key, array in _saved_form(name, value):
+            if key in arrays:
+                cause = f"an output and an item of a sequence would both be saved as {key!r}"
+                raise TracefoldError(cause, file=source, hint="Rename that output, or leave out -o.")
+            arrays[key] = array
+    return arrays
+
+
+def _saved_form(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """Yield an output as arrays that `numpy.load` reads and --inputs takes back. An empty optional has none."""
+    if isinstance(value, np.ndarray):
+        yield name, widened(value)
+    elif value == []:
+        yield name, np.empty(0, np.float32)
+    elif isinstance(value, list) and isinstance(value[0], np.ndarray):
+        for index, item in enumerate(value):
+            yield f"{name}.{index}", item
+    elif value is not None:  # a map, or a sequence of maps
+        yield name, np.array(json.dumps(value))
 
 
 def _entry(bound: Bound, feed: inputs.Feed, runs: int) -> dict[str, Any]:
-    session, whole, seconds = bound.compiled.session, bound.feeds | feed, []
+    packed, seconds = bound.packed(feed), []
     for _ in range(runs):
         start = time.perf_counter()
-        session.run(None, whole)
+        bound.run_packed(packed)
         seconds.append(time.perf_counter() - start)
     return {
         "source": bound.seen.stored.label,

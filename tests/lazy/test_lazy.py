@@ -111,3 +111,7 @@ def test_export():
     model = (Tensor([0.0, 0]).as_input("x") + earlier).to_onnx()
     onnx.checker.check_model(model, full_check=True)
     assert run(model, {"x": np.float32([10, 20])})[0].tolist() == [12, 24]
+
+
+def test_a_big_endian_array_keeps_its_values():
+    assert (Tensor(np.array([1, 2], ">f4")) + 1).numpy().tolist() == [2, 3]

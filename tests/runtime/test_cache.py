@@ -83,3 +83,9 @@ def test_run_explains_itself(cli):
     assert "Cost of promotion" in result.stderr
     assert "CPUExecutionProvider" in cli("run", UPDATES[0], "--provider", "abacus", status=1).stderr
     assert os.listdir() == []
+
+
+def test_a_missing_provider_names_the_build_that_has_it(monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(TracefoldError, match="`pip install onnxruntime-gpu`"):
+        TraceCache(providers="CUDAExecutionProvider")

@@ -65,6 +65,7 @@ class Tensor:
 
     def __init__(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> None:
         array = np.array(value, dtype)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
         if dtype is None and array.dtype == np.float64 and not hasattr(value, "dtype"):
             array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":

@@ -15,7 +15,9 @@ from tracefold.errors import TracefoldError, suggest
 from tracefold.graph.shapes.facts import FLOATS, DataType
 from tracefold.graph.shapes.fallback import read_type
 from tracefold.limits import GENERATED_BYTES
-from tracefold.storage.blocks import Array
+from tracefold.runtime.conversion import FLOAT_MAPS_ONLY, convert_value, holds_floats
+from tracefold.runtime.sandbox import RunError
+from tracefold.storage.arrays import UNNAMED
 
 Feed = dict[str, Any]
 # The size of the first dynamic axis, of the second, and the step to each further one. Distinct sizes show
@@ -42,62 +44,108 @@ def conform_to(graph: onnx.GraphProto, arrays: Mapping[str, Any], source: object
 def conform(
     arrays: Mapping[str, Any], accepted: Collection[onnx.ValueInfoProto], needed: Collection[str], source: object
 ) -> Feed:
-    """Check names, types and shapes, and convert arrays to the types that the inputs declare."""
-    infos = {info.name: info for info in accepted}
-    for name in arrays:
-        if name not in infos:
-            raise TracefoldError(f"{name!r} is not an input of the model", file=source, hint=suggest(name, infos))
-    missing = [name for name in needed if name not in arrays and not infos[name].type.HasField("optional_type")]
-    if missing:
-        wanted = ", ".join(f"{name!r} ({type_text(infos[name].type)})" for name in missing[:5])
-        raise TracefoldError(f"has no array for the input {wanted}", file=source, hint="Save one under that name.")
-    return {name: _converted(array, infos[name], source) for name, array in arrays.items()}
+    """Check names, types and shapes, and convert values to the types that the inputs declare."""
+    kinds = {info.name: info.type for info in accepted}
+    needed = [name for name in needed if not kinds[name].HasField("optional_type")]
+    try:
+        values = _with_sequences_joined(_with_input_named(arrays, kinds, needed), kinds)
+        _check_names(values, kinds, needed)
+        return {name: convert_value(value, name, kinds[name]) for name, value in values.items()}
+    except TracefoldError as error:
+        error.file = source
+        raise
 
 
-def _converted(array: Any, info: onnx.ValueInfoProto, source: object) -> Any:
-    kind = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
-    if kind.HasField("sequence_type"):
-        item = onnx.ValueInfoProto(name=info.name, type=kind.sequence_type.elem_type)
-        return [_converted(row, item, source) for row in array]
-    dtype, shape, container = read_type(kind)
-    if container is not None or dtype == DataType.UNDEFINED:
-        return array
-    array = np.asarray(array)
-    if shape is not None and (
-        len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape, strict=True))
-    ):
-        cause = f"{info.name!r} has the shape {list(array.shape)}, and the model takes {type_text(kind)}"
-        raise TracefoldError(cause, file=source, hint="Reshape the array.")
-    converted = convert(array, dtype)
-    if converted is None:
-        cause = f"{info.name!r} holds {array.dtype} values that do not fit the model's {type_text(kind)}"
-        raise TracefoldError(cause, file=source, hint="Convert the array.")
-    return converted
+def _with_input_named(
+    arrays: Mapping[str, Any], kinds: Mapping[str, onnx.TypeProto], needed: Sequence[str]
+) -> Mapping[str, Any]:
+    """An array that was saved without a name is for the only input."""
+    if UNNAMED not in arrays or UNNAMED in kinds:
+        return arrays
+    names = list(needed or kinds)
+    if len(arrays) == len(names) == 1:
+        return {names[0]: arrays[UNNAMED]}
+    wanted = ", ".join(map(repr, names[:8])) or "none"
+    cause = f"has an array without a name, and the model's inputs are: {wanted}"
+    raise TracefoldError(cause, hint="Save each under its name, as in numpy.savez(file, **{name: array}).")
 
 
-def convert(array: Array, dtype: DataType) -> Array | None:
-    """Convert an array if that costs no more than the rounding of floats."""
-    if (array.dtype.kind in "OUS") != (dtype == DataType.STRING):
-        return None
-    if dtype == DataType.STRING:
-        return array if array.dtype == object else array.astype(str).astype(object)
-    if array.dtype == dtype.numpy():
-        return array
-    if array.dtype.kind not in "biuf":
-        return None
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype.numpy())
-    if dtype.is_floating_point():
-        return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
-    return converted if np.array_equal(converted, array) else None
+def _with_sequences_joined(arrays: Mapping[str, Any], kinds: Mapping[str, onnx.TypeProto]) -> dict[str, Any]:
+    """Make one list of NAME.0, NAME.1 and so on, where the input NAME is a sequence."""
+    values: dict[str, Any] = {}
+    items: dict[str, list[tuple[int, str]]] = {}
+    for key, value in arrays.items():
+        name, _, index = str(key).rpartition(".")
+        if key not in kinds and index.isdecimal() and name in kinds and _is_sequence(kinds[name]):
+            items.setdefault(name, []).append((int(index), key))
+        else:
+            values[key] = value
+    for name, numbered in items.items():
+        if name in values:
+            raise TracefoldError(f"has both {name!r} and {numbered[0][1]!r}", hint="Keep one form of the sequence.")
+        values[name] = []
+        for position, (number, key) in enumerate(sorted(numbered)):
+            if number != position:
+                cause = f"has {key!r} where '{name}.{position}' should come"
+                raise TracefoldError(cause, hint="Number the items of a sequence from 0, without gaps.")
+            values[name].append(arrays[key])
+    return values
+
+
+def _without_optional(kind: onnx.TypeProto) -> onnx.TypeProto:
+    return kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+
+
+def _is_sequence(kind: onnx.TypeProto) -> bool:
+    return _without_optional(kind).HasField("sequence_type")
+
+
+def _check_names(values: Collection[str], kinds: Mapping[str, onnx.TypeProto], needed: Sequence[str]) -> None:
+    unknown = [str(name) for name in values if name not in kinds]
+    if unknown:
+        raise TracefoldError(f"{unknown[0]!r} is not an input of the model", hint=suggest(unknown[0], kinds))
+    missing = [name for name in needed if name not in values]
+    if not missing:
+        return
+    wanted = ", ".join(f"{name!r} ({type_text(kinds[name])})" for name in missing[:5])
+    first, hint = missing[0], "Save one under that name."
+    if _is_sequence(kinds[first]):
+        hint = f"Save its items as '{first}.0', '{first}.1' and so on."
+    elif kinds[first].HasField("map_type"):
+        hint = "Save the map's JSON text under that name."
+    raise TracefoldError(f"has no array for the input {wanted}", hint=hint)
+
+
+def check_passable(graph: onnx.GraphProto) -> None:
+    """Raise `RunError` if no values at all could be passed to onnxruntime for a graph's inputs."""
+    narrow = [info.name for info in graph.output if _is_narrow(info.type)]
+    for info in required(graph):
+        kind = _without_optional(info.type)
+        described = f"input {info.name!r} is a {type_text(kind)}"
+        if kind.HasField("sparse_tensor_type"):
+            raise RunError(f"input {info.name!r} is a sparse tensor, which tracefold cannot pass")
+        if kind.HasField("map_type") and not holds_floats(kind):
+            raise RunError(f"{described}, and {FLOAT_MAPS_ONLY}")
+        if narrow and read_type(kind).dtype in (DataType.UNDEFINED, DataType.STRING):
+            raise RunError(f"{described}, and onnxruntime then cannot hand the output {narrow[0]!r} to Python")
+
+
+def _is_narrow(kind: onnx.TypeProto) -> bool:
+    """Return whether a tensor's type is one that numpy lacks, such as bfloat16."""
+    dtype = read_type(kind).dtype
+    return dtype != DataType.UNDEFINED and dtype.numpy().isbuiltin == 2
 
 
 def generate(graph: onnx.GraphProto, given: Collection[str] = ()) -> Iterator[Feed]:
     """Yield seeded inputs at one set of sizes after another, but for the names in `given`."""
     infos = [info for info in required(graph) if info.name not in given]
-    table_sizes = index_limits(graph)
-    for attempt, sizes in enumerate(_SIZES + _AUDIO_SIZES * any(map(_is_waveform, infos))):
-        maker = _Maker(attempt, sizes, table_sizes)
+    check_passable(graph)
+    table_sizes, vocabularies = index_limits(graph), _vocabularies(graph)
+    attempts = list(_SIZES)
+    if any(map(_is_waveform, infos)):
+        attempts += _AUDIO_SIZES
+    for attempt, sizes in enumerate(attempts):
+        maker = _Maker(attempt, sizes, table_sizes, vocabularies)
         yield {info.name: maker.make(info.name, info.type) for info in infos}
 
 
@@ -125,16 +173,34 @@ def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
     return sizes
 
 
+def _vocabularies(graph: onnx.GraphProto) -> dict[str, list[str | int]]:
+    """Return, for each map that a DictVectorizer reads, the keys that it looks for."""
+    keys: dict[str, list[str | int]] = {}
+    for node in graph.node:
+        if node.op_type == "DictVectorizer" and node.input:
+            for attribute in node.attribute:
+                words = [word.decode(errors="replace") for word in attribute.strings]
+                keys.setdefault(node.input[0], []).extend([*words, *attribute.ints])
+    return keys
+
+
 def _static_shape(info: onnx.ValueInfoProto) -> list[int]:
     sizes = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
     return sizes if min(sizes, default=0) > 0 else []
 
 
 class _Maker:
-    def __init__(self, attempt: int, sizes: tuple[int, int, int], table_sizes: dict[str, int]) -> None:
+    def __init__(
+        self,
+        attempt: int,
+        sizes: tuple[int, int, int],
+        table_sizes: dict[str, int],
+        vocabularies: dict[str, list[str | int]],
+    ) -> None:
         self.attempt = attempt
         self.first, self.second, self.step = sizes
         self.table_sizes = table_sizes
+        self.vocabularies = vocabularies
         self.rng = np.random.default_rng(attempt)
         self.axes: dict[object, int] = {}
         self.bytes = 0
@@ -144,6 +210,8 @@ class _Maker:
             return self.make(name, kind.optional_type.elem_type)
         if kind.HasField("sequence_type"):
             return [self.make(name, kind.sequence_type.elem_type) for _ in range(self.first)]
+        if kind.HasField("map_type"):
+            return {key: self.rng.standard_normal() for key in self._keys(name, kind)}
         dtype, declared, _ = read_type(kind)
         if dtype == DataType.UNDEFINED:
             raise CannotGuessError(f"input {name!r} has the type {type_text(kind)}")
@@ -153,6 +221,13 @@ class _Maker:
         if self.bytes > GENERATED_BYTES or len(shape) > 32 or max(shape, default=0) > GENERATED_BYTES:
             raise CannotGuessError(f"input {name!r} would take the inputs past {GENERATED_BYTES >> 20:,} MiB")
         return np.asarray(self._values(name, dtype, shape), dtype.numpy())
+
+    def _keys(self, name: str, kind: onnx.TypeProto) -> Sequence[str | int]:
+        if self.vocabularies.get(name):
+            return self.vocabularies[name]
+        if kind.map_type.key_type == onnx.TensorProto.STRING:
+            return [str(index) for index in range(self.first)]
+        return range(self.first)
 
     def _size(self, size: int | str | None, axis: int, shape: tuple[int | str | None, ...]) -> int:
         if isinstance(size, int):

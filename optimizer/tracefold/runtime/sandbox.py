@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 from tracefold import limits
 from tracefold.errors import brief
+from tracefold.runtime import cores
 from tracefold.storage.weights import Weight
 
 _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
@@ -41,16 +42,24 @@ def explain(error: object) -> str:
     return brief(text.replace("Non-zero status code returned while running", "In").replace("Status Message: ", ""))
 
 
+def _environment() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
+        "OPENBLAS_NUM_THREADS": "1",
+        "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY") or "1",
+    }
+
+
 class _Worker:
     def __init__(self) -> None:
         self.parent = os.getpid()
-        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+        self.cpus = cores.allowed_cpus()
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+            env=_environment(),
         )
 
     def ask(self, data_bytes: int, **request: Any) -> Any:
@@ -106,9 +115,11 @@ def shut_down() -> None:
 
 def _take() -> _Worker:
     with suppress(IndexError):
-        while not (worker := _idle.pop()).usable:
+        while True:
+            worker = _idle.pop()
+            if worker.usable and worker.cpus == cores.allowed_cpus():
+                return worker
             worker.stop()
-        return worker
     try:
         return _Worker()
     except OSError as error:
@@ -125,9 +136,9 @@ class Session:
         if not self._worker.usable:
             raise RunError("onnxruntime has stopped", fatal=True)
         size = self._model_bytes + sum(getattr(value, "nbytes", 0) for value in feed.values())
-        packed = {name: _pack(value) for name, value in feed.items()}
+        packed = {name: pack(value) for name, value in feed.items()}
         results = self._worker.ask(size, feed=packed, most_bytes=most_bytes)
-        return {name: _unpack(result) for name, result in results.items()}
+        return {name: unpack(result) for name, result in results.items()}
 
 
 @contextmanager
@@ -136,7 +147,7 @@ def session(model: Path | bytes, model_bytes: int, *, seed: int = 0, threads: in
     worker = _take()
     try:
         source = model if isinstance(model, bytes) else str(model.absolute())
-        worker.ask(model_bytes, model=source, seed=seed, threads=threads)
+        worker.ask(model_bytes, model=source, seed=seed, threads=threads or cores.thread_count())
         yield Session(worker, model_bytes)
     finally:
         if worker.usable:
@@ -145,14 +156,15 @@ def session(model: Path | bytes, model_bytes: int, *, seed: int = 0, threads: in
                 _idle.append(worker)
 
 
-def _pack(value: Any) -> Any:
+def pack(value: Any) -> Any:
+    """Return a value in the form that `worker.Runner` takes."""
     if isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2:  # a type of ml_dtypes
         weight = Weight.from_array(value)
         return weight.dtype.value, weight.dims, weight.raw()
     return value
 
 
-def _unpack(result: Any) -> Any:
+def unpack(result: Any) -> Any:
     if not isinstance(result, tuple):
         return result
     element_type, shape, data = result

@@ -8,14 +8,21 @@ from typing import Any
 
 import onnxruntime as ort
 
-from tracefold.errors import TracefoldError, suggest
+from tracefold.errors import TracefoldError
 from tracefold.limits import MIB
+from tracefold.runtime import cores
 from tracefold.runtime.sandbox import explain
 from tracefold.storage.reader import Stored, on_disk
 from tracefold.storage.skeleton import Skeleton
 
 _SUFFIX = "ExecutionProvider"
 _PASSED_IN_MEMORY = 4 * MIB
+_BUILDS = {
+    "cuda": "onnxruntime-gpu",
+    "tensorrt": "onnxruntime-gpu",
+    "dml": "onnxruntime-directml",
+    "openvino": "onnxruntime-openvino",
+}
 
 
 def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
@@ -25,8 +32,15 @@ def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
     wanted = [names] if isinstance(names, str) else list(names or ["cpu"])
     for name in wanted:
         if name.lower() not in spellings:
-            raise TracefoldError(f"this onnxruntime has no execution provider {name!r}", hint=suggest(name, available))
+            raise TracefoldError(f"this onnxruntime has no execution provider {name!r}", hint=_advice(name, available))
     return [spellings[name.lower()] for name in wanted]
+
+
+def _advice(name: str, available: Sequence[str]) -> str:
+    advice = f"It has {', '.join(available)}."
+    if build := _BUILDS.get(name.lower().removesuffix(_SUFFIX.lower())):
+        advice += f" For that one, run `pip uninstall onnxruntime {build}`, then `pip install {build}`."
+    return advice
 
 
 @contextmanager
@@ -43,6 +57,7 @@ def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
 def create_session(skeleton: Skeleton, label: str, providers: Sequence[str], alone: bool = False) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = cores.thread_count()
     if not alone:  # Threads that spin after a run take the cores from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
 

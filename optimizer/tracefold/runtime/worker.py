@@ -1,4 +1,7 @@
-"""The child process in which `sandbox` runs models. It is a script, and imports nothing of tracefold's."""
+"""The child process in which `sandbox` runs models. It is a script, and imports nothing of tracefold's.
+
+Sessions in the caller's process use its `Runner` too.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -14,6 +18,7 @@ from typing import Any
 import onnxruntime as ort
 
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
+_OLDEST = (1, 26)  # Earlier ones skip lossy casts even with optimizations off, so they would fold wrongly.
 
 
 def _limit_memory(more: int) -> None:
@@ -28,7 +33,14 @@ def _limit_memory(more: int) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
 
 
+def _check_version() -> None:
+    """pip checks the version of the CPU build only, and another build may have taken its place."""
+    if tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _OLDEST:
+        raise RuntimeError(f"onnxruntime {ort.__version__} is too old; install {_OLDEST[0]}.{_OLDEST[1]} or later")
+
+
 def _open(model: str | bytes, threads: int) -> Any:
+    _check_version()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # Run the graph as it is written.
     options.enable_mem_reuse = False  # Reuse trusts declared shapes, which may be stale.
@@ -39,23 +51,53 @@ def _open(model: str | bytes, threads: int) -> Any:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def _run(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
-    """Types that numpy lacks travel both ways as (ONNX element type, shape, bytes)."""
-    outputs = session.get_outputs()
-    names = [output.name for output in outputs]
-    raw = [output.type.startswith("tensor") and any(t in output.type for t in _NUMPY_LACKS) for output in outputs]
-    if not any(raw) and not any(isinstance(value, tuple) for value in feed.values()):
-        return dict(zip(names, session.run(names, feed), strict=True))
-    results = session.run_with_ort_values(names, {name: _wrap(value) for name, value in feed.items()})
-    return {name: _unwrap(value) if r else value.numpy() for name, value, r in zip(names, results, raw, strict=True)}
+class Runner:
+    """Runs a session. Types that numpy lacks travel both ways as (ONNX element type, shape, bytes)."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._types = {output.name: output.type for output in session.get_outputs()}
+        self._narrow = {name for name, kind in self._types.items() if _is_narrow(kind)}
+
+    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
+        feed = {name: _wrap(value) if isinstance(value, tuple) else value for name, value in feed.items()}
+        if not self._narrow:
+            return self._run_plainly(list(self._types), feed)
+        tensors = [name for name, kind in self._types.items() if kind.startswith("tensor")]
+        results = self._run_with_ort_values(tensors, feed)
+        others = [name for name in self._types if name not in results]
+        if others:  # No one call returns both narrow tensors and sequences or maps.
+            results |= self._run_plainly(others, feed)
+        return results
+
+    def _run_plainly(self, names: list[str], feed: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(names, self._session.run(names, feed), strict=True))
+
+    def _run_with_ort_values(self, names: list[str], feed: dict[str, Any]) -> dict[str, Any]:
+        values = {name: _as_ort_value(name, value) for name, value in feed.items() if value is not None}
+        results = {}
+        for name, value in zip(names, self._session.run_with_ort_values(names, values), strict=True):
+            results[name] = _unwrap(value) if name in self._narrow else value.numpy()
+        return results
 
 
-def _wrap(value: Any) -> Any:
-    if not isinstance(value, tuple):
-        return ort.OrtValue.ortvalue_from_numpy(value)
+def _is_narrow(kind: str) -> bool:
+    return kind.startswith("tensor") and any(name in kind for name in _NUMPY_LACKS)
+
+
+def _as_ort_value(name: str, value: Any) -> Any:
+    if isinstance(value, ort.OrtValue):
+        return value
+    if isinstance(value, list | dict) or value.dtype == object:
+        raise TypeError(f"outputs of types that numpy lacks need numeric tensors as inputs, and {name!r} is not one")
+    return ort.OrtValue.ortvalue_from_numpy(value)
+
+
+def _wrap(value: tuple[int, tuple[int, ...], bytes]) -> Any:
     element_type, shape, data = value
     wrapped = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type)
-    ctypes.memmove(wrapped.data_ptr(), data, min(len(data), wrapped.tensor_size_in_bytes()))
+    if data:
+        ctypes.memmove(wrapped.data_ptr(), data, min(len(data), wrapped.tensor_size_in_bytes()))
     return wrapped
 
 
@@ -70,10 +112,10 @@ def _serve(request: dict[str, Any], state: dict[str, Any]) -> Any:
         if request["model"] is not None:
             _limit_memory(request["memory"])
             ort.set_seed(request["seed"])
-            state["session"] = _open(request["model"], request["threads"])
+            state["runner"] = Runner(_open(request["model"], request["threads"]))
         return None
     _limit_memory(request["memory"])
-    results = _run(state["session"], request["feed"])
+    results = state["runner"].run(request["feed"])
     most = request["most_bytes"]
     return {name: None if most and getattr(r, "nbytes", 0) > most else r for name, r in results.items()}
 

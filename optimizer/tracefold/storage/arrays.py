@@ -6,40 +6,81 @@ import io
 import os
 import struct
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-import numpy.typing as npt
 
 from tracefold.errors import TracefoldError, brief
 from tracefold.storage import spans
 from tracefold.storage.blocks import Array
 from tracefold.storage.weights import Weight
 
-ArraysLike = str | os.PathLike[str] | Mapping[str, npt.ArrayLike]
+ArraysLike = str | os.PathLike[str] | Mapping[str, Any]
+UNNAMED = "arr_0"  # what `numpy.savez` calls an array that was given no name
 FORMAT_VERSION = 1
 _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a zip member's name and extra field, which follow it
 
 
 def read_arrays(source: ArraysLike) -> dict[str, Array]:
+    """Read a mapping or an .npz file. The one array of an .npy file is called `UNNAMED`."""
     if isinstance(source, Mapping):
-        return {name: np.asarray(array) for name, array in source.items()}
-    hint = "Save the arrays by name with numpy.savez, without Python objects."
+        return {name: as_array(value, name) for name, value in source.items()}
+    if not isinstance(source, str | os.PathLike):
+        cause = f"the arrays are given as {type(source).__name__}"
+        raise TracefoldError(cause, hint="Give a dict from names to arrays, or the path of an .npz file.")
     try:
-        with zipfile.ZipFile(source) as archive:
-            _check_version(archive.comment, source)
-            arrays = {}
-            for entry in archive.infolist():
-                with archive.open(entry) as member:
-                    arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(member)
-            return arrays
+        with open(source, "rb") as file:
+            return _read_file(file, source)
     except OSError as error:
-        raise TracefoldError(f"cannot be read: {error.strerror}", file=source, hint="Check the path.") from error
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+        cause = f"cannot be read: {error.strerror or error}"
+        raise TracefoldError(cause, file=source, hint="Check the path.") from error
+    except TracefoldError:
+        raise
+    except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen classes.
+        hint = "Save the arrays by name with numpy.savez, without Python objects: text needs astype(str)."
         raise TracefoldError(f"is not an .npz file of arrays ({brief(error)})", file=source, hint=hint) from error
+
+
+def _read_file(file: io.BufferedReader, source: object) -> dict[str, Array]:
+    if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+        return {UNNAMED: _in_native_order(np.lib.format.read_array(file))}
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        _check_version(archive.comment, source)
+        for entry in archive.infolist():
+            if entry.is_dir():
+                continue
+            with archive.open(entry) as member:
+                arrays[entry.filename.removesuffix(".npy")] = _in_native_order(np.lib.format.read_array(member))
+    return arrays
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A list whose items differ in shape, as those of a sequence input may, becomes an array of objects."""
+    try:
+        return _in_native_order(np.asarray(value))
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(value, list | tuple):
+            return np.fromiter(value, object)
+        raise TracefoldError(f"{name!r} is not an array: {brief(error)}", hint="Give a numpy array.") from error
+
+
+def _in_native_order(array: Array) -> Array:
+    """onnxruntime would read big-endian numbers as little-endian ones."""
+    if array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def widened(array: Array) -> Array:
+    """Return bfloat16, float8, int4 and the like as the same values in a type that numpy has of its own."""
+    if array.dtype.isbuiltin != 2:
+        return array
+    if "int" in array.dtype.name:
+        return array.astype(np.int8)
+    return array.astype(np.float32)
 
 
 def load_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
@@ -59,6 +100,14 @@ def _read_stored(file: BinaryIO, entry: zipfile.ZipInfo) -> Array:
     file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
     array: Array = np.lib.format.read_array(file)
     return array
+
+
+def is_written_by_tracefold(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment.startswith(b"tracefold ")
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
 
 
 def _check_version(comment: bytes, source: object) -> None:
