@@ -10,10 +10,10 @@ import click
 
 from tracefold import OptionError
 from tracefold.options import Loss, Optimizer, parse_size
+from tracefold_cli import paths
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-# Paths are checked where they are opened, so that a missing file is bad input and not a usage error.
-PATH = click.Path(readable=False)
+PATH = paths.UserPath()
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
@@ -40,40 +40,13 @@ def comma_lists(ctx: click.Context, param: click.Parameter, texts: tuple[str, ..
     return tuple(word for text in texts for word in re.split(r"[,\s]+", text) if word)
 
 
-def _assignments(texts: tuple[str, ...], example: str, read: Callable[[str], Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for text in texts:
-        name, _, value = text.rpartition("=" if "=" in text else ":")
-        try:
-            parsed = read(value)
-        except ValueError:
-            name = ""
-        if not name.strip():
-            raise click.BadParameter(f"{text!r} is not like {example}.")
-        if result.setdefault(name.strip(), parsed) != parsed:
-            raise click.BadParameter(f"{name.strip()!r} is given two different values.")
-    return result
-
-
-def _shape(text: str) -> list[int]:
-    inner = text.strip().strip("[]()").strip().removesuffix(",")
-    sizes = re.split(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+", inner) if inner else []
-    return [-1 if size == "?" else int(size) for size in sizes]
-
-
-def shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
-    return _assignments(texts, "NAME=1,3,224,224 or NAME=1x3x224x224", _shape)
-
-
-def axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
-    return _assignments(texts, "NAME=8", int)
-
-
 def choice(literal: object) -> click.Choice[str]:
     return click.Choice(get_args(literal), case_sensitive=False)
 
 
-models = click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
+models = click.argument(
+    "models", nargs=-1, required=True, type=PATH, metavar="MODEL...", callback=paths.expand_patterns
+)
 quiet = click.option("-q", "--quiet", is_flag=True, help="Print only errors and warnings.")
 promote_input = globs("--promote-input", "Make inputs of the constants with these names.")
 keep_tied = globs("--keep-tied", "Keep these shared constants shared.")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 import click
 
 import tracefold
-from tracefold_cli import startup, terminal
+from tracefold.errors import brief
+from tracefold_cli import habits, startup, terminal
 from tracefold_cli.history import history
 from tracefold_cli.inspect import inspect
 from tracefold_cli.optimize import optimize
@@ -20,10 +22,23 @@ BAD_INPUT, CHECK_FAILED, INTERRUPTED = 1, 3, 130
 
 
 class _Group(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        is_model = args[0] not in self.commands and (args[0].lower().endswith(".onnx") or os.path.isfile(args[0]))
+        if is_model and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. To optimize it, run: tracefold optimize {args[0]} -o OUT.onnx")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with terminal.library_warnings():
                 return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            advice = habits.advice_for_flag(error.option_name)
+            if advice is None or error.ctx is None or error.ctx.command is not optimize:
+                raise
+            raise click.UsageError(f"No such option {error.option_name!r}. {advice}", error.ctx) from error
         except tracefold.OptionError as error:
             raise click.UsageError(str(error)) from error
         except tracefold.TracefoldError as error:
@@ -33,6 +48,9 @@ class _Group(click.Group):
             terminal.error(
                 f"{error.filename or 'I/O failed'}: {error.strerror or error}. Check the disk and run again."
             )
+            ctx.exit(BAD_INPUT)
+        except ImportError as error:
+            terminal.error(f"a package is missing or broken: {brief(error)}. Install it again.")
             ctx.exit(BAD_INPUT)
         except MemoryError:
             terminal.error("out of memory. Free some, or give the process a higher limit.")
@@ -64,9 +82,11 @@ for command in (optimize, inspect, verify, run, train, history):
 
 def main() -> None:
     startup.treat_signals_as_interrupts()
+    startup.disable_telemetry()
     startup.tune()
     terminal.tolerate_any_name(sys.stdout)
     try:
-        cli(prog_name="tracefold")
+        # On Windows click would expand every argument, the patterns of --freeze too. `paths` expands only paths.
+        cli(prog_name="tracefold", windows_expand_args=False)
     finally:
         startup.skip_final_collection()

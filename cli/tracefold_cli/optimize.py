@@ -10,7 +10,7 @@ import click
 
 from tracefold import CheckError
 from tracefold.options import Options, Policy
-from tracefold_cli import flags, summary, terminal
+from tracefold_cli import flags, habits, paths, shapes, summary, terminal
 
 
 @click.command(short_help="Optimize models; write them and a report.")
@@ -26,8 +26,8 @@ from tracefold_cli import flags, summary, terminal
 @click.option("--skip-op", multiple=True, metavar="OP", callback=flags.comma_lists, help="Leave these ops alone.")
 @click.option("--skip-rule", multiple=True, metavar="NAME", callback=flags.comma_lists, help="Switch a rule off.")
 @click.option("--max-growth", metavar="SIZE", callback=flags.size, help="[default: 4KiB, or 1GiB with pool]")
-@click.option("--input-shape", multiple=True, metavar="NAME=1,3,224,224", callback=flags.shapes, help="Fix a shape.")
-@click.option("--dim", multiple=True, metavar="NAME=8", callback=flags.axes, help="Fix a named axis.")
+@click.option("--input-shape", multiple=True, metavar="NAME=1,3,224,224", callback=shapes.shapes, help="Fix a shape.")
+@click.option("--dim", multiple=True, metavar="NAME=8", callback=shapes.axes, help="Fix a named axis.")
 @click.option("--promote/--no-promote", default=None, help="Make inputs of constants that differ between models.")
 @flags.promote_input
 @click.option("--history", type=flags.PATH, metavar="FILE", help="Promote what differs from earlier runs.")
@@ -59,8 +59,11 @@ def optimize(
     if quiet and verbose:
         raise click.UsageError("-q and -v contradict each other.")
     if given["promote"] and given["history"] is None:
-        given["history"] = os.environ.get("TRACEFOLD_HISTORY") or None
+        given["history"] = paths.expand_home(os.environ.get("TRACEFOLD_HISTORY", "")) or None
     options = Options(**given)
+    habits.check_models(models, output)
+    # Other optimizers take IN OUT, and OUT may be left from an earlier run.
+    may_mean_output = len(models) == 2 and output is None and not options.promotes_changes
     output = output or (f"{Path(models[0]).stem}.opt.onnx" if len(models) == 1 else "optimized/")
 
     try:
@@ -76,3 +79,8 @@ def optimize(
         summary.warn(outcome.report)
     else:
         summary.show(outcome.report, outcome.files)
+    if may_mean_output:
+        terminal.warning(
+            f"{models[1]} was read as a second model and is unchanged; both results are in {output}. "
+            f"To write to it, pass -o {models[1]}"
+        )

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tracefold_cli import flags, summary, terminal
+from tracefold_cli import flags, habits, summary, terminal
 
 
 @click.command(short_help="Run models through one cache of sessions, and time them.")
@@ -30,6 +30,7 @@ def run(
       tracefold run v*.onnx --inputs batch.npz -o outputs/
       tracefold run v*.onnx --no-promote
     """
+    habits.check_models(models, output)
     lines: list[str] = []
     with terminal.progress(not quiet) as progress:
         from tracefold.running import run_models

@@ -38,6 +38,12 @@ def _interrupt_once(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
+def disable_telemetry() -> None:
+    """onnxruntime reports to Microsoft unless this is set before it loads. A user's own setting holds."""
+    if not os.environ.get("ORT_DISABLE_TELEMETRY"):
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
 def tune() -> None:
     for name in _DEFERRED:
         sys.modules.setdefault(name, _Deferred(name))

@@ -8,6 +8,7 @@ import pytest
 import tracefold
 from support import SAMPLES, parse, save, shell
 from tracefold.options import parse_size
+from tracefold_cli import shapes
 
 MODEL = SAMPLES / "shared_bias.onnx"
 
@@ -64,6 +65,55 @@ def test_shapes_as_people_type_them(cli, typed):
     assert [dim.dim_value for dim in onnx.load("m.opt.onnx").graph.output[0].type.tensor_type.shape.dim] == [1, 3, 4]
 
 
+TWO = {"a": [1, 3], "b": [1, 8]}
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("a:1x3,b:1x8", TWO),
+        ("a=1,3 b=1,8", TWO),
+        ("a=1,3,b=1,8", TWO),
+        ("a:1,3;b:1,8;", TWO),
+        (" a = 1, 3, b = 1, 8 ", TWO),
+        ("a:[1,3] b:[1,8]", TWO),
+        ("a[1,3],b[1,8]", TWO),
+        ("a=(1,3), b:1x8", TWO),
+        ("'a':1x3,\"b\":1x8", TWO),
+        ("in:0:1x3,in:1:1x8", {"in:0": [1, 3], "in:1": [1, 8]}),
+        ("in:0=1,3 in:1 = 1,8", {"in:0": [1, 3], "in:1": [1, 8]}),
+        ("'in:0':1x3,'a, b=1':8", {"in:0": [1, 3], "a, b=1": [8]}),
+        ("0=1,3,1=1,8", {"0": [1, 3], "1": [1, 8]}),
+        ("x=1,3 x1=1,8", {"x": [1, 3], "x1": [1, 8]}),
+        ("x[0]=1 3,onnx::Add_1:2", {"x[0]": [1, 3], "onnx::Add_1": [2]}),
+        ("my input=(None, -1, ?)", {"my input": [-1, -1, -1]}),
+        ("a=,b=[],c:scalar,d=", {"a": [], "b": [], "c": [], "d": []}),
+    ],
+)
+def test_several_shapes_in_one_flag(typed, expected):
+    assert shapes.shapes(None, None, (typed,)) == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("batch=1,seq=8", {"batch": 1, "seq": 8}),
+        ("batch:1 seq:8", {"batch": 1, "seq": 8}),
+        ("batch size=1; past + 1=8", {"batch size": 1, "past + 1": 8}),
+        ("Max(1, s0)=3,2*n=4", {"Max(1, s0)": 3, "2*n": 4}),
+    ],
+)
+def test_several_axes_in_one_flag(typed, expected):
+    assert shapes.axes(None, None, (typed,)) == expected
+
+
+def test_shapes_and_axes_in_one_flag_reach_the_model(cli):
+    save(parse("(float[n,3] a, float[n,s] b) => (float[n,?] y) { y = Concat<axis=1>(a, b) }"), "m.onnx")
+    for flag in (["--input-shape", "a:1x3,b:1x8"], ["--dim", "n=1,s=8"]):
+        cli("optimize", "m.onnx", "--no-verify", *flag)
+        assert [d.dim_value for d in onnx.load("m.opt.onnx").graph.output[0].type.tensor_type.shape.dim] == [1, 11]
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -71,6 +121,11 @@ def test_shapes_as_people_type_them(cli, typed):
         "--max-growth 1,5MB",
         "--input-shape image",
         "--input-shape image=1,,8",
+        "--input-shape 1,1,8,8",
+        "--input-shape a=1xq,b=2",
+        "--input-shape a:1x3,a:1x4",
+        "--dim batch=1,000",
+        "--dim batch=1,seq",
         "--dim batch=-1",
         "--dim batch=1 --dim batch=2",
         "--skip-rule nothing",

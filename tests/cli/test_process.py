@@ -5,10 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import SAMPLES
+from support import SAMPLES, shell
 
 MODEL = SAMPLES / "fixed_point.onnx"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
@@ -95,3 +96,47 @@ def test_the_librarys_warnings_are_shown_even_when_quiet(cli, monkeypatch):
 def test_the_library_prints_no_warning_by_itself():
     code = "import logging, tracefold; logging.getLogger('tracefold').warning('waiting')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
+
+
+def with_stand_in(source, **variables):
+    """Return an environment in which `import onnxruntime` runs `source`, so that the real one never loads."""
+    Path("stand_in").mkdir()
+    Path("stand_in", "onnxruntime.py").write_text(source)
+    kept = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    return kept | {"PYTHONPATH": os.path.abspath("stand_in")} | variables
+
+
+NOTES_TELEMETRY = """
+import os
+with open("seen", "w") as file:
+    file.write(os.environ.get("ORT_DISABLE_TELEMETRY", "unset"))
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("command", ["optimize", "run"])
+@pytest.mark.parametrize(("variables", "seen"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_unless_the_user_set_it(command, variables, seen):
+    shell(command, MODEL, env=with_stand_in(NOTES_TELEMETRY, **variables))
+    assert Path("seen").read_text() == seen
+
+
+def test_the_library_switches_telemetry_off_in_its_child_only():
+    code = (
+        "import os, sys, tracefold; old = dict(os.environ); tracefold.optimize(sys.argv[1]); assert old == os.environ"
+    )
+    subprocess.run([sys.executable, "-c", code, MODEL], env=with_stand_in(NOTES_TELEMETRY), check=True)
+    assert Path("seen").read_text() == "1"
+
+
+def test_a_broken_onnxruntime_is_a_plain_error():
+    result = shell("run", MODEL, env=with_stand_in("raise ImportError('libcudart.so is missing')"))
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: a package is missing or broken: libcudart.so is missing")
+
+
+def test_an_onnxruntime_that_would_fold_wrongly_is_not_used():
+    old = "__version__ = '1.24.1'\nset_seed = set_default_logger_severity = print"
+    result = shell("optimize", MODEL, "--verify", env=with_stand_in(old))
+    assert result.returncode == 3
+    assert "onnxruntime 1.24.1 is too old; install 1.26 or later" in result.stderr

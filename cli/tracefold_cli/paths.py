@@ -1,0 +1,47 @@
+"""Expands `~` and patterns in paths where the shell has not: on Windows, in quotes, and after `--output=`."""
+
+from __future__ import annotations
+
+import glob
+import os
+from typing import Any
+
+import click
+
+
+def expand_home(path: str) -> str:
+    if os.path.lexists(path):
+        return path
+    if os.name == "nt":  # as click does there, for cmd and PowerShell
+        path = os.path.expandvars(path)
+    return os.path.expanduser(path)
+
+
+class UserPath(click.Path):
+    """Paths are checked where they are opened, so that a missing file is bad input and not a usage error."""
+
+    def __init__(self) -> None:
+        super().__init__(readable=False)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        path = expand_home(os.fspath(value))
+        if os.name == "nt" and ("*" in path or "?" in path):  # No file there has such a name.
+            matches = _matches(path)
+            if len(matches) == 1:
+                return matches[0]
+        return path
+
+
+def expand_patterns(ctx: click.Context, param: click.Parameter, paths: tuple[str, ...]) -> tuple[str, ...]:
+    """A pattern that matches nothing stays, and is reported as a missing file."""
+    expanded: list[str] = []
+    for path in paths:
+        if os.path.lexists(path):
+            expanded.append(path)
+        else:
+            expanded += _matches(path) or [path]
+    return tuple(expanded)
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(glob.glob(pattern, recursive=True))

@@ -1,0 +1,67 @@
+"""Reads the values of --input-shape and --dim, in the forms that people know from other tools."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import click
+
+_Value = TypeVar("_Value")
+
+_INTEGER = r"[-+]?\d+(?:_\d+)*"
+_SIZE = rf"(?:{_INTEGER}|\?|None)"
+_SIZES = rf"{_SIZE}(?:(?:\s*[,xX*\N{{MULTIPLICATION SIGN}}]\s*|\s+){_SIZE})*"
+_SHAPE = rf"[\[(]\s*(?:{_SIZES}\s*,?\s*)?[\])]|{_SIZES}|scalar|"
+# A name takes as little as it can, so a colon is a part of it only where no value can end: `input:0:1x3`.
+_NAME = r""""[^"]+"|'[^']+'|[^=:]+?(?:[=:][^,;\s]*?)??"""
+_SIGN = r"\s*[=:]\s*|(?=\[)"
+# A number that is followed by a sign is the next name, as in `0=1,3,1=1,8`.
+_END = r"[,;\s]++(?![=:])|$"
+
+
+def shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
+    return _assignments(texts, _SHAPE, _read_shape, "NAME=1,3,224,224 or A=1x3,B=1x8")
+
+
+def axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    return _assignments(texts, _INTEGER, int, "NAME=8 or A=1,B=8")
+
+
+def _assignments(
+    texts: Iterable[str], value_pattern: str, read: Callable[[str], _Value], example: str
+) -> dict[str, _Value]:
+    result: dict[str, _Value] = {}
+    for text in texts:
+        pairs = _split(text.strip(), value_pattern)
+        if not pairs:
+            raise click.BadParameter(f"{text!r} is not like {example}. `tracefold inspect MODEL -v` shows the names.")
+        for name, typed in pairs:
+            value = read(typed)
+            if result.setdefault(name, value) != value:
+                raise click.BadParameter(f"{name!r} is given two different values.")
+    return result
+
+
+def _split(text: str, value_pattern: str) -> list[tuple[str, str]]:
+    """Return the names with their values, or nothing if some of the text is neither."""
+    assignment = re.compile(rf"(?P<name>{_NAME})(?:{_SIGN})(?P<value>{value_pattern})(?:{_END})")
+    pairs, position = [], 0
+    while position < len(text):
+        found = assignment.match(text, position)
+        if found is None:
+            return []
+        pairs.append((_unquoted(found["name"].strip()), found["value"]))
+        position = found.end()
+    return pairs
+
+
+def _unquoted(name: str) -> str:
+    if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":
+        return name[1:-1]
+    return name
+
+
+def _read_shape(text: str) -> list[int]:
+    return [-1 if size in ("?", "None") else int(size) for size in re.findall(_SIZE, text)]
