@@ -224,6 +224,8 @@ def test_run_blames_generated_inputs_only_where_there_are_some(cli):
     message = cli("run", "m.onnx", status=1).stderr
     assert "onnxruntime cannot run it" in message
     assert "input" not in message.lower()
+    save(parse("(float[2] x) => () { y = Neg(x) }"), "m.onnx")
+    assert cli("run", "m.onnx", status=1).stderr == "error: m.onnx: cannot be run: it has no outputs.\n"
     save(parse("(float[n] x) => (float[?,?] y) { y = Reshape(x, s) }", s=[-1, 997]), "m.onnx")
     assert "pass --inputs" in cli("run", "m.onnx", status=1).stderr
 

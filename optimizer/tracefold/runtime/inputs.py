@@ -117,7 +117,9 @@ def _check_names(values: Collection[str], kinds: Mapping[str, onnx.TypeProto], n
 
 
 def check_passable(graph: onnx.GraphProto) -> None:
-    """Raise `RunError` if no values at all could be passed to onnxruntime for a graph's inputs."""
+    """Raise `RunError` if onnxruntime could not run a graph on any values that can be passed to it."""
+    if not graph.output:
+        raise RunError("it has no outputs")
     narrow = [info.name for info in graph.output if _is_narrow(info.type)]
     for info in required(graph):
         kind = _without_optional(info.type)
