@@ -178,7 +178,7 @@ def test_types_that_numpy_lacks(outputs, name, dtype):
     assert set(outputs(model, None)) == {"y", "f", "s.0"}
 
 
-@pytest.mark.parametrize(("name", "value"), [("int4", 8), ("int4", 0.5), ("float8e4m3fn", 1000)])
+@pytest.mark.parametrize(("name", "value"), [("int4", 8), ("int4", 0.5), ("float8e4m3fn", 1000), ("float4e2m1", 100)])
 def test_a_value_that_a_narrow_type_cannot_hold_is_refused(refusal, name, value):
     np.savez("in.npz", x=[value])
     assert "do not fit" in refusal(parse(f"({name}[1] x) => (float[1] y) {{ y = Cast<to=1>(x) }}", opset=21))

@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 
@@ -114,7 +113,7 @@ def convert(array: Array, dtype: DataType) -> Array | None:
         converted = array.astype(wanted)
     if not dtype.is_floating_point():
         return converted if np.array_equal(widened(converted), array) else None
-    if dtype.bitwidth < 8 and np.any(np.abs(array) > float(ml_dtypes.finfo(wanted).max)):
+    if dtype.bitwidth < 8 and np.any(np.abs(array) > float(dtype.max)):
         return None  # These types have no infinity to show an overflow.
     return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
 
