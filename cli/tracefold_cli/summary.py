@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from tracefold_cli import terminal
 
-_MOST_LISTED = 6
+_MOST_LISTED, _MOST_MODULES = 6, 12
 
 
 def human_size(count: float) -> str:
@@ -39,12 +40,27 @@ def show(report: Mapping[str, Any], files: Sequence[Path]) -> None:
             terminal.say(f"{title}: {some(names)}")
     if training := report["training"]:
         terminal.say(f"Parameters ({len(training['parameters']):,}): {some(training['parameters'])}")
+        show_trained(training)
     for detail, count in Counter(m["verification"] for m in models if m["verified"] == "passed").items():
         terminal.say(f"Verified{f' {count:,} models' * (len(models) > 1)} {detail}", style="green")
     if not report["error"]:
         warn(report)
     if files:
         terminal.say(f"Wrote {some(files[::-1] if len(models) > 1 else files)}")
+
+
+def show_trained(training: Mapping[str, Any]) -> None:
+    """Say how much of each module is trained, and which shared weights no longer are."""
+    modules = training["modules"]
+    rows = [[entry["module"], f"{entry['tensors']:,}", f"{entry['values']:,}"] for entry in modules[:_MOST_MODULES]]
+    for title, group in ((f"{len(modules) - _MOST_MODULES:,} more", modules[_MOST_MODULES:]), ("all", modules)):
+        if group and len(modules) > 1:
+            rows.append([title, *(f"{sum(entry[key] for entry in group):,}" for key in ("tensors", "values"))])
+    terminal.show(terminal.table(["trained", "tensors", "values"], rows, numeric=("tensors", "values")))
+    if untied := training["untied"]:
+        flags = " ".join(f"--keep-tied {quote(name)}" for name in untied[:_MOST_LISTED])
+        advice = flags if len(untied) <= _MOST_LISTED else "--keep-tied GLOB"
+        terminal.say(f"Untied: {some(untied)}. Each reader trains its own copy, unless you pass {advice}")
 
 
 def warn(report: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import tracefold
-from tracefold_cli import flags, terminal
+from tracefold_cli import flags, summary, terminal
 
 _WIDTH, _HEIGHT, _MOST_EPOCHS = 60, 8, 12
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -30,7 +30,7 @@ _BLOCKS = " ▁▂▃▄▅▆▇█"
 @flags.keep_tied
 @click.option("--insert-constants/--no-insert-constants", default=True, help="Train shared parameters apart.")
 @click.option("--promote/--no-promote", default=True, help="--no-promote compiles for each step size.")
-@click.option("--verify/--no-verify", default=True, help="Check the folded model against the original first.")
+@click.option("--verify/--no-verify", default=True, help="Check the model, its loss and its gradient first.")
 @flags.quiet
 def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None:
     """Train a model's weights in onnxruntime, and write an inference model with the same interface.
@@ -61,11 +61,14 @@ def _summarize(report: Mapping[str, Any], output: str) -> None:
     heads = ["epoch", "loss", "validation loss"][: 2 + any(e["validation_loss"] is not None for e in epochs)]
     rows = [[e["epoch"], *("" if v is None else f"{v:.5g}" for v in (e["loss"], e["validation_loss"]))] for e in shown]
     terminal.show(terminal.table(heads, (row[: len(heads)] for row in rows), numeric=heads))
+    summary.show_trained(report)
     steps = report["steps"] - report["resumed_at"]
     terminal.say(f"Trained {len(report['parameters']):,} parameters for {steps:,} steps in {report['seconds']:.1f} s")
     terminal.say(
         f"Sessions created: {report['sessions']:,} (step sizes: {report['compiles']['before']:,})", style="bold"
     )
+    if report["verified"] == "passed":
+        terminal.say(f"Verified {report['verification']}", style="green")
     terminal.say(f"Wrote {output}")
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
-from contextlib import ExitStack
-from dataclasses import fields
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +23,27 @@ from tracefold.graph.shapes.facts import known
 from tracefold.options import Options, Patterns, TrainingOptions, check, check_range, flag
 from tracefold.runtime import sandbox
 from tracefold.runtime.compare import Tolerance
-from tracefold.runtime.verify import FAILED, OFF, Verdict
+from tracefold.runtime.verify import FAILED, OFF, PASSED, Verdict, opened
 from tracefold.runtime.verify import verify as verify_pair
 from tracefold.storage.arrays import ArraysLike
+from tracefold.storage.blocks import Array
+from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
-from tracefold.storage.model import set_weight
+from tracefold.storage.model import all_values, set_weight
 from tracefold.storage.reader import ModelLike, Stored, read_model
 from tracefold.storage.skeleton import Skeleton
 from tracefold.storage.staging import Staging
 from tracefold.storage.weights import Weight
+from tracefold.training.batch_axis import Forward
+from tracefold.training.check import StepCheck, check_step
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data import Data
 from tracefold.training.loop import Loop, OnStep
+from tracefold.training.plan import Plan
+from tracefold.training.saving import CheckpointSaver
 from tracefold.training.step import Step, build_step
 
+_log = logging.getLogger(__name__)
 REPORT_VERSION = 1
 _DEFAULT_BATCH = 32
 _CHOSEN = ("trainable", "freeze")  # A checkpoint shows these in the names of its state.
@@ -74,7 +83,7 @@ def train(
     """Fine-tune a model on arrays named after its inputs, and `target`.
 
     `training` takes the training flags of `tracefold train`, spelled as in Python: `loss`, `optimizer`, `lr` and
-    so on. `on_step(done, total, loss)` is called after each step. KeyboardInterrupt saves a checkpoint first.
+    so on. `on_step(done, total, loss)` is called after each step. An interrupt or an error saves a checkpoint.
     """
     given = vars(TrainingOptions(**training))
     options = Options(train=True, keep_tied=keep_tied, insert_constants=insert_constants, **given)
@@ -83,20 +92,26 @@ def train(
         check_range(name, value, least)
     saved = _checkpoint_path(checkpoint, output)
     check(saved is not None or not resume, "--resume needs --checkpoint")
-    if verify:
-        sandbox.warm_up()
+    sandbox.warm_up()
 
     stored = read_model(model)
-    loaded = Loaded(stored, options)
-    identity = loaded.signature.program()
-    run_passes(loaded, options, {})
-    plan = known(loaded.plan)
-    step = build_step(plan, loaded.numbering, fed_noise=True)
-    examples, held_out = Data(data, step), None if validation is None else Data(validation, step)
+    earlier = _earlier_checkpoint(saved, resume)
+    plan, step, identity = _build(stored, options)
+    if resume and earlier is not None and (pinned := _first_release_choice(earlier, stored, plan, options)):
+        plan, step, identity = _build(stored, pinned)
+    with _forward(stored, step) as forward:
+        examples = Data(data, step, forward)
+        held_out = None if validation is None else Data(validation, step, forward, like=examples)
     size = _batch_size(batch_size, examples, held_out)
     settings = {flag(f.name): getattr(options, f.name) for f in fields(TrainingOptions) if f.name not in _CHOSEN}
     settings |= {"--batch-size": size, "--seed": seed, "model": identity, "data set": examples.digest()}
-    start = _starting_point(step, settings, saved, resume, epochs * examples.batch_count(size))
+    start = Checkpoint(settings, {name: np.array(array, order="C") for name, array in step.arrays()})
+    notes = [*step.notes, *examples.notes, *(held_out.notes if held_out else ())]
+    if earlier is not None and saved is not None:
+        if resume:
+            start = _resumed(earlier, start, saved, epochs * examples.batch_count(size))
+        elif checkpoint is not None:
+            notes.append(f"this run starts over and will replace {saved}. Stop it and add --resume to go on from there")
 
     with ExitStack() as stack:
         keep = [path for path in (data, validation, saved) if isinstance(path, str | os.PathLike)]
@@ -106,29 +121,72 @@ def train(
             delivery.require_free(delivery.output, may_be_input=True)
         if checkpoint is not None:
             stack.enter_context(Staging()).path(Path(checkpoint))  # Fail now if it cannot be written.
-        verdict = _verified(stored, loaded, examples, size) if verify else OFF
+        checked = _verified(stored, plan, step, examples, size) if verify else StepCheck(OFF)
+        sandbox.shut_down()
+        notes += checked.notes
+        for note in notes:
+            _log.warning("%s", note)
         loop = Loop(step, start, examples, held_out, size, seed, stored.label)
         loop.bakes_rate = not promote
-        began = time.perf_counter()
-        try:
-            loop.run(epochs, saved if checkpoint is not None or resume else None, on_step)
-        except KeyboardInterrupt:
-            if saved is None or len(loop.losses) == loop.first_step:
-                raise
-            loop.save(saved)
-            message = f"interrupted after step {len(loop.losses):,}. Add --resume to go on from {saved}."
-            raise KeyboardInterrupt(message) from None
-
-        for parameter in plan.parameters:
-            set_weight(parameter, Weight.from_array(loop.state[name_of(parameter)], loaded.model.spill))
-        result = TrainResult(encode(loaded.model), _report(loop, verdict, time.perf_counter() - began))
-        result.report["parameters"] = list(map(name_of, plan.parameters))
-        if delivery is not None:
-            delivery.side_files(stored)  # Those of an earlier run must not stay beside this model.
-            delivery.add_model(result._skeleton, delivery.output)
-            result.report["output"] = delivery.relative(delivery.output)
-            delivery.deliver(result.report)
+        saver = CheckpointSaver(loop, saved, is_ours=checkpoint is not None or resume)
+        with saver.rescuing(), stack.pop_all():  # What was staged goes first, as a full disk needs that room.
+            began = time.perf_counter()
+            loop.run(epochs, saver.after_epoch, on_step)
+            saver.finish()
+            summary = _report(loop, plan, checked.verdict, time.perf_counter() - began) | {"notes": notes}
+            for parameter in plan.parameters:
+                set_weight(parameter, Weight.from_array(loop.state[name_of(parameter)], plan.model.spill))
+            result = TrainResult(encode(plan.model), summary)
+            if delivery is not None:
+                delivery.side_files(stored)  # Those of an earlier run must not stay beside this model.
+                delivery.add_model(result._skeleton, delivery.output)
+                result.report["output"] = delivery.relative(delivery.output)
+                for note in delivery.notes:
+                    _log.warning("%s", note)
+                notes += delivery.notes
+                delivery.deliver(result.report)
     return result
+
+
+def _build(stored: Stored, options: Options) -> tuple[Plan, Step, str]:
+    """Return the folded model's plan, its step, and the digest of the model as it came."""
+    loaded = Loaded(stored, options)
+    identity = loaded.signature.program()
+    run_passes(loaded, options, {})
+    plan = known(loaded.plan)
+    return plan, build_step(plan, loaded.numbering, fed_noise=True), identity
+
+
+def _first_release_choice(earlier: Checkpoint, stored: Stored, plan: Plan, options: Options) -> Options | None:
+    """Return options that train what a checkpoint of the first release holds, if the globs now choose otherwise."""
+    if earlier.parameters is not None:
+        return None
+    constants = {name_of(value) for value in all_values(decode(stored.skeleton).graph)}
+    held = [name for name in earlier.state if name in constants]
+    if not held or set(held) == constants.intersection(map(name_of, plan.parameters)):
+        return None
+    _log.warning("the checkpoint trains other parameters than these flags now choose, and goes on with its own")
+    return replace(options, trainable=held, freeze=())
+
+
+@contextmanager
+def _forward(original: Stored, step: Step) -> Iterator[Forward]:
+    """Yield a function that runs the model as it came. What it cannot run is left for the step to explain."""
+    names = {info.name for info in original.skeleton.proto.graph.input}
+    with ExitStack() as stack:
+
+        @cache
+        def session() -> sandbox.Session:
+            return stack.enter_context(opened(original))
+
+        def forward(batch: dict[str, Array]) -> Array | None:
+            try:
+                output: Array = session().run({name: batch[name] for name in batch if name in names})[step.output]
+            except sandbox.RunError:
+                return None
+            return output
+
+        yield forward
 
 
 def _checkpoint_path(checkpoint: PathLike | None, output: PathLike | None) -> Path | None:
@@ -146,35 +204,35 @@ def _batch_size(wanted: int | None, *sets: Data | None) -> int:
     return fixed or wanted or _DEFAULT_BATCH
 
 
-def _starting_point(step: Step, settings: dict[str, Any], path: Path | None, resume: bool, total: int) -> Checkpoint:
-    state = {name: np.array(array, order="C") for name, array in step.arrays()}
-    fresh = Checkpoint(settings, state)
-    if path is None or not (resume or path.exists()):
-        return fresh
-    if not path.exists():
+def _earlier_checkpoint(path: Path | None, resume: bool) -> Checkpoint | None:
+    if path is not None and path.exists():
+        return Checkpoint.load(path)  # Even without `resume`: no other kind of file may be overwritten.
+    if resume:
         raise TracefoldError("does not exist, so there is nothing to resume", file=path, hint="Run without --resume.")
-    earlier = Checkpoint.load(path)  # Even without `resume`: no other kind of file may be overwritten.
-    if not resume:
-        return fresh
+    return None
+
+
+def _resumed(earlier: Checkpoint, fresh: Checkpoint, path: Path, total: int) -> Checkpoint:
     earlier.require_fit(fresh, path)
     if len(earlier.losses) > total:
         raise TracefoldError(f"is {len(earlier.losses):,} steps in, past the end", file=path, hint="Raise --epochs.")
     return earlier
 
 
-def _verified(original: Stored, loaded: Loaded, data: Data, size: int) -> Verdict:
-    """Check on the first batch that what is about to be trained is still the original."""
+def _verified(original: Stored, plan: Plan, step: Step, data: Data, size: int) -> StepCheck:
+    """Check on the first batch that what is about to be trained is still the original, and the step its derivative."""
     names = {info.name for info in original.skeleton.proto.graph.input}
     batch = {name: array for name, array in next(data.batches(size, np.arange(data.count))).items() if name in names}
-    verdict = verify_pair(original, Stored(encode(loaded.model), original.label), Tolerance(), batch)
-    sandbox.shut_down()
-    if verdict.status == FAILED:
+    checked = StepCheck(verify_pair(original, Stored(encode(plan.model), original.label), Tolerance(), batch))
+    if checked.verdict.status == PASSED:
+        checked = check_step(step, Stored(step.skeleton, original.label), checked.verdict, {}, Tolerance())
+    if checked.verdict.status == FAILED:
         hint = "Nothing was trained. If the model is that sensitive to rounding, pass --no-verify."
-        raise CheckError(f"verification failed: {verdict.detail}", file=original.label, hint=hint)
-    return verdict
+        raise CheckError(f"verification failed: {checked.verdict.detail}", file=original.label, hint=hint)
+    return checked
 
 
-def _report(loop: Loop, verdict: Verdict, seconds: float) -> dict[str, Any]:
+def _report(loop: Loop, plan: Plan, verdict: Verdict, seconds: float) -> dict[str, Any]:
     options, taken = loop.step.options, range(loop.first_step, len(loop.losses))
     return {
         "version": REPORT_VERSION,
@@ -194,4 +252,7 @@ def _report(loop: Loop, verdict: Verdict, seconds: float) -> dict[str, Any]:
         "verification": verdict.detail,
         "epochs": loop.epochs,
         "losses": loop.losses,
+        "parameters": list(map(name_of, plan.parameters)),
+        "modules": list(map(vars, plan.sizes)),
+        "untied": plan.untied,
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 
 import onnx_ir as ir
@@ -29,7 +29,8 @@ def blocking_node(shapes: Shapes, parameter: ir.Value, loss: ir.Value) -> ir.Nod
     return None
 
 
-def freezing_advice(node: ir.Node, parameters: Sequence[ir.Value]) -> str:
+def freezing_advice(node: ir.Node, parameters: Sequence[ir.Value], spellings: Mapping[str, Sequence[str]]) -> str:
+    """`spellings` has, for each parameter, all the names by which a glob would reach it."""
     behind = {
         value
         for source in [*ancestors(flow.data_inputs(node), inputs=flow.data_inputs), node]
@@ -37,7 +38,8 @@ def freezing_advice(node: ir.Node, parameters: Sequence[ir.Value]) -> str:
     }
     blocked = [name_of(value) for value in parameters if value in behind]
     free = [name_of(value) for value in parameters if value not in behind]
-    freeze, train = _flags("--freeze", blocked, free), _flags("--trainable", free, blocked)
+    freeze = _flags("--freeze", blocked, [other for name in free for other in spellings[name]])
+    train = _flags("--trainable", free, [other for name in blocked for other in spellings[name]])
     if not free:
         return f"Every parameter lies behind it, so {freeze} would leave none; --trainable can name others."
     return f"Avoid it with {freeze}, or with {train}."

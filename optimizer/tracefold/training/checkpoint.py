@@ -25,9 +25,12 @@ class Checkpoint:
     state: Mapping[str, Array]
     losses: list[float] = field(default_factory=list)  # one for each step taken
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    parameters: list[str] | None = None  # None in the first release, whose globs could choose other parameters
 
     def save(self, path: Path) -> None:
-        record = json.dumps({"version": VERSION, "settings": self.settings, "epochs": self.epochs})
+        record = json.dumps(
+            {"version": VERSION, "settings": self.settings, "epochs": self.epochs, "parameters": self.parameters}
+        )
         with Staging() as staging, writing(path):
             write_arrays(staging.path(path), {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)})
             staging.commit([path], durable=True)
@@ -40,7 +43,7 @@ class Checkpoint:
             if record["version"] > VERSION:
                 raise TracefoldError("is a checkpoint from a newer tracefold", file=path, hint="Upgrade tracefold.")
             losses = state.pop(_LOSSES).tolist()
-            return Checkpoint(dict(record["settings"]), state, losses, list(record["epochs"]))
+            return Checkpoint(dict(record["settings"]), state, losses, list(record["epochs"]), record.get("parameters"))
         except (KeyError, ValueError, TypeError) as error:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,10 +16,13 @@ from tracefold.storage.weights import store_array
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data import Data
 from tracefold.training.losses import IGNORED
-from tracefold.training.noise import PERIOD
 from tracefold.training.step import Step
 
 OnStep = Callable[[int, int, float], None]  # steps done, steps in all, the last loss
+
+
+class DivergedError(TracefoldError):
+    """The loss or the weights are no longer finite, so there is nothing worth saving."""
 
 
 class Loop:
@@ -45,12 +47,12 @@ class Loop:
     def state(self) -> Mapping[str, Array]:
         return self.stepper.sides[self._side]
 
-    def run(self, epochs: int, checkpoint: Path | None, on_step: OnStep | None) -> None:
+    def run(self, epochs: int, after_epoch: Callable[[], None], on_step: OnStep | None) -> None:
         while len(self.epochs) < epochs:
             epoch = len(self.epochs)
             order = np.random.default_rng([self.seed, epoch]).permutation(self.data.count)
             for batch in self.data.batches(self.batch_size, order, len(self.losses) - epoch * self.per_epoch):
-                loss = self._loss(batch, self.step.options.step_size(len(self.losses)))
+                loss = self._loss(batch, self.step.options.step_size(len(self.losses)), training=True)
                 if not math.isfinite(loss):
                     raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
                 self.losses.append(loss)
@@ -58,24 +60,23 @@ class Loop:
                     on_step(len(self.losses), epochs * self.per_epoch, loss)
             mean = float(np.mean(self.losses[epoch * self.per_epoch :]))
             self.epochs.append({"epoch": epoch + 1, "loss": mean, "validation_loss": self._validation_loss()})
-            if checkpoint is not None:
-                self.save(checkpoint)
+            after_epoch()
         self._require_finite()
 
-    def save(self, path: Path) -> None:
+    def checkpoint(self) -> Checkpoint:
         self._require_finite()
-        Checkpoint(self.settings, self.state, self.losses, self.epochs).save(path)
+        return Checkpoint(self.settings, self.state, self.losses, self.epochs, list(self.step.gradients))
 
     def _require_finite(self) -> None:
         for name, array in self.state.items():
             if not np.isfinite(array).all():
                 raise self._diverged(f"{name!r} holds NaN or infinity after step {len(self.losses):,}")
 
-    def _diverged(self, cause: str) -> TracefoldError:
+    def _diverged(self, cause: str) -> DivergedError:
         hint = "Nothing was overwritten. Lower --lr, set --clip-norm, or check the data for NaN."
-        return TracefoldError(f"training stopped: {cause}", file=self.label, hint=hint)
+        return DivergedError(f"training stopped: {cause}", file=self.label, hint=hint)
 
-    def _loss(self, batch: dict[str, Array], rate: float) -> float:
+    def _loss(self, batch: dict[str, Array], rate: float, training: bool) -> float:
         name = self.step.names["learning_rate"]
         if not self.stepper.sessions or (self.bakes_rate and rate != self._baked):
             self.stepper.compile(
@@ -84,21 +85,18 @@ class Loop:
             self._baked = rate
         if not self.bakes_rate:
             batch[name] = np.array(rate, np.float32)
-        for index, (name, kind) in enumerate(self.step.noise.items()):
-            rng = np.random.default_rng([self.seed, len(self.losses), index + 1])
-            batch[name] = (rng.standard_normal if kind == "normal" else rng.random)(PERIOD, np.float32)
-        return self.stepper.run(self._side, batch)
+        return self.stepper.run(self._side, batch | self.step.noise.draw([self.seed, len(self.losses)], training))
 
     def _validation_loss(self) -> float | None:
-        """Run the step and ignore its update, which spares a second compile."""
+        """Run the step without Dropout and ignore its update, which spares a second compile."""
         if self.validation is None:
             return None
         total = weight = 0.0
-        [(name, axis), *_], target = self.validation.axes.items(), self.step.names["target"]
+        [(name, axis), *_], target = self.validation.layout.axes.items(), self.step.names["target"]
         for batch in self.validation.batches(self.batch_size, np.arange(self.validation.count)):
             labelled = self.step.options.loss == "cross-entropy"
             count = int((batch[target] != IGNORED).sum()) if labelled else batch[name].shape[axis]
-            total += count * self._loss(batch, self._baked or 0.0)
+            total += count * self._loss(batch, self._baked or 0.0, training=False)
             weight += count
         return total / weight if weight and math.isfinite(total) else None
 

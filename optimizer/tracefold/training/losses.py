@@ -15,8 +15,20 @@ def _mean(b: Tape, value: Value) -> Value:
     return b.ReduceMean(value, keepdims=0)
 
 
+def shape_guard(b: Tape, kind: str, output: Value, target: Value) -> Value:
+    """Return a zero that cannot be computed unless the target has the shape that the loss needs.
+
+    ONNX has no assertion, and the losses' Reshapes would pair a target of another shape with the wrong outputs.
+    """
+    needed = b.Shape(output, end=-1) if kind == "cross-entropy" else b.Shape(output)
+    misfit = b.ReduceSum(b.Abs(b.Sub(b.Shape(target), needed)), keepdims=0)
+    zero = b.Gather(b.like(output, [0]), misfit)
+    b.nodes[-1].name = "target must have the shape of the output"
+    return zero
+
+
 def _same_shape(b: Tape, target: Value, output: Value) -> Value:
-    """A target with too few elements must fail, not broadcast."""
+    """This tells shape inference what `shape_guard` makes sure of."""
     return b.cast(b.reshape_like(target, output), output)
 
 

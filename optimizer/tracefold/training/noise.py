@@ -5,31 +5,75 @@ onnxruntime keeps a generator's state in its session, where no checkpoint can re
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+import onnx_ir as ir
+
+from tracefold.graph.query import name_of
 from tracefold.graph.shapes.facts import DataType, Op
 from tracefold.graph.shapes.infer import Shapes
-from tracefold.storage.model import Model
+from tracefold.storage.blocks import Array
+from tracefold.storage.model import Model, all_nodes
 from tracefold.training.tape import Tape, Value
 
 PERIOD = 65521  # A larger tensor repeats its noise. A prime does not line up with its rows.
 
 
-def feed_noise(model: Model) -> dict[str, str]:
-    """Rewrite the main graph's random nodes. Return each new input's distribution: `normal` or `uniform`."""
+@dataclass
+class Noise:
+    """The inputs from which a step's random nodes read."""
+
+    distributions: dict[str, str] = field(default_factory=dict)  # input -> `normal` or `uniform`
+    training_switch: str | None = None  # the boolean input that turns every Dropout off when it is false
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.distributions, *filter(None, [self.training_switch])]
+
+    def draw(self, seed: Sequence[int], training: bool) -> dict[str, Array]:
+        feed: dict[str, Array] = {}
+        for index, (name, distribution) in enumerate(self.distributions.items()):
+            rng = np.random.default_rng([*seed, index + 1])
+            sample = rng.standard_normal if distribution == "normal" else rng.random
+            feed[name] = sample(PERIOD, np.float32)
+        if self.training_switch is not None:
+            feed[self.training_switch] = np.array(training)
+        return feed
+
+
+def feed_noise(model: Model) -> Noise:
+    """Rewrite the main graph's random nodes, and put all Dropouts under one switch."""
     shapes = Shapes(model)
-    nodes = [node for node in model.graph if shapes.standard.is_random(node) and node.op_type != "Multinomial"]
-    inputs = {}
-    for op in filter(None, map(shapes.infer_all().op, nodes) if nodes else ()):
+    random = [node for node in all_nodes(model.graph) if shapes.standard.is_random(node)]
+    noise = Noise(training_switch=_add_switch(model, [node for node in random if node.op_type == "Dropout"]))
+    nodes = [node for node in random if node.graph is model.graph and node.op_type != "Multinomial"]
+    if not nodes:
+        return noise
+    for op in filter(None, map(shapes.infer_all().op, nodes)):
         b = Tape(shapes)
         pool = model.declare(Value(name=model.fresh_name("noise")), DataType.FLOAT, [PERIOD])
         model.graph.inputs.append(pool)
-        inputs[pool.name or ""] = "normal" if "Normal" in op.type else "uniform"
+        noise.distributions[name_of(pool)] = "normal" if "Normal" in op.type else "uniform"
         shape = b.Shape(op[0]) if op.inputs else b.const(op.attr("shape"), np.int64)
         size = b.ReduceProd(b.Concat(shape, [1], axis=0))
         repeated = b.Slice(b.Tile(pool, b.Add(b.Div(size, PERIOD), 1)), [0], size)
         b.substitute(op.node, _outputs(op, b, b.Reshape(repeated, shape, allowzero=1)))
-    return inputs
+    return noise
+
+
+def _add_switch(model: Model, dropouts: list[ir.Node]) -> str | None:
+    if not dropouts:
+        return None
+    switch = model.declare(Value(name=model.fresh_name("training")), DataType.BOOL, [])
+    model.graph.inputs.append(switch)
+    for node in dropouts:
+        assert node.graph is not None
+        mode = Value(name=model.fresh_name("training_mode"))
+        node.graph.insert_before(node, ir.Node("", "And", [node.inputs[2], switch], outputs=[mode], name=""))
+        node.replace_input_with(2, mode)
+    return switch.name
 
 
 def _outputs(op: Op, b: Tape, noise: Value) -> list[Value]:

@@ -20,6 +20,7 @@ from tracefold.training.lookalikes import (
     makes_angles,
     normalizes_input,
 )
+from tracefold.training.quantization import quantization_scales
 
 _ANY = range(64)
 # Inputs where a float constant is a weight, whatever it holds.
@@ -64,6 +65,7 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
         if not from_data.isdisjoint(data_inputs(node)):
             from_data.update(node.outputs)
 
+    scales = quantization_scales(nodes)
     sure: set[ir.Value] = set()  # values in a weight's place
     direct: set[ir.Value] = set()  # those of them that no arithmetic lies behind
     maybe: set[ir.Value] = set(model.graph.outputs)
@@ -72,6 +74,8 @@ def weights_among(model: Model, candidates: list[ir.Value]) -> list[ir.Value]:
         data = data_inputs(node)
         for index, value in enumerate(node.inputs):
             if value is None or value in from_data or value not in data or index in _STEERING_INPUTS.get(op_type, ()):
+                continue
+            if value in scales:
                 continue
             if not is_layer:
                 for kind in (sure, maybe, *[direct] * (op_type not in families.BROADCASTING)):

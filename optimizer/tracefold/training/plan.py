@@ -19,6 +19,7 @@ from tracefold.options import Loss, Options, listed
 from tracefold.passes.insert_constants import Copy, aliases, insert_constants, separate_statistics
 from tracefold.storage.model import Model, weight_of
 from tracefold.training import flow
+from tracefold.training.names import ModuleSize, WeightNames, sizes_by_module
 from tracefold.training.parameters import float_constants, weights_among
 
 _LOSS_OPS = {"mse": "MeanSquaredErrorLoss", "cross-entropy": "SoftmaxCrossEntropyLoss", "bce": "BinaryCrossEntropyLoss"}
@@ -32,10 +33,32 @@ class Plan:
     parameters: list[ir.Value]
     loss: ir.Node | None = None  # Only the logs show it; the step spells it out in standard ops.
     copies: list[Copy] = field(default_factory=list)
+    spellings: dict[ir.Value, list[str]] = field(default_factory=dict)  # all the names that globs are tried on
+    modules: dict[ir.Value, str] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> list[ModuleSize]:
+        return sizes_by_module({value: self.modules[value] for value in self.parameters})
+
+    @property
+    def untied(self) -> list[str]:
+        """Return the shared constants that now train apart from a copy."""
+        trained, names = set(self.parameters), []
+        for copy, original in reversed(self.copies):
+            # Exporters store the zeros and ones of all new layers as one, which is no tie.
+            is_coincidence = ".copy" not in name_of(copy) and _is_uniform(original)
+            if (copy in trained or original in trained) and not is_coincidence:
+                names.append(name_of(original))
+        return list(dict.fromkeys(names))
 
     @property
     def output(self) -> ir.Value:
         return self.model.graph.outputs[self.output_index]
+
+
+def _is_uniform(value: ir.Value) -> bool:
+    weight = weight_of(value)
+    return weight is not None and bool((weight.numpy() == weight.numpy().flat[0]).all())
 
 
 def choose(model: Model, options: Options) -> Plan:
@@ -51,15 +74,18 @@ def choose(model: Model, options: Options) -> Plan:
         raise TracefoldError(f"the output {wanted!r} is not a float tensor", file=model.label, hint=hint)
 
     candidates = {value: [name_of(alias) for alias in aliases(value)] for value in float_constants(model, output)}
-    known = [name for spellings in candidates.values() for name in spellings]
-    trainable = listed(options.trainable)
-    require_matches("--trainable", trainable, known, "float constant that reaches the loss", model.label)
+    own_names = set(chain(*candidates.values()))
     weights = weights_among(model, list(candidates))
+    paths = WeightNames(model, weights)
+    for value in weights:
+        candidates[value] += paths.of(value)
+    trainable, known = listed(options.trainable), list(chain(*candidates.values()))
+    require_matches("--trainable", trainable, known, "float constant that reaches the loss", model.label)
     chosen = set() if trainable else set(weights)
     for pattern in trainable:
         # A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant.
         hits = {value for value, spellings in candidates.items() if any(matches(n, [pattern]) for n in spellings)}
-        chosen |= hits if pattern in known else hits.intersection(weights) or hits
+        chosen |= hits if pattern in own_names else hits.intersection(weights) or hits
     return Plan(model, options, names.index(wanted), [value for value in candidates if value in chosen])
 
 
@@ -81,20 +107,22 @@ def prepare(plan: Plan, numbering: Numbering) -> None:
         plan.copies = insert_constants(Shapes(model).infer_all(), numbering, fixed, listed(options.keep_tied))
     originals = {value: value for value in chosen} | dict(plan.copies)
 
-    def names(value: ir.Value) -> list[str]:
-        own = [name_of(alias) for alias in aliases(value)]
-        made_up = own[0] not in spellings[originals[value]]
-        return [*own, own[0].rpartition(".copy")[0]] if made_up else own
-
     reaching = float_constants(model, plan.output)
-    known = [*(name for value in reaching for name in map(name_of, aliases(value))), *chain(*spellings.values())]
+    paths = WeightNames(model, reaching)
+    for value in reaching:
+        own = [name_of(alias) for alias in aliases(value)]
+        if value in originals and own[0] not in spellings[originals[value]]:
+            own.append(own[0].rpartition(".copy")[0])
+        plan.spellings[value] = [*own, *paths.of(value)]
+        plan.modules[value] = paths.module(value)
+    known = list(chain(*plan.spellings.values(), *spellings.values()))
     require_matches("--freeze", freeze, known, "float constant that reaches the loss", model.label)
     plan.parameters = [
         value
         for value in reaching
         if value in originals
-        and not any(matches(name, freeze) for name in names(value))
-        and (not trainable or any(matches(name, trainable) for name in names(value)))
+        and not any(matches(name, freeze) for name in plan.spellings[value])
+        and (not trainable or any(matches(name, trainable) for name in plan.spellings[value]))
     ]
     plan.parameters.sort(key=numbering.value)
     for value in plan.parameters:

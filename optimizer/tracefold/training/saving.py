@@ -1,0 +1,104 @@
+"""When and where a run's checkpoint is saved, so that no steps are lost however the run ends."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from tracefold.errors import TracefoldError
+from tracefold.storage.locks import uninterrupted
+from tracefold.training.loop import DivergedError, Loop
+
+_log = logging.getLogger(__name__)
+# A checkpoint holds every loss so far, so saving each of thousands of short epochs would take quadratic time.
+_MOST_UNSAVED_SHARE, _MOST_UNSAVED_SECONDS = 0.01, 10
+
+
+class CheckpointSaver:
+    def __init__(self, loop: Loop, path: Path | None, is_ours: bool) -> None:
+        """Unless the user named `path` or resumed from it, it is used only to rescue a run, and never overwritten."""
+        self._loop, self._path, self._is_ours = loop, path, is_ours
+        self._saved_epochs, self._saved_at = len(loop.epochs), time.monotonic()
+        self._has_warned = False
+
+    def after_epoch(self) -> None:
+        epochs = len(self._loop.epochs)
+        is_due = epochs - self._saved_epochs >= _MOST_UNSAVED_SHARE * epochs
+        if is_due or time.monotonic() - self._saved_at >= _MOST_UNSAVED_SECONDS:
+            self._save()
+
+    def finish(self) -> None:
+        if self._saved_epochs < len(self._loop.epochs):
+            self._save()
+
+    def _save(self) -> None:
+        """A checkpoint that cannot be written is no reason to end the run that it is meant to protect."""
+        if self._path is None or not self._is_ours:
+            return
+        try:
+            self._loop.checkpoint().save(self._path)
+        except DivergedError:
+            raise
+        except TracefoldError as error:
+            if not self._has_warned:
+                _log.warning("%s Training goes on, and will try again.", error)
+            self._has_warned = True
+        else:
+            self._saved_epochs, self._saved_at = len(self._loop.epochs), time.monotonic()
+
+    @contextmanager
+    def rescuing(self) -> Iterator[None]:
+        """Save the steps taken if anything but divergence ends the block, and say in the error how to go on."""
+        try:
+            yield
+        except DivergedError:
+            raise
+        except BaseException as error:
+            steps = len(self._loop.losses)
+            if self._path is None or steps == self._loop.first_step:
+                raise
+            try:
+                with uninterrupted():
+                    advice = self._rescue(self._path)
+            except KeyboardInterrupt:  # A second one, which had to wait.
+                pass
+            if isinstance(error, KeyboardInterrupt):
+                raise KeyboardInterrupt(f"interrupted after step {steps:,}. {advice}") from None
+            if isinstance(error, TracefoldError):
+                error.hint = f"{error.hint} The run had taken {steps:,} steps. {advice}".strip()
+            else:
+                error.add_note(f"The run had taken {steps:,} steps. {advice}")
+                _log.warning("the run stopped after step %d. %s", steps, advice)
+            raise
+
+    def _rescue(self, path: Path) -> str:
+        """Save in the usual place or, if that disk is full, in another. Return what to tell the user."""
+        checkpoint, failure = self._loop.checkpoint(), None
+        for place in self._places(path):
+            try:
+                checkpoint.save(place)
+            except TracefoldError as error:
+                failure = failure or error
+                continue
+            if place == path:
+                return f"Add --resume to go on from {path}."
+            return f"Add --checkpoint {shlex.quote(str(place))} --resume to go on."
+        return f"No checkpoint could be saved: {failure}"
+
+    def _places(self, path: Path) -> Iterator[Path]:
+        yield path if self._is_ours else _unused(path)
+        yield _unused(Path(tempfile.gettempdir(), path.name))
+        yield _unused(Path.cwd() / path.name)
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    while path.exists():
+        path = next(numbered)
+    return path
