@@ -178,10 +178,17 @@ def test_types_that_numpy_lacks(outputs, name, dtype):
     assert set(outputs(model, None)) == {"y", "f", "s.0"}
 
 
-@pytest.mark.parametrize(("name", "value"), [("int4", 8), ("int4", 0.5), ("float8e4m3fn", 1000), ("float4e2m1", 100)])
+@pytest.mark.parametrize(("name", "value"), [("int4", 8), ("int4", 0.5), ("float8e4m3fn", 1000)])
 def test_a_value_that_a_narrow_type_cannot_hold_is_refused(refusal, name, value):
     np.savez("in.npz", x=[value])
     assert "do not fit" in refusal(parse(f"({name}[1] x) => (float[1] y) {{ y = Cast<to=1>(x) }}", opset=21))
+
+
+def test_a_float_without_infinity_does_not_saturate():
+    model = parse("(float4e2m1[1] x) => (float[1] y) { y = Cast<to=1>(x) }", opset=23, ir_version=11)
+    tracefold.optimize(model, inputs={"x": [6]})
+    with pytest.raises(TracefoldError, match="do not fit"):
+        tracefold.optimize(model, inputs={"x": [100]})
 
 
 @pytest.mark.parametrize(
