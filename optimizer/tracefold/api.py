@@ -12,7 +12,7 @@ import onnx
 
 from tracefold.delivery import Delivery, PathLike
 from tracefold.options import Options, check
-from tracefold.pipeline import Job, Outcome, run
+from tracefold.pipeline import Job, Outcome, files_read, run
 from tracefold.products import Courier
 from tracefold.storage.blocks import Array
 from tracefold.storage.reader import ModelLike
@@ -51,7 +51,7 @@ class Result:
         """Write the files that `tracefold optimize -o output` would, and return their paths."""
         written = copy.deepcopy(self.report)
         product = replace(self._product, entry=written["models"][0])
-        with Delivery(output, [product.arrival.stored], report) as delivery:
+        with Delivery(output, [product.arrival.stored], report, files_read(product.arrival.options)) as delivery:
             product.entry["bytes"]["after"] = Courier(delivery).stage(product)[0].size()
             return delivery.deliver(written)
 

@@ -57,6 +57,11 @@ class Arrival:
         return () if self.outline is None else variant(self.outline, promoted)
 
     @property
+    def producer(self) -> str:
+        proto = self.stored.skeleton.proto
+        return f"{proto.producer_name} {proto.producer_version}".strip()
+
+    @property
     def metadata(self) -> dict[str, str]:
         proto: onnx.ModelProto = self.stored.skeleton.proto
         notes = {str(entry.key): str(entry.value) for entry in proto.metadata_props}

@@ -78,7 +78,7 @@ def run_passes(loaded: Loaded, options: Options, promoted: Mapping[int, str], ve
         training.prepare(plan, numbering)
         if options.inserts:
             _log_copies(plan.copies, "train", built)
-    elif options.fold and (options.promotes_changes or promoted):
+    elif options.fold and (options.promotes_changes or promoted or options.history is not None):
         lift_constants(model, model.graph)  # One program then gives one file, however its models were laid out.
         sort_canonically(model.graph)
     shapes = _fold(loaded, options, built) if options.fold else None

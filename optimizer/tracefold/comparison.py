@@ -17,6 +17,7 @@ def compare_files(
 ) -> Verdict:
     sandbox.warm_up()
     original, result = read_model(first), read_model(second)
+    result.runnable |= result.misplaced  # A mended copy would hide that the file itself does not load.
     for stored in (original, result):
         decode(stored.skeleton, stored.label)  # A broken graph is bad input, not a mismatch.
     ours, theirs = original.skeleton.proto.graph, result.skeleton.proto.graph

@@ -12,7 +12,7 @@ from typing import Any
 from tracefold import report as reports
 from tracefold.arrivals import Arrival, Decision, decide_together
 from tracefold.build import fold_settings
-from tracefold.delivery import Delivery, PathLike
+from tracefold.delivery import Delivery, PathLike, check_output
 from tracefold.errors import CheckError
 from tracefold.options import Options
 from tracefold.products import Maker, Product, Progress
@@ -21,9 +21,14 @@ from tracefold.programs.history import History
 from tracefold.programs.memory import Memory
 from tracefold.runtime import sandbox
 from tracefold.runtime.verify import FAILED, NOT_VERIFIED
+from tracefold.storage.annotations import layout_digest
 from tracefold.storage.reader import ModelLike
 
 _MOST_REASONS = 20
+_OTHER_BYTES = (
+    "the history has this program, but the file differs from the earlier ones in its inner names, its declared shapes, "
+    "the model's own metadata or how it is stored, so a cache that is keyed on its bytes will miss"
+)
 
 
 @dataclass
@@ -47,6 +52,8 @@ class Outcome:
 def run(job: Job) -> Outcome:
     options = job.options
     fold_settings(options)  # A misspelt rule should not cost a model's loading first.
+    if job.output is not None:
+        check_output(job.output, len(job.sources))
     history = None if options.history is None else History(options.history)
     if options.verify is not False:
         sandbox.warm_up()
@@ -63,7 +70,7 @@ def run(job: Job) -> Outcome:
         report = _report(products, decisions, options, history)
         if history is not None and not report["error"]:
             # Other runs were free to use the history meanwhile. If that changes the decision, work is redone.
-            history = History(history.path)
+            history.reopen()
             stack.enter_context(history.locked())
             earlier, decisions = decisions, decide_together(arrivals, options, history)
             if [decision.promoted for decision in earlier] != [decision.promoted for decision in decisions]:
@@ -79,10 +86,28 @@ def run(job: Job) -> Outcome:
                 delivery.deliver_report(report)
             raise CheckError(report["error"], hint=_next_step(products), report=report)
         if history is not None:
-            new = (product for product in products if product.entry["compiled"])
-            history.save((p.compiles_as, p.arrival.structure, p.entry["source"], p.entry["reason"]) for p in new)
+            _record(products, history)
         job.progress("Writing", len(products), len(products))
         return Outcome(report, products, [] if delivery is None else delivery.deliver(report))
+
+
+def _record(products: list[Product], history: History) -> None:
+    """Save the new programs, and note each known one whose file is not what it was."""
+    files = {product.compiles_as: product.compiled_file for product in reversed(products)}
+    for program, skeleton in files.items():
+        layout, earlier = layout_digest(skeleton), history.layouts(program)
+        if earlier and layout not in earlier and history.knows(program):
+            for product in products:
+                if product.compiles_as == program:
+                    product.entry["notes"].append(_OTHER_BYTES)
+        history.save_layout(program, layout)
+    new = (product for product in products if product.entry["compiled"])
+    history.save((p.compiles_as, p.arrival.structure, p.entry["source"], p.entry["reason"]) for p in new)
+
+
+def files_read(options: Options) -> list[PathLike]:
+    """Return the files that the options name, which no output may replace."""
+    return [path for path in (options.inputs, options.history) if isinstance(path, str | os.PathLike)]
 
 
 def _make(
@@ -106,7 +131,7 @@ def _attempt(
 ) -> tuple[Delivery | None, list[Product]]:
     delivery = None
     if job.output is not None:
-        keep = [path for path in (job.options.inputs, job.options.history) if isinstance(path, str | os.PathLike)]
+        keep = files_read(job.options)
         delivery = stack.enter_context(Delivery(job.output, [a.stored for a in arrivals], job.report, keep))
     maker = Maker(job.options, delivery, job.progress, len(arrivals), job.log is not None, job.verbose)
     return delivery, [maker.make(a, decision.promoted) for a, decision in zip(arrivals, decisions, strict=True)]

@@ -19,6 +19,7 @@ from tracefold.programs.signature import Signature
 from tracefold.runtime import inputs
 from tracefold.runtime.compare import Tolerance
 from tracefold.runtime.verify import FAILED, OFF, PASSED, SKIPPED, Verdict, verify
+from tracefold.storage.annotations import strip_annotations
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import Stored
@@ -67,6 +68,10 @@ class Product:
         """Return the digest of what a backend has to build: under training, the step."""
         return self.program.digest if self.program.step is None else self.program.step.digest
 
+    @property
+    def compiled_file(self) -> Skeleton:
+        return self.program.skeleton if self.program.step is None else self.program.step.skeleton
+
 
 class Courier:
     """Stages products, each program once, and notes their paths in their entries."""
@@ -83,15 +88,26 @@ class Courier:
         if final not in self._staged:
             self._staged[final] = delivery.add_model(program.skeleton, final)
         entry["output"] = delivery.relative(final)
-        if product.feeds:
-            delivery.add_arrays({**delivery.earlier_feeds(beside.feeds, source), **product.feeds}, beside.feeds)
+        entry["feeds"] = None
+        if delivery.add_feeds(source, product.feeds, beside):
             entry["feeds"] = delivery.relative(beside.feeds)
         step = None
         if program.step is not None:
-            step = delivery.add_model(program.step.skeleton, beside.step)
-            delivery.add_arrays(program.step.state, beside.state)
+            step = delivery.add_step(program.step.skeleton, program.step.state, beside)
             entry["training"] |= {"step": delivery.relative(beside.step), "state": delivery.relative(beside.state)}
+        delivery.note_leftovers(beside)
+        entry["notes"] += [note for note in delivery.notes if note not in entry["notes"]]
+        delivery.notes.clear()
         return self._staged[final], step
+
+
+def _target_name(taken: set[str]) -> str:
+    """Return the name that a training step gives its target."""
+    name, suffix = "target", 0
+    while name in taken:
+        suffix += 1
+        name = f"target_{suffix}"
+    return name
 
 
 class Maker:
@@ -141,7 +157,11 @@ class Maker:
         if self._given is None:
             return None
         graph, source = stored.skeleton.proto.graph, self.options.inputs
-        return inputs.conform_to(graph, self._given, source if isinstance(source, str | os.PathLike) else None)
+        given = self._given
+        if self.options.train:  # The file may be the data for `tracefold train`.
+            target = _target_name({info.name for info in graph.input})
+            given = {name: array for name, array in given.items() if name != target}
+        return inputs.conform_to(graph, given, source if isinstance(source, str | os.PathLike) else None)
 
     def _build(self, arrival: Arrival, promoted: dict[int, str], lines: list[str]) -> Program:
         self._tell("Optimizing", arrival)
@@ -161,12 +181,17 @@ class Maker:
             program.training |= {"output": loaded.plan.output.name, "loss": self.options.loss}
             program.training |= {"optimizer": self.options.optimizer, "learning_rate": self.options.step_size(0)}
             program.training |= {"lr_decay": self.options.lr_decay, "steps": self.options.steps, "names": None}
+            program.training |= {"modules": list(map(vars, loaded.plan.sizes)), "untied": loaded.plan.untied}
             if self.options.step:
                 from tracefold.training.step import build_step  # Most runs need no gradient rules.
 
                 self._tell("Differentiating", arrival)
                 program.step = build_step(loaded.plan, loaded.numbering)
                 program.training["names"] = program.step.names
+        if self.options.history is not None:  # A stack trace that moved must not change the file.
+            strip_annotations(program.skeleton.proto)
+            if program.step is not None:
+                strip_annotations(program.step.skeleton.proto)
         return program
 
     @staticmethod
@@ -189,8 +214,11 @@ class Maker:
             "rules": program.facts["rules"],
             "left": program.facts["left"],
             "notes": notes,
+            "producer": arrival.producer,
             "training": program.training and dict(program.training),
         }
+        if program.step is not None:
+            notes += program.step.notes
         if arrival.metadata != program.metadata:
             notes.append("its program's file has the metadata of an earlier model; its own is in the JSON report")
             entry["metadata"] = arrival.metadata
@@ -205,5 +233,7 @@ class Maker:
         if verdict.status == PASSED and step is not None and product.program.step is not None:
             from tracefold.training.check import check_step
 
-            return check_step(product.program.step, step, verdict, feeds, tolerance)
+            checked = check_step(product.program.step, step, verdict, feeds, tolerance)
+            product.entry["notes"] += checked.notes
+            return checked.verdict
         return verdict

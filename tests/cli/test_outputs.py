@@ -174,7 +174,7 @@ def test_a_stop_at_any_point_never_leaves_a_model_beside_another_runs_files(cli,
         )
         assert b"Traceback" not in result.stderr
         assert point > 1 or snapshot("o") == before
-        assert os.path.exists("o/m.onnx") or not in_place
+        assert os.path.exists("o/m.onnx") or (number == signal.SIGKILL and not in_place)
         if os.path.exists("o/m.onnx"):
             feeds = dict(np.load("o/m.feeds.npz")) if len(onnx.load("o/m.onnx").graph.input) > 1 else {}
             got = run("o/m.onnx", X | feeds)[0]

@@ -6,10 +6,11 @@ import zlib
 from contextlib import closing
 from pathlib import Path
 
+import onnx
 import pytest
 
 import tracefold
-from support import COMMAND, entry, floats, layer, run, save
+from support import COMMAND, FUNCTION, entry, floats, layer, nodes_of, parse, run, save
 from tracefold.programs.history import History
 
 
@@ -140,3 +141,63 @@ def test_eight_parallel_processes_lose_nothing(cli, report):
     structures = json.loads(cli("history", "show", "h.db", "--json").stdout)["structures"]
     assert [(s["models"], s["promoted"], len(s["programs"])) for s in structures] == [(4, ["w"], 2)] * 2
     assert sum(report(f"v{i}.opt.report.json")["compiles"]["after"] for i in range(8)) == 4
+
+
+def exported(night, w=1.0):
+    """A model on each of whose parts the exporter has noted something that differs from night to night."""
+    text = f"""(float[2] x, bool p) => (float[2] y) <float[2] m> {{ m = Mul(x, w) y = If(p) <
+        then_branch = a () => (float[2] s) {{ s = Elu<alpha=0.5>(m) }},
+        else_branch = b () => (float[2] d) {{ d = local.F(m) }}> }} {FUNCTION} F (u) => (r) {{ r = Add(u, u) }}"""
+    model = parse(text, domains=["local"], w=[w, 3.0])
+    model.producer_name, model.producer_version = "exporter", f"2.{night}"
+    onnx.helper.set_model_props(model, {"labels": "cat"})
+    model.graph.node[0].metadata_props.add(key="layer_ann", value="gpu")
+    graph, [function] = model.graph, model.functions
+    branch = graph.node[1].attribute[0].g
+    parts = [graph, branch, function, *nodes_of(graph), *function.node, *graph.initializer]
+    for part in (*parts, *graph.input, *graph.output, *graph.value_info, *branch.output):
+        part.doc_string = f"line {night}"
+        part.metadata_props.add(key="stack_trace", value=f"line {night}")
+    branch.node[0].attribute[0].doc_string = f"line {night}"
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"fold": False}, {"promote": False}, {"promote_input": "w"}])
+def test_a_hit_gives_the_same_bytes_when_the_exporters_notes_moved(options):
+    first, second = (step(exported(night), **options) for night in (1, 2))
+    assert (second.report["compiles"]["after"], entry(second)["notes"]) == (0, [])
+    assert first.model.SerializeToString() == second.model.SerializeToString()
+    assert (second.model.metadata_props[0].value, entry(second)["producer"]) == ("cat", "exporter 2.2")
+    assert [note.value for note in second.model.graph.node[0].metadata_props] == ["gpu"]
+
+
+def test_a_step_is_the_same_bytes_too():
+    steps = []
+    for night in (1, 2):
+        model = parse("(float[N,2] x) => (float[N,2] y) { y = MatMul(x, w) }", w=floats(2, 2, seed=night))
+        model.graph.node[0].doc_string = f"line {night}"
+        steps.append(step(model, train=True).step.SerializeToString())
+    assert steps[0] == steps[1]
+
+
+def test_without_a_history_the_exporters_notes_stay():
+    assert tracefold.optimize(exported(1), verify=False).model.graph.node[0].doc_string == "line 1"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.metadata_props.add(key="date", value="today"),
+        lambda model: setattr(model.graph.node[0], "name", "renamed"),
+        lambda model: model.graph.ClearField("value_info"),
+    ],
+)
+def test_a_hit_that_cannot_be_the_same_bytes_says_so(change):
+    first, changed = step(exported(1)), exported(2)
+    change(changed)
+    second = step(changed)
+    assert second.model != first.model
+    assert second.model.metadata_props == changed.metadata_props
+    assert second.report["compiles"]["after"] == 0
+    assert "a cache that is keyed on its bytes will miss" in entry(second)["notes"][0]
+    assert entry(step(changed))["notes"] == entry(step(exported(3)))["notes"] == []

@@ -62,7 +62,7 @@ BAD = {
     "'m.data' is missing": lambda: (external(), os.remove("m.data")),
     "'m.data' is too short": lambda: (external(), os.truncate("m.data", 400000)),
     "'../m.data' leaves the model's folder": lambda: external(location="../m.data"),
-    "leaves the model's folder": lambda: external(location=os.path.abspath("m.data")),
+    "is absolute": lambda: external(location=os.path.abspath("m.data")),
     "tensor 'w' has 360000 bytes where its shape": short_tensor,
     "a cycle through": graph("a = Add(x, b) b = Neg(a) y = Neg(b)"),
     "undefined value 'ghost'": graph("y = Add(x, ghost)"),
@@ -171,3 +171,16 @@ def test_a_model_from_scikit_learn_keeps_its_maps():
     result = tracefold.optimize(original, verify=True)
     assert entry(result)["ops"]["after"] == {"Add": 1, "LinearClassifier": 1, "ZipMap": 1}
     assert result.model.graph.output == original.graph.output
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["m.txt", "m.onnx"])
+@pytest.mark.parametrize("syntax", ["onnxtxt", "textproto", "json"])
+def test_text_under_another_extension_is_told_which_one_it_needs(syntax, name, encoding):
+    small = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    text = onnx.serialization.registry.get(syntax).serialize_proto(small).decode()
+    Path(name).write_text(text if syntax == "json" else f"# A comment\n{text}", encoding)
+    with pytest.raises(tracefold.TracefoldError, match=r"looks like a model in .*text") as caught:
+        tracefold.optimize(name)
+    renamed = Path(name).rename("m" + re.search(r"ends in (\.\w+)", caught.value.hint)[1])
+    assert entry(tracefold.optimize(renamed, verify=False))["ops"]["after"] == {"Neg": 1}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,8 @@ from typing import Any
 from tracefold.errors import TracefoldError, brief
 from tracefold.programs.memory import COMPARED, Memory, Record
 from tracefold.programs.outline import Outline
+from tracefold.storage.failures import unreadable, writing
+from tracefold.storage.locks import SLICE_SECONDS, Wait
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"TrFo", "big")
@@ -27,6 +30,8 @@ _TABLES = [
     """CREATE TABLE programs (digest TEXT PRIMARY KEY, structure TEXT NOT NULL, source TEXT NOT NULL,
        reason TEXT NOT NULL, seen TEXT NOT NULL)""",
 ]
+# A history of version 1 may lack this table, and a release that does not know it leaves it alone.
+_FILES = "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))"
 _RECORDS = "SELECT outline, promoted, models FROM structures"
 _START_OVER = "Restore it, or delete it to start a new history."
 
@@ -38,38 +43,59 @@ class History(Memory):
         super().__init__()
         self.path = Path(path)
         self._held: sqlite3.Connection | None = None
+        self._wait = Wait(self.path)
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Forget what was observed but not saved, and judge the file as it is now."""
+        self.records.clear()
         self._check_header()
         if (verdict := self._query("PRAGMA quick_check(1)")) not in ([], [("ok",)]):
             raise self._corrupt(verdict[0][0])
 
     def _check_header(self) -> None:
-        """Judge the file before SQLite opens it, which could change it."""
+        """Judge the file before SQLite opens it for writing, which could change it."""
         try:
-            with self.path.open("rb") as file:
-                header = file.read(100)
-        except FileNotFoundError:
-            return
+            if self.path.is_file() and not self.path.stat().st_size:
+                return
+            if not self.path.exists():
+                return
         except OSError as error:
-            raise TracefoldError(f"cannot be read: {error.strerror}", file=self.path, hint="Check the path.") from error
-        if not header:
-            return
-        if not header.startswith(b"SQLite format 3\0") or int.from_bytes(header[68:72], "big") != _APPLICATION_ID:
+            raise unreadable(self.path, error) from error
+        application, version = self._header()
+        if application != _APPLICATION_ID:
             raise TracefoldError("is not a tracefold history", file=self.path, hint="Name another file.")
-        if (version := int.from_bytes(header[60:64], "big")) > VERSION:
+        if version > VERSION:
             cause = f"is a history of version {version}, from a newer tracefold"
             raise TracefoldError(cause, file=self.path, hint="Upgrade tracefold, or name another file.")
+
+    def _header(self) -> tuple[int, int]:
+        """Return the application's id and the version, or zeros for what is not a database.
+
+        Only SQLite may open the file: closing any other descriptor of it would drop all of this process's locks.
+        An immutable database is neither locked, nor recovered, nor given a journal.
+        """
+        if not self.path.is_file():
+            return 0, 0
+        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable=1"
+        with self._translated(), closing(sqlite3.connect(address, uri=True)) as connection:
+            try:
+                connection.execute("PRAGMA writable_schema=ON")  # Accept a file that a commit has yet to fill.
+                [application] = connection.execute("PRAGMA application_id").fetchone()
+                [version] = connection.execute("PRAGMA user_version").fetchone()
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorname == "SQLITE_NOTADB":
+                    return 0, 0
+                raise
+        return application, version
 
     def _corrupt(self, detail: object) -> TracefoldError:
         return TracefoldError(f"the history is corrupt ({brief(detail)})", file=self.path, hint=_START_OVER)
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
+    def _translated(self) -> Iterator[None]:
         try:
-            if self._held is not None:
-                yield self._held
-            else:
-                with closing(sqlite3.connect(self.path.absolute(), timeout=_WAIT_SECONDS, isolation_level=None)) as new:
-                    yield new
+            yield
         except sqlite3.OperationalError as error:
             if error.sqlite_errorname == "SQLITE_ERROR":
                 raise self._corrupt(error) from error
@@ -78,24 +104,44 @@ class History(Memory):
         except sqlite3.DatabaseError as error:
             raise self._corrupt(error) from error
 
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self._translated():
+            if self._held is not None:
+                yield self._held
+                return
+            with closing(sqlite3.connect(self.path.absolute(), timeout=SLICE_SECONDS, isolation_level=None)) as new:
+                yield new
+
+    def _execute(self, connection: sqlite3.Connection, statement: str, *arguments: object) -> list[Any]:
+        """Wait for a lock in short slices, as Python handles no signal during a call into SQLite."""
+        start = time.monotonic()
+        while time.monotonic() - start < _WAIT_SECONDS:
+            try:
+                return connection.execute(statement, arguments).fetchall()
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise
+            self._wait.has_lasted(time.monotonic() - start)
+        cause = f"the history was locked for {_WAIT_SECONDS:,} seconds"
+        raise TracefoldError(cause, file=self.path, hint="End the run or the program that holds it, and run again.")
+
     def _query(self, statement: str, *arguments: object) -> list[Any]:
         if self._held is None and not self.path.exists():
             return []
         with self._connection() as connection:
-            if not connection.execute("PRAGMA user_version").fetchone()[0]:
+            if self._execute(connection, "PRAGMA user_version") == [(0,)]:
                 return []
-            return connection.execute(statement, arguments).fetchall()
+            return self._execute(connection, statement, *arguments)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. What is saved inside counts only if the block ends without an error."""
-        try:
+        with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            hint = "Choose a place that you can write to."
-            raise TracefoldError(f"cannot be written: {error.strerror}", file=self.path, hint=hint) from error
         with self._connection() as connection:
-            connection.execute("BEGIN IMMEDIATE")
+            self._execute(connection, "PRAGMA cache_spill=OFF")  # Then only the commit has to wait for readers.
+            self._execute(connection, "BEGIN IMMEDIATE")
             if not connection.execute("PRAGMA user_version").fetchone()[0]:
                 for statement in [
                     *_TABLES,
@@ -103,10 +149,11 @@ class History(Memory):
                     f"PRAGMA user_version={VERSION}",
                 ]:
                     connection.execute(statement)
+            connection.execute(_FILES)
             self._held = connection
             try:
                 yield
-                connection.execute("COMMIT")
+                self._execute(connection, "COMMIT")
             finally:
                 self._held = None
 
@@ -145,6 +192,14 @@ class History(Memory):
             texts = [text.encode(errors="replace").decode() for text in program]
             self._held.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
 
+    def layouts(self, program: str) -> set[str]:
+        """Under `locked`, return a digest for each distinct file that a program has been written as."""
+        return {layout for (layout,) in self._query("SELECT layout FROM files WHERE program = ?", program)}
+
+    def save_layout(self, program: str, layout: str) -> None:
+        assert self._held is not None
+        self._held.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (program, layout))
+
     def contents(self) -> list[dict[str, Any]]:
         """Describe each structure and its programs, the oldest first."""
         programs: dict[str, list[dict[str, str]]] = {}
@@ -169,3 +224,4 @@ class History(Memory):
         with self.locked():
             self._query("DELETE FROM structures")
             self._query("DELETE FROM programs")
+            self._query("DELETE FROM files")

@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from tracefold.storage import spans
 from tracefold.storage.blocks import CHUNK
+from tracefold.storage.failures import DISK_FULL
 from tracefold.storage.spans import Bytes, Payload, Span
-from tracefold.storage.staging import DISK_FULL
 
 _Batch = list[Span | Bytes]
 _COPIED_IN_KERNEL = CHUNK // 16

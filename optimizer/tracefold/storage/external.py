@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import math
+import ntpath
+import os
+import posixpath
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -11,43 +15,92 @@ import onnx_ir as ir
 
 from tracefold.errors import TracefoldError
 from tracefold.storage import spans, wire
+from tracefold.storage.failures import reading_hint
+from tracefold.storage.placement import movable_tensors
 from tracefold.storage.skeleton import Skeleton, tensors
 from tracefold.storage.spans import Source, Span
 from tracefold.storage.weights import tensor_bytes
 
+_RUNTIME_KEYS = {"location", "offset", "length", "checksum"}  # onnxruntime refuses any other, such as `basepath`.
 
-def attach_external_data(skeleton: Skeleton, folder_of: Callable[[str], Path]) -> list[Path]:
-    """Replace each external tensor's entries with a marker. Return the data files."""
-    sources: dict[str, Source] = {}
-    for tensor in tensors(skeleton.proto):
+
+@dataclass
+class ExternalData:
+    files: list[Path]
+    plain: bool = True  # whether onnxruntime accepts the keys and the paths as they are written
+    misplaced: bool = False  # whether some tensor in the files may be needed in the model file itself
+
+
+def attach_external_data(skeleton: Skeleton, folder_of: Callable[[str], Path]) -> ExternalData:
+    """Replace each external tensor's entries with a marker."""
+    found, sources = ExternalData([]), dict[str, Source]()
+    external = list(filter(_is_external, tensors(skeleton.proto)))
+    if external:
+        found.misplaced = sum(map(_is_external, movable_tensors(skeleton.proto))) < len(external)
+    for tensor in external:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        if tensor.data_location != tensor.EXTERNAL or "location" not in entries:
-            continue
         location = entries["location"]
         if location not in sources:
             sources[location] = _open(location, folder_of(location))
+            found.plain &= _is_direct(location, folder_of(location))
+        found.plain &= entries.keys() <= _RUNTIME_KEYS
         span = _span(tensor, entries, sources[location])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        tensor.raw_data = wire.mark(span, skeleton.payloads) if len(span) >= wire.LARGE else bytes(spans.read(span))
+        if len(span) >= wire.LARGE:
+            tensor.raw_data = wire.mark(span, skeleton.payloads)
+        else:  # like the scales of a Resize
+            tensor.raw_data = bytes(spans.read(span))
+            found.misplaced = True
         skeleton.external = True
-    return list(dict.fromkeys(source.path for source in sources.values()))
+    found.files = list(dict.fromkeys(source.path for source in sources.values()))
+    return found
+
+
+def locations(model: onnx.ModelProto) -> set[str]:
+    """Return the paths of a model's data files, relative to its folder."""
+    entries = (entry for tensor in filter(_is_external, tensors(model)) for entry in tensor.external_data)
+    return {posixpath.normpath(str(entry.value)) for entry in entries if entry.key == "location"}
+
+
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == tensor.EXTERNAL and any(entry.key == "location" for entry in tensor.external_data)
+
+
+def _is_direct(location: str, folder: Path) -> bool:
+    """Return whether a path reaches its file without `..` and without a link of either kind."""
+    path = folder.resolve() / location
+    return path.resolve() == path and path.stat().st_nlink == 1
+
+
+def _checked_path(location: str, folder: Path) -> Path:
+    """Only the written path is judged. Links may lead anywhere: a Hugging Face cache is made of them."""
+    if not isinstance(location, str) or "\0" in location:
+        raise _refused(location, "is not a file name")
+    if PureWindowsPath(location).anchor:
+        raise _refused(location, "is absolute, and ONNX allows only paths that start in the model's folder")
+    normal = posixpath.normpath(location)
+    if ".." in (*PureWindowsPath(ntpath.normpath(location)).parts, *normal.split("/")):
+        raise _refused(location, "leaves the model's folder")
+    if os.path.realpath(folder / location) != os.path.realpath(folder / normal):
+        raise _refused(location, "has `..` after a link, so it could mean either of two files")
+    return folder / normal
+
+
+def _refused(location: str, problem: str) -> TracefoldError:
+    hint = "Save the model again with its data file beside it."
+    return TracefoldError(f"its external data path {location!r} {problem}", hint=hint)
 
 
 def _open(location: str, folder: Path) -> Source:
-    # Only the written path is judged. Links may lead anywhere: a Hugging Face cache is made of them.
-    written = PureWindowsPath(str(location))
-    if written.anchor or ".." in written.parts or "\0" in str(location) or not isinstance(location, str):
-        hint = "Save the model again with its data file beside it."
-        raise TracefoldError(f"its external data path {location!r} leaves the model's folder", hint=hint)
-    path = folder / location
+    path = _checked_path(location, folder)
     if not path.is_file():
         raise TracefoldError(f"its external data file {location!r} is missing", hint="Put that file beside the model.")
     try:
         return Source(path)
     except OSError as error:
         cause = f"its external data file {location!r} cannot be read: {error.strerror}"
-        raise TracefoldError(cause, hint="Check its permissions.") from error
+        raise TracefoldError(cause, hint=reading_hint(error)) from error
 
 
 def _span(tensor: onnx.TensorProto, entries: dict[str, str], source: Source) -> Span:

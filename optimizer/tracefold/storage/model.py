@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from tracefold.storage.spans import Payload, Spill
+from tracefold.storage.spans import Payload, Spill, spill_for_model
 from tracefold.storage.weights import Weight
 
 FunctionId = tuple[str, str, str]
@@ -29,7 +29,7 @@ class Model:
     label: str = "<model>"
     external: bool = False
     payloads: list[Payload] = field(default_factory=list)  # what markers in the kept protos index
-    spill: Spill = field(default_factory=Spill)
+    spill: Spill = field(default_factory=spill_for_model)
     declared: dict[ir.Value, onnx.ValueInfoProto] = field(default_factory=dict)
     sparse: dict[ir.Value, onnx.SparseTensorProto] = field(default_factory=dict)
     node_protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)

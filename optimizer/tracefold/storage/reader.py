@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -12,14 +14,15 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from tracefold.errors import TracefoldError, brief
 from tracefold.storage import wire
-from tracefold.storage.external import attach_external_data
+from tracefold.storage.external import ExternalData, attach_external_data
+from tracefold.storage.failures import unreadable, writing
 from tracefold.storage.skeleton import INLINE_LIMIT, Skeleton, tensors
 from tracefold.storage.spans import Source
-from tracefold.storage.staging import writing
+from tracefold.storage.weights import Weight
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -28,6 +31,13 @@ TEXT_FORMATS = {
     **dict.fromkeys([".json", ".onnxjson"], "json"),
     **dict.fromkeys([".onnxtxt", ".onnxtext"], "onnxtxt"),
 }
+# How each text format starts, once comments are skipped: its name, and an extension under which it is read.
+_TEXT_STARTS = [
+    (rb"<\s*\w+\s*:", "ONNX's text syntax", ".onnxtxt"),
+    (rb"(ir_version|producer_name|opset_import|graph)\s*[:{]", "protobuf's text format", ".txtpb"),
+    (rb'\{\s*"(ir_?version|producer_?name|opset_?import|graph)"', "JSON text", ".json"),
+]
+_WIDEST_ELEMENT = 16  # bytes of a complex128
 
 
 @dataclass
@@ -38,6 +48,8 @@ class Stored:
     label: str  # the path as typed, or a description of an object
     files: list[Path] = field(default_factory=list)  # the model file, then its data files
     runnable: bool = False  # whether onnxruntime can open `files[0]` as it is
+    misplaced: bool = False  # whether the only doubt about that is a tensor that may have to be in the model file
+    borrowed: list[Path] = field(default_factory=list)  # the data files of a model in memory
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files) if self.files else self.skeleton.size()
@@ -69,8 +81,19 @@ def read_model(model: ModelLike) -> Stored:
         error.file = label
         raise
     except OSError as error:
-        hint = "Check the path." if isinstance(error, FileNotFoundError) else "Check the path and its permissions."
-        raise TracefoldError(f"cannot be read: {error.strerror}", file=label, hint=hint) from error
+        raise unreadable(label, error) from error
+
+
+def peek(path: Path) -> onnx.ModelProto | None:
+    """Return a binary model without its weights or its data files, and None for any other file."""
+    source = Source(path)
+    try:
+        proto = _parse_binary(source)[0].proto
+    except (ValueError, DecodeError):
+        return None
+    finally:
+        source.close()
+    return proto if proto.HasField("graph") else None
 
 
 def _from_memory(model: onnx.ModelProto | ir.Model) -> Stored:
@@ -79,15 +102,45 @@ def _from_memory(model: onnx.ModelProto | ir.Model) -> Stored:
     label = f"<{proto.graph.name or 'model'}>"
     if not proto.HasField("graph"):
         raise TracefoldError("the model has no graph", hint="Pass a loaded ONNX model or its path.")
-    skeleton = Skeleton(proto)
+    elements = 0
     for tensor in tensors(proto):
+        elements += math.prod(tensor.dims)
         if any(entry.key == "location" and entry.value not in folders for entry in tensor.external_data):
             hint = "Pass the model's path instead, or load it with its external data."
             if tensor.data_location == tensor.EXTERNAL:
                 raise TracefoldError(f"the data of tensor {tensor.name!r} is not loaded", file=label, hint=hint)
-    if folders:
-        attach_external_data(skeleton, folders.__getitem__)
-    return Stored(skeleton, label)
+    stored = Stored(Skeleton(proto), label)
+    try:
+        if folders:
+            stored.borrowed = attach_external_data(stored.skeleton, folders.__getitem__).files
+        if elements * _WIDEST_ELEMENT > INLINE_LIMIT and not _fits_one_message(proto):
+            stored.skeleton = _with_weights_apart(stored.skeleton)
+    except TracefoldError as error:
+        error.file = label
+        raise
+    return stored
+
+
+def _fits_one_message(proto: onnx.ModelProto) -> bool:
+    """This costs as much as serializing it."""
+    try:
+        return proto.ByteSize() <= INLINE_LIMIT
+    except EncodeError:
+        return False
+
+
+def _with_weights_apart(skeleton: Skeleton) -> Skeleton:
+    """Return a copy whose large tensors are references, since protobuf cannot serialize more than 2 GB."""
+    proto, payloads = onnx.ModelProto(), list(skeleton.payloads)
+    proto.CopyFrom(skeleton.proto)
+    for tensor in tensors(proto):
+        weight = Weight.from_proto(tensor, payloads)
+        if weight.dtype != ir.DataType.STRING and weight.nbytes >= wire.LARGE:
+            tensor.ClearField(onnx.helper.tensor_dtype_to_field(tensor.data_type))
+            tensor.raw_data = wire.mark(weight.raw(), payloads)
+    compact = onnx.ModelProto()
+    compact.CopyFrom(proto)  # A message keeps the memory of the fields that it had.
+    return Skeleton(compact, payloads, skeleton.external)
 
 
 def _serialize(model: ir.Model, folders: dict[str, Path]) -> onnx.ModelProto:
@@ -120,10 +173,11 @@ def _from_file(path: Path, label: str) -> Stored:
             raise ValueError("it names no opset")
     except (ValueError, DecodeError) as error:
         raise _not_a_model(source, error) from error
-    data_files = attach_external_data(skeleton, lambda _: path.parent) if has_locations else []
-    linked = bool(data_files) and any(file.is_symlink() or file.stat().st_nlink > 1 for file in [path, *data_files])
-    runnable = not text_format and not linked and source.size <= INLINE_LIMIT and path.suffix.lower() != ".ort"
-    return Stored(skeleton, label, [path, *data_files], runnable)
+    data = attach_external_data(skeleton, lambda _: path.parent) if has_locations else ExternalData([])
+    linked = bool(data.files) and (path.is_symlink() or path.stat().st_nlink > 1)
+    binary = not text_format and source.size <= INLINE_LIMIT and path.suffix.lower() != ".ort"
+    opens = binary and data.plain and not linked
+    return Stored(skeleton, label, [path, *data.files], opens and not data.misplaced, opens and data.misplaced)
 
 
 def _parse_binary(source: Source) -> tuple[Skeleton, bool]:
@@ -164,5 +218,10 @@ def _not_a_model(source: Source, error: Exception) -> TracefoldError:
     ]:
         if found:
             return TracefoldError(f"is {what}, not an ONNX model", hint=hint)
+    text = re.sub(rb"(?m)^\s*#.*$", b"", start.replace(b"\0", b"").lstrip(b"\xff\xfe")).lstrip()
+    for pattern, syntax, suffix in _TEXT_STARTS:
+        if re.match(pattern, text) and TEXT_FORMATS.get(source.path.suffix.lower()) != TEXT_FORMATS[suffix]:
+            cause = f"looks like a model in {syntax}, which is read only under its own extension"
+            return TracefoldError(cause, hint=f"Rename it so that it ends in {suffix}.")
     cause = f"is truncated, damaged or not an ONNX model ({brief(error)})"
     return TracefoldError(cause, hint="Export or download the model again.")

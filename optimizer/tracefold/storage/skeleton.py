@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
+from tracefold.errors import TracefoldError
 from tracefold.storage import copying, spans, wire
+from tracefold.storage.placement import movable_tensors
 from tracefold.storage.spans import Payload
 
 INLINE_LIMIT = 2**31 - 1  # protobuf's largest message
+_PAGE = 4096  # onnx.proto recommends such offsets, so that a runtime can map a tensor into memory.
+_LEAST_MAPPED = 16 * _PAGE  # Padding smaller tensors to a page would bloat the file.
 _ALIGNMENT = 16
 
 
@@ -22,8 +28,15 @@ class Skeleton:
     payloads: list[Payload] = field(default_factory=list)
     external: bool = False  # whether the weights belong in a side file even if they would fit inline
 
+    def _serialized(self) -> bytes:
+        try:
+            return self.proto.SerializeToString()
+        except EncodeError as error:
+            cause = "the model passes protobuf's limit of 2 GB, even without the weights that can lie in a data file"
+            raise TracefoldError(cause, hint="Store its large tensors as raw_data, or split the model.") from error
+
     def _inline_pieces(self) -> list[Payload]:
-        return wire.splice(self.proto.SerializeToString(), self.payloads, wire.inline)
+        return wire.splice(self._serialized(), self.payloads, wire.inline)
 
     def size(self) -> int:
         """Return the size of the model as a single file."""
@@ -48,8 +61,7 @@ class Skeleton:
         pieces = [] if self.external else self._inline_pieces()
         written = []
         if self.external or sum(map(len, pieces)) > INLINE_LIMIT:
-            data = _DataFile(data_name or f"{path.name}.data")
-            pieces = wire.splice(self.proto.SerializeToString(), self.payloads, data.place)
+            pieces, data = self._split(data_name or f"{path.name}.data")
             if data.pieces:
                 written.append(path.with_name(data.name))
                 with written[0].open("wb") as file:
@@ -57,6 +69,23 @@ class Skeleton:
         with path.open("wb") as file:
             copying.write(pieces, file)
         return [*written, path]
+
+    def _split(self, data_name: str) -> tuple[list[Payload], _DataFile]:
+        """Return the pieces of the model file, and a data file with the tensors that may lie there."""
+        data = _DataFile(data_name)
+        movable = Counter(tensor.raw_data for tensor in movable_tensors(self.proto))
+        staying = Counter(tensor.raw_data for tensor in tensors(self.proto)) - movable
+        inline = {id(wire.resolve(raw_data, self.payloads)) for raw_data in staying if wire.is_marker(raw_data)}
+
+        def place(payload: Payload) -> list[Payload]:
+            if id(payload) in inline:
+                return wire.inline(payload)
+            return data.place(payload)
+
+        pieces = wire.splice(self._serialized(), self.payloads, place)
+        if sum(map(len, pieces)) > INLINE_LIMIT:  # No tool could open that.
+            pieces = wire.splice(self._serialized(), self.payloads, data.place)
+        return pieces, data
 
 
 class _DataFile:
@@ -70,7 +99,8 @@ class _DataFile:
         """Give a payload its place in the file, and return the tensor fields that point there."""
         key = id(payload) if isinstance(payload, bytes) else payload
         if key not in self._offsets:
-            padding = bytes(-self._size % _ALIGNMENT)
+            alignment = _PAGE if len(payload) >= _LEAST_MAPPED else _ALIGNMENT
+            padding = bytes(-self._size % alignment)
             self._offsets[key] = self._size + len(padding)
             self.pieces += [padding, payload]
             self._size += len(padding) + len(payload)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import tempfile
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,17 +20,31 @@ import xxhash
 
 from tracefold.errors import TracefoldError
 from tracefold.storage.blocks import CHUNK, Array, raw_blocks
+from tracefold.storage.failures import DISK_FULL, unreadable, writing_hint
 
 Bytes = bytes | memoryview
 _MOST_OPEN = 64
+_SHARE_OF_LIMIT = 8
 _READ_BY_ELEMENT = 128
 _hasher = xxhash.xxh3_128  # SHA-256 would take longer than all the rest of a run.
+
+
+def _most_open() -> int:
+    """Return how many sources may be open at once, and how many spills: a small share of what the process may open."""
+    if sys.platform == "win32":
+        return _MOST_OPEN
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MOST_OPEN
+    return max(2, min(_MOST_OPEN, limit // _SHARE_OF_LIMIT))
 
 
 class Source:
     """A file that spans point into.
 
-    It is held open, so spans outlive the file's name. Past `_MOST_OPEN` files the oldest is closed and
+    It is held open, so spans outlive the file's name. Past `_most_open()` files the oldest is closed and
     reopened on demand. A file that was changed in the meantime is an error, never different weights.
     """
 
@@ -46,7 +61,7 @@ class Source:
             self._file = io.FileIO(self.path)
             self._closer = weakref.finalize(self, self._file.close)
             _open_sources.append(weakref.ref(self))
-            if len(_open_sources) > _MOST_OPEN and (oldest := _open_sources.popleft()()):
+            if len(_open_sources) > _most_open() and (oldest := _open_sources.popleft()()):
                 oldest.close()
         return self._file
 
@@ -55,6 +70,8 @@ class Source:
         if self._lock.acquire(blocking=False):
             self._closer()
             self._file = None
+            with suppress(ValueError):
+                _open_sources.remove(weakref.ref(self))
             self._lock.release()
 
     @contextmanager
@@ -62,8 +79,10 @@ class Source:
         with self._lock:
             try:
                 file = self._open()
-            except OSError as error:
+            except FileNotFoundError as error:
                 raise self.changed() from error
+            except OSError as error:
+                raise unreadable(self.path, error) from error
             status = os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) != self._stamp:
                 raise self.changed()
@@ -78,7 +97,10 @@ class Source:
         with self.opened() as file:
             file.seek(offset)
             while done < length:
-                count = file.readinto(view[done:])
+                try:
+                    count = file.readinto(view[done:])
+                except OSError as error:
+                    raise unreadable(self.path, error) from error
                 if not count:
                     raise self.changed()
                 done += count
@@ -110,12 +132,14 @@ class Spill(Source):
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with the last span
                 weakref.finalize(self, self._file.close)
+                _open_spills.append(weakref.ref(self, _open_spills.remove))
             yield self._file
 
     def add(self, parts: Iterable[Bytes]) -> Span:
-        start, state = self.size, _hasher()  # Hashing now spares reading it back.
+        state = _hasher()  # Hashing now spares reading it back.
         try:
             with self.opened() as file:
+                start = self.size
                 for part in parts:
                     state.update(view := memoryview(part))
                     file.seek(self.size)
@@ -123,10 +147,23 @@ class Spill(Source):
                         written = file.write(view) or 0
                         view = view[written:]
                         self.size += written
+                return Span(self, start, self.size - start, state.hexdigest())
         except OSError as error:
-            hint = "Free some space there, or point TMPDIR at another folder."
+            hint = writing_hint(error)
+            if error.errno in DISK_FULL:
+                hint = "Free some space there, or point TMPDIR at another folder."
             raise TracefoldError(f"cannot hold folded weights: {error.strerror}", file=self.path, hint=hint) from error
-        return Span(self, start, self.size - start, state.hexdigest())
+
+
+_open_spills: list[weakref.ref[Spill]] = []
+
+
+def spill_for_model() -> Spill:
+    """Return a new spill, or share the latest if many are open. A nameless file cannot be closed and reopened."""
+    spills = list(_open_spills)
+    if len(spills) >= _most_open() and (latest := spills[-1]()) is not None:
+        return latest
+    return Spill()
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tracefold.errors import TracefoldError
+from tracefold.storage.failures import writing as writing
+from tracefold.storage.locks import locked, try_lock, uninterrupted
 from tracefold.storage.spans import close_sources
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PREFIX = ".tracefold-staging-"
 _SETTLED_SECONDS = 60
 
@@ -30,7 +31,7 @@ class Staging(ExitStack):
     def path(self, final: Path) -> Path:
         """Return where to write the file that `commit` will rename to `final`."""
         with writing(final):
-            if final.exists() and not final.is_file():
+            if _is_special(final):
                 raise TracefoldError("is not a regular file", file=final, hint="Choose another output name.")
             if final.parent not in self._folders:
                 self._folders[final.parent] = self._make_folder(final.parent)
@@ -43,16 +44,21 @@ class Staging(ExitStack):
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         self.callback(shutil.rmtree, folder, ignore_errors=True)
         with suppress(OSError):
-            self.enter_context(_locked(folder))
+            self.enter_context(try_lock(folder))
         for other in parent.glob(f"{_PREFIX}*"):  # left by runs that were killed
             with suppress(OSError):
                 if time.time() - other.stat().st_mtime > _SETTLED_SECONDS:
-                    with _locked(other):
+                    with try_lock(other):
                         shutil.rmtree(other)
         return folder
 
-    def commit(self, finals: Sequence[Path], remove_first: Iterable[Path] = (), durable: bool = False) -> None:
-        """Remove some files, then rename the staged ones in order. `durable` flushes them to the disk first."""
+    def commit(self, finals: Sequence[Path], durable: bool = False) -> None:
+        """Rename the staged files in order. `durable` flushes them to the disk first."""
+        self._prepare(finals, durable)
+        with locked(final.parent for final in finals):
+            self._swap(finals, remove_first=())
+
+    def _prepare(self, finals: Sequence[Path], durable: bool) -> None:
         if sys.platform == "win32":
             close_sources()
         for final in finals:
@@ -61,41 +67,50 @@ class Staging(ExitStack):
                     with self.path(final).open("rb+") as file:
                         os.fsync(file.fileno())
                 if final.is_file() and not final.is_symlink():
-                    shutil.copymode(final, self.path(final))
-        for path in remove_first:
-            with writing(path):
-                path.unlink(missing_ok=True)
-        for final in finals:
-            with writing(final):
-                self.path(final).replace(final)
+                    with suppress(FileNotFoundError):  # Another run is replacing it.
+                        shutil.copymode(final, self.path(final))
+
+    def _swap(self, finals: Sequence[Path], remove_first: Iterable[Path]) -> None:
+        """Move old files away and the staged ones in. A failure or a signal leaves all the old or all the new."""
+        moves: list[tuple[Path, Path]] = []
+        removed: list[Path] = []
+        can_undo = True
+        try:
+            with uninterrupted():
+                for path in filter(os.path.lexists, remove_first):
+                    removed.append(self.path(path).with_name(f"{_PREFIX}replaced-{len(removed)}"))
+                    with writing(path):
+                        path.replace(removed[-1])
+                    moves.append((path, removed[-1]))
+                for final in finals:
+                    staged, overwrites = self.path(final), os.path.lexists(final)
+                    with writing(final):
+                        staged.replace(final)
+                    moves.append((staged, final))
+                    if overwrites:  # The old file is gone, and the new one may need those before it.
+                        can_undo = False
+        except BaseException:
+            if can_undo:
+                _undo(moves)
+            raise
+        for path in removed:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _undo(moves: Sequence[tuple[Path, Path]]) -> None:
+    with uninterrupted(), suppress(OSError):
+        for origin, place in reversed(moves):
+            place.replace(origin)
+
+
+def _is_special(path: Path) -> bool:
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except OSError:
+        return False
 
 
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Hold a lock that ends with the process; raise OSError if it is taken or there are no such locks."""
-    if sys.platform == "win32":
-        raise OSError(errno.ENOTSUP, "folders cannot be locked")
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write into an error that names `path`."""
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in DISK_FULL
-        hint = "Free some space or write to another disk." if full else "Choose a place that you can write to."
-        raise TracefoldError(f"cannot be written: {error.strerror or error}", file=path, hint=hint) from error

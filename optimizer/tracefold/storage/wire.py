@@ -58,9 +58,13 @@ def mark(payload: Payload, payloads: list[Payload]) -> bytes:
     return _MAGIC + (len(payloads) - 1).to_bytes(4, "little")
 
 
+def is_marker(raw_data: bytes) -> bool:
+    return len(raw_data) == _MARKER_LENGTH and raw_data.startswith(_MAGIC)
+
+
 def resolve(raw_data: bytes, payloads: list[Payload]) -> Payload:
     """Return the payload that `raw_data` marks, or `raw_data` itself."""
-    if len(raw_data) == _MARKER_LENGTH and raw_data.startswith(_MAGIC):
+    if is_marker(raw_data):
         return payloads[int.from_bytes(raw_data[-4:], "little")]
     return raw_data
 
