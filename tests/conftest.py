@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from tracefold_cli.main import cli as command
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -47,6 +47,12 @@ def suggest(typed: str, names: Iterable[str]) -> str:
     if near:
         return f"Did you mean {' or '.join(map(repr, near))}?"
     return f"Choose from {', '.join(map(repr, known[:8]))}{' and others' if len(known) > 8 else ''}."
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    """Return the first few names, and how many more there are."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def brief(error: object) -> str:

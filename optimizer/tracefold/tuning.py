@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from tracefold.build import Loaded, run_passes
-from tracefold.delivery import Delivery, PathLike
+from tracefold.delivery import Delivery, PathLike, check_output
 from tracefold.errors import CheckError, TracefoldError
 from tracefold.graph.query import name_of
 from tracefold.graph.shapes.facts import known
@@ -92,6 +92,8 @@ def train(
         check_range(name, value, least)
     saved = _checkpoint_path(checkpoint, output)
     check(saved is not None or not resume, "--resume needs --checkpoint")
+    if output is not None:
+        check_output(output)
     sandbox.warm_up()
 
     stored = read_model(model)
@@ -138,8 +140,10 @@ def train(
                 set_weight(parameter, Weight.from_array(loop.state[name_of(parameter)], plan.model.spill))
             result = TrainResult(encode(plan.model), summary)
             if delivery is not None:
-                delivery.side_files(stored)  # Those of an earlier run must not stay beside this model.
+                files = delivery.side_files(stored)  # Those of an earlier run must not stay beside this model.
                 delivery.add_model(result._skeleton, delivery.output)
+                delivery.add_feeds(stored, {}, files)
+                delivery.note_leftovers(files)
                 result.report["output"] = delivery.relative(delivery.output)
                 for note in delivery.notes:
                     _log.warning("%s", note)
