@@ -1,11 +1,13 @@
 """Symbolic sizes, checked by putting numbers in."""
 
-import math
+from itertools import product
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shape_trials
 from tracefold.graph.shapes import dims
+from tracefold.graph.shapes.equalities import Equalities
 
 A, B = dims.unknown("a"), dims.unknown("b")
 OPERATIONS = {
@@ -31,12 +33,7 @@ def evaluate(tree, a, b, side):
 
 
 def number(dim, a, b):
-    def of(atom):
-        arguments = [number(argument, a, b) for argument in atom.args]
-        functions = {"a": lambda: a, "b": lambda: b, "min": min, "max": max, "floor": lambda x, y: x // y}
-        return functions[atom.kind](*arguments)
-
-    return dim if isinstance(dim, int) else sum(f * math.prod(map(of, monomial)) for monomial, f in dim.terms.items())
+    return shape_trials.number(dim, {dims.lone_atom(A): a, dims.lone_atom(B): b})
 
 
 @settings(max_examples=400)
@@ -57,3 +54,28 @@ def test_equal_sizes_are_recognized():
     assert dims.floor_divide(4 * A + 3, 2) == 2 * A + 1
     assert dims.broadcast(A, dims.minimum(A, 512)) == A
     assert dims.broadcast(A, B) == dims.broadcast(B, dims.broadcast(A, B)) not in (A, B)
+
+
+@settings(max_examples=400)
+@given(TREES, TREES, TREES)
+def test_an_equality_changes_no_size_wherever_it_holds(left, right, other):
+    x, y, size = (evaluate(tree, A, B, 0) for tree in (left, right, other))
+    if None in (x, y, size):
+        return
+    equalities = Equalities()
+    equalities.equate(x, y)
+    for a, b in product(range(6), repeat=2):
+        if number(x, a, b) == number(y, a, b):
+            assert number(equalities.simplify(size), a, b) == number(size, a, b)
+
+
+def test_what_follows_from_an_equality():
+    other = dims.unknown("c")
+    equalities = Equalities()
+    equalities.equate(dims.broadcast(A, B), A)
+    assert equalities.simplify(dims.broadcast(dims.broadcast(other, B), A)) == dims.broadcast(A, other)
+    assert equalities.simplify(B) == B  # It may be 1.
+    equalities.equate(A * B, A * other)
+    assert equalities.simplify(other) == other  # A may be 0.
+    equalities.equate(6 * other, 6 * A + 12)
+    assert equalities.simplify(dims.minimum(other, A)) == A

@@ -52,7 +52,7 @@ TRAPS = {
         {"i": [0], "j": [1]},
     ),
     "one name on two inputs": (
-        "",
+        "Shape*2 Sub",
         "(float[n] x, float[n] u) => (int64[1] gap) { a = Shape(x) b = Shape(u) gap = Sub(a, b) }",
         {},
     ),

@@ -80,7 +80,7 @@ def reduced_axes(op: Op) -> list[int]:
     axes = op.ints(1, "axes")
     if axes:
         return normal_axes(axes, op.rank())
-    return [] if op.attr("noop_with_empty_axes") else list(range(op.rank()))
+    return [] if op.flag("noop_with_empty_axes") else list(range(op.rank()))
 
 
 def paddings(op: Op) -> list[tuple[Dim | None, Dim | None]]:

@@ -29,16 +29,54 @@ def fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Ma
             cause = f"--input-shape {name!r} names no input"
             raise TracefoldError(cause, file=model.label, hint=suggest(name, inputs))
         _fix_input(model, inputs[name], list(wanted), sizes)
-    for value, info in list(model.declared.items()):
-        if any(dim.dim_param in sizes for dim in info.type.tensor_type.shape.dim):
-            for dim in _own_shape(model, value).dim:
-                if dim.dim_param in sizes:
-                    dim.dim_value = sizes[dim.dim_param]
     for name, value in inputs.items():
+        _fix_named_axes(model, value, sizes)
         default, shape = weight_of(value), read_type(model.declared[value].type).shape or ()
         if default and any(isinstance(a, int) and a != b for a, b in zip(shape, default.dims, strict=False)):
             cause = f"input {name!r} has a default of shape {list(default.dims)}, which the fixed sizes do not fit"
             raise TracefoldError(cause, file=model.label, hint="Leave that axis dynamic.")
+    shapes = Shapes(model).infer_all()
+    _require_no_conflict(shapes, _as_flags(input_shapes, axes))
+    for value in list(model.declared):
+        _fix_named_axes(model, value, _borne_out(shapes, value, sizes))
+
+
+def _fix_named_axes(model: Model, value: ir.Value, sizes: Mapping[str, int]) -> None:
+    if any(dim.dim_param in sizes for dim in model.declared[value].type.tensor_type.shape.dim):
+        for dim in _own_shape(model, value).dim:
+            if dim.dim_param in sizes:
+                dim.dim_value = sizes[dim.dim_param]
+
+
+def _borne_out(shapes: Shapes, value: ir.Value, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return those of the fixed sizes that a value has. Its axes may bear an input's names without its sizes.
+
+    An output of which nothing can be inferred is taken at its word.
+    """
+    inferred, declared = shapes[value].shape, shapes.declared(value).shape or ()
+    if inferred is None and value.is_graph_output() and value.graph is shapes.model.graph:
+        return dict(sizes)
+    if inferred is None or len(inferred) != len(declared):
+        return {}
+    doubtful = {name for name, size in zip(declared, inferred, strict=True) if size != sizes.get(str(name))}
+    return {name: size for name, size in sizes.items() if name not in doubtful}
+
+
+def _as_flags(input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]) -> str:
+    flags = [f"--input-shape {name}={','.join(map(str, shape))}" for name, shape in input_shapes.items()]
+    flags += [f"--dim {name}={size}" for name, size in axes.items()]
+    return " ".join(flags)
+
+
+def _require_no_conflict(shapes: Shapes, flags: str) -> None:
+    conflict = shapes.find_conflict()
+    if conflict is None:
+        return
+    node = conflict.node
+    named = repr(node.name) if node.name else f"that gives {node.outputs[0].name!r}"
+    cause = f"cannot run with {flags}: at the {node.op_type} node {named}, {conflict.reason}"
+    hint = "Choose sizes that the model takes, or leave those axes dynamic."
+    raise TracefoldError(cause, file=shapes.model.label, hint=hint)
 
 
 def _own_shape(model: Model, value: ir.Value) -> onnx.TensorShapeProto:
@@ -76,7 +114,8 @@ def _fix_input(model: Model, value: ir.Value, wanted: list[int], sizes: dict[str
 
 
 def refine_outputs(shapes: Shapes) -> None:
-    """Declare the output sizes that have become static."""
+    """Declare the output sizes that have become static. Folding may also have shown that the fixed ones cannot work."""
+    _require_no_conflict(shapes, "the sizes from --input-shape or --dim")
     model = shapes.model
     for value in model.graph.outputs:
         inferred, declared = shapes[value].shape, shapes.declared(value).shape

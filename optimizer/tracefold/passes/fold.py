@@ -7,7 +7,7 @@ import onnx_ir as ir
 from tracefold.graph import functions
 from tracefold.graph.numbering import Numbering
 from tracefold.graph.shapes.fallback import read_type
-from tracefold.graph.shapes.infer import Shapes
+from tracefold.graph.shapes.infer import MOST_ROUNDS, Shapes
 from tracefold.limits import INLINED_NODES
 from tracefold.passes.driver import Driver
 from tracefold.passes.ledger import SLACK, Ledger, attribute_bytes, graph_bytes, node_bytes, respelling_bytes
@@ -22,13 +22,28 @@ def fold(model: Model, settings: Settings, numbering: Numbering | None = None) -
     while True:
         for root in reversed(model.roots()):
             work = Workspace(model, root, settings, ledger, tally, numbering)
-            Driver(work).run()
+            _fold_root(work)
         if not _inline_cheap_functions(model, settings, ledger, tally):
             break
     _forget_stale_shapes(work.shapes)
     tally.left = {node: reason for node, reason in tally.left.items() if node.graph is not None}
     tally.hits = +tally.hits
     return tally, work.shapes
+
+
+def _fold_root(work: Workspace) -> None:
+    """Fold, and go back to the nodes near any sizes that the folded graph shows to be equal."""
+    driver = Driver(work)
+    driver.run()
+    for _ in range(MOST_ROUNDS):
+        changed = work.shapes.learn_equalities()
+        if not changed:
+            break
+        for value in changed:
+            work.push_readers(value)
+            if (producer := value.producer()) is not None:
+                work.push(producer)
+        driver.run()
 
 
 def _inline_cheap_functions(model: Model, settings: Settings, ledger: Ledger, tally: Tally) -> bool:

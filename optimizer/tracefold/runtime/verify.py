@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +63,8 @@ def verify(
     except CannotGuessError as error:
         return Verdict(NOT_VERIFIED, f"its inputs cannot be generated: {error}; pass --inputs")
     except RunError as error:
+        if refusal := _refusal_of_fixed_sizes(original, result, {*feeds, *extra}):
+            return Verdict(FAILED, refusal)
         return Verdict(NOT_VERIFIED, str(error))
 
     try:
@@ -132,6 +134,42 @@ def _expected(original: Stored, candidates: Iterable[Feed]) -> tuple[list[Run], 
         advice = " on generated inputs (pass --inputs)" if generated else ""
         raise RunError(f"the original does not run{advice}: {errors[0]}")
     return runs, "the original ran on no other" if errors and len(runs) < _RUNS else ""
+
+
+def _refusal_of_fixed_sizes(original: Stored, result: Stored, left_out: Collection[str]) -> str | None:
+    """Return what is wrong if the original runs, but not at the sizes that are fixed in the result."""
+    before, after = original.skeleton.proto.graph, result.skeleton.proto.graph
+    types = {info.name: type_text(info.type) for info in after.input}
+    fixed = [info.name for info in inputs.required(before) if types[info.name] != type_text(info.type)]
+    if not fixed:
+        return None
+    try:
+        error = _first_refusal(original, inputs.generate(after, left_out))
+        if error is None or error.limit or _first_refusal(original, inputs.generate(before)):
+            return None
+    except (CannotGuessError, RunError):
+        return None
+    shown = ", ".join(f"{name!r} as {types[name]}" for name in fixed[:3])
+    return (
+        f"the original runs at other sizes, but not with {shown}: {str(error).rstrip('.')}. Choose other sizes for "
+        "--input-shape or --dim, or pass --inputs if it needs particular values at these"
+    )
+
+
+def _first_refusal(original: Stored, candidates: Iterable[Feed]) -> RunError | None:
+    """Return why the original fails on the first inputs, or None if it runs on any."""
+    errors: list[RunError] = []
+    with opened(original) as session:
+        for feed in candidates:
+            try:
+                session.run(feed)
+            except RunError as error:
+                errors.append(error)
+            else:
+                return None
+            if errors[-1].fatal or errors[-1].limit:
+                return errors[-1]
+    return errors[0]
 
 
 def _faults(

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import reduce
+from itertools import count
 from typing import cast
 from weakref import WeakValueDictionary
 
 _MOST_TERMS, _MOST_FACTORS, _MOST_DEPTH = 12, 8, 12
 _INT = frozenset([int])
+_SERIALS = count()
+NAMELESS = "?"
+
+
+class MismatchError(ValueError):
+    """Sizes that do not fit together, so that onnxruntime is sure to refuse the node."""
 
 
 class Atom:
     """A non-negative integer: an unknown, or a function of sizes that no polynomial expresses."""
 
-    __slots__ = ("__weakref__", "args", "depth", "high", "kind", "low")
+    __slots__ = ("__weakref__", "args", "depth", "high", "kind", "low", "serial")
 
     def __init__(self, kind: str, args: tuple[Dim, ...] = (), low: float = 0, high: float = math.inf) -> None:
         self.kind, self.args, self.low, self.high = kind, args, low, high
+        self.serial = next(_SERIALS)
         self.depth: int = 1 + max((atom.depth for arg in args for atom in atoms(arg)), default=0)
 
 
@@ -83,6 +92,8 @@ def _show(atom: Atom) -> str:
     if not atom.args or atom.depth > 2:
         return "?" if atom.args else atom.kind
     shown = list(map(repr, atom.args))
+    if atom.kind == "broadcast" and len(set(shown)) == 1:
+        return shown[0]
     return f"{atom.kind}({','.join(shown if atom.kind == 'floor' else sorted(shown))})"
 
 
@@ -95,9 +106,26 @@ def _dim(terms: Terms) -> Dim:
     return Sym(terms) if any(terms) else terms.get((), 0)
 
 
-def unknown(name: str = "?") -> Sym:
+def unknown(name: str = NAMELESS) -> Sym:
     """Return a new size, equal to no other."""
-    return Sym({(Atom(name),): 1})
+    return from_atom(Atom(name))
+
+
+def from_atom(atom: Atom) -> Sym:
+    return Sym({(atom,): 1})
+
+
+def lone_atom(dim: Dim) -> Atom | None:
+    """Return the atom of a size that is nothing more."""
+    if isinstance(dim, Sym) and len(dim.terms) == 1:
+        [(monomial, factor)] = dim.terms.items()
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def coefficients(dim: Dim) -> Iterable[int]:
+    return _terms(dim).values()
 
 
 def atoms(dim: Dim) -> Iterable[Atom]:
@@ -121,11 +149,22 @@ def _function(kind: str, args: tuple[Dim, ...], low: float, high: float) -> Sym:
 
 def _arguments(dim: Dim, kind: str) -> tuple[Dim, ...]:
     """Return the arguments of a size that is one call of `kind`, or else nothing."""
-    if isinstance(dim, Sym) and len(dim.terms) == 1:
-        [(monomial, factor)] = dim.terms.items()
-        if factor == 1 and len(monomial) == 1 and monomial[0].kind == kind:
-            return monomial[0].args
-    return ()
+    atom = lone_atom(dim)
+    return atom.args if atom is not None and atom.kind == kind else ()
+
+
+def with_arguments(atom: Atom, args: tuple[Dim, ...]) -> Dim:
+    """Return a function of other sizes, which are equal to its own."""
+    size: Dim | None = None
+    if atom.kind == "min":
+        size = minimum(*args)
+    elif atom.kind == "max":
+        size = maximum(*args)
+    elif atom.kind == "floor":
+        size = floor_divide(args[0], cast("int", args[1]))
+    elif len({arg for arg in args if isinstance(arg, int) and arg != 1}) <= 1:
+        size = reduce(broadcast, args)
+    return from_atom(atom) if size is None else size
 
 
 def low(dim: Dim) -> float:
@@ -209,11 +248,11 @@ def vanishes_with(dim: Dim, zero: Dim) -> bool:
 
 
 def may_vanish_with(dim: Dim, zero: Dim) -> bool:
-    return dim == 0 or (low(dim) <= 0 and not _unknowns(dim).isdisjoint(_unknowns(zero)))
+    return dim == 0 or (low(dim) <= 0 and not unknowns(dim).isdisjoint(unknowns(zero)))
 
 
-def _unknowns(dim: Dim) -> set[Atom]:
-    return {base for atom in atoms(dim) for base in (set().union(*map(_unknowns, atom.args)) or {atom})}
+def unknowns(dim: Dim) -> set[Atom]:
+    return {base for atom in atoms(dim) for base in (set().union(*map(unknowns, atom.args)) or {atom})}
 
 
 def floor_divide(a: Dim, b: int) -> Dim:
@@ -232,15 +271,20 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if isinstance(a, int) and isinstance(b, int):
-        raise ValueError(f"sizes {a} and {b} do not broadcast")
+        raise MismatchError(f"the sizes {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
-    sizes = dict.fromkeys((*(_arguments(a, "broadcast") or [a]), *(_arguments(b, "broadcast") or [b])))
+    sizes = dict.fromkeys((*broadcast_parts(a), *broadcast_parts(b)))
     # min(n, c) is 1 where n is, so n decides: the usual slice of a table of positions.
     kept = tuple(size for size in sizes if not _is_capped(size, sizes))
     if len(kept) > _MOST_FACTORS:
         return unknown()
     return kept[0] if len(kept) == 1 else _function("broadcast", kept, min(map(low, kept)), math.inf)
+
+
+def broadcast_parts(size: Dim) -> tuple[Dim, ...]:
+    """Return the sizes that were broadcast to give this one, or else itself."""
+    return _arguments(size, "broadcast") or (size,)
 
 
 def _is_capped(size: Dim, others: Iterable[Dim]) -> bool:

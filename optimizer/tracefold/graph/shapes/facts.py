@@ -85,6 +85,13 @@ class Op:
         attribute = self.node.attributes.data.get(name)
         return default if attribute is None else attribute.value
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        """Return an attribute that is 0 or 1. Runtimes disagree on what any other number means."""
+        number = self.attr(name, default)
+        if number not in (0, 1):
+            raise ValueError(f"{name} is neither 0 nor 1")
+        return bool(number)
+
     def _value(self, which: int | ir.Value) -> ir.Value:
         return self[which] if isinstance(which, int) else which
 

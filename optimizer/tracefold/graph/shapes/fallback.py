@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
 
+from tracefold.graph.families import names
 from tracefold.graph.schemas import signature
 from tracefold.graph.shapes.dims import Dim
 from tracefold.graph.shapes.facts import MOST_VALUES, DataType, Op
 from tracefold.storage.encode import write_attribute
+
+# onnxruntime does not hold an op to the shape that the onnx package infers for it. So sizes are taken only for the
+# ops on which tests/graph/test_shapes.py finds the two to agree, ranks for a few more, and types alone for the rest.
+SIZES_TRUSTED = names(
+    "AffineGrid ArgMax ArgMin Attention BatchNormalization Bernoulli BitCast BlackmanWindow Col2Im Compress CumProd "
+    "DeformConv DepthToSpace DequantizeLinear Det DynamicQuantizeLinear EyeLike GRU GatherND GlobalAveragePool "
+    "GlobalLpPool GlobalMaxPool GridSample HammingWindow HannWindow LSTM LayerNormalization LinearAttention "
+    "LpNormalization MaxRoiPool MeanVarianceNormalization MelWeightMatrix Multinomial NonMaxSuppression NonZero OneHot "
+    "OptionalGetElement OptionalHasElement QLinearMatMul QuantizeLinear RNN RandomNormal RandomNormalLike "
+    "RandomUniform RandomUniformLike RegexFullMatch ReverseSequence RoiAlign RotaryEmbedding SequenceLength "
+    "SpaceToDepth StringConcat StringSplit TensorScatter TfIdfVectorizer TopK Unique"
+)
+RANK_TRUSTED = names("CenterCropPad DFT MaxUnpool QLinearConv STFT StringNormalizer")
 
 
 class Declared(NamedTuple):
@@ -48,7 +62,7 @@ def _without_shapes(proto: onnx.TypeProto) -> onnx.TypeProto:
 
 
 def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim | None] | None]]:
-    """Return each output's type and sizes; an empty list if onnx cannot tell."""
+    """Return each output's type, and its sizes as far as they can be trusted; an empty list if onnx cannot tell."""
     node = op.node
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.output.extend(f"o{index}" if value.name else "" for index, value in enumerate(node.outputs))
@@ -72,10 +86,18 @@ def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim |
         data = weight.to_proto().SerializeToString() if weight and weight.size <= MOST_VALUES else None
         inputs.append((Declared(facts.dtype, shape, facts.container), data))
     sizes = {name: size for size, name in labels.items()}
-    return [
-        (result, None if result.shape is None else [sizes.get(s) if isinstance(s, str) else s for s in result.shape])
-        for result in _ask(proto.SerializeToString(), version, tuple(inputs))
-    ]
+    results = _ask(proto.SerializeToString(), version, tuple(inputs))
+    return [(result, _trusted_sizes(node, result, sizes)) for result in results]
+
+
+def _trusted_sizes(node: ir.Node, result: Declared, labelled: Mapping[str, Dim]) -> list[Dim | None] | None:
+    if result.shape is None or node.domain:
+        return None
+    if node.op_type in SIZES_TRUSTED:
+        return [labelled.get(size) if isinstance(size, str) else size for size in result.shape]
+    if node.op_type in RANK_TRUSTED:
+        return [None] * len(result.shape)
+    return None
 
 
 @lru_cache(maxsize=1024)

@@ -7,13 +7,17 @@ as a whole run of tracefold does.
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from tracefold.graph.order import ancestors
 from tracefold.graph.query import attr, attribute_key, constant
 from tracefold.graph.schemas import Signature, Standard
 from tracefold.graph.shapes import dims
-from tracefold.graph.shapes.dims import Dim, Sym
+from tracefold.graph.shapes.demands import DEMANDS, equal_sizes, unmet_demand
+from tracefold.graph.shapes.dims import Dim, MismatchError, Sym
+from tracefold.graph.shapes.equalities import Equalities
 from tracefold.graph.shapes.facts import TRACKED, DataType, Facts, Op, UnknownError, facts_of_weight, normal_axis
 from tracefold.graph.shapes.fallback import Declared, infer_with_onnx, read_type
 from tracefold.graph.shapes.rules import RULES, Rule
@@ -25,8 +29,14 @@ Sizes = Sequence[Dim | None] | None
 _NOTHING = Facts()
 _MOST_AXES = 32
 _WITH_BODIES = ("If", "Loop", "Scan")
-# onnx's inference is known to differ from what onnxruntime computes for these, so only their ranks are taken.
-_RANK_ONLY = frozenset(["STFT", "DFT", "MaxUnpool", "StringNormalizer", "CenterCropPad", "QLinearConv"])
+MOST_ROUNDS = 4  # of learning equal sizes. Each may make the next possible, and costs a pass over the graph.
+
+
+class Conflict(NamedTuple):
+    """A node that every run reaches, and that cannot take the sizes that it gets."""
+
+    node: ir.Node
+    reason: str
 
 
 class Shapes:
@@ -40,7 +50,9 @@ class Shapes:
         self.standard = Standard(model, self.root)
         self.opset = self.standard.opset
         self.owners: dict[ir.Graph, ir.Node] = {}
-        self.axis_names: dict[str, Sym] = {}
+        self._names: dict[Dim, str] = {}
+        self._equalities = Equalities()
+        self._mismatches: dict[ir.Node, str] = {}
         self._facts: dict[ir.Value, Facts] = {}
         self._unknowns: dict[tuple[ir.Value, int], Sym] = {}
         self._ops: dict[ir.Node | None, Op] = {}
@@ -54,9 +66,55 @@ class Shapes:
             self.owners[graph] = node
 
     def infer_all(self) -> Shapes:
+        self._infer_each()
+        for _ in range(MOST_ROUNDS):
+            if not self.learn_equalities():
+                break
+            self._infer_each()
+        return self
+
+    def _infer_each(self) -> None:
         for node in all_nodes(self.root):
             self.infer(node)
-        return self
+
+    def _always_run(self) -> list[ir.Node]:
+        """Return the nodes that no run can avoid: not those in subgraphs or functions, nor dead ones."""
+        if self.root is not self.model.graph:
+            return []
+        live = set(ancestors(self.root.outputs))
+        return [node for node in self.root if node in live]
+
+    def learn_equalities(self) -> list[ir.Value]:
+        """Equate the sizes that the model cannot run without being equal. Return the values whose facts changed."""
+        before = len(self._equalities)
+        for node in self._always_run():
+            if node.op_type in DEMANDS and (op := self.op(node)):
+                for a, b in equal_sizes(op):
+                    self._equalities.equate(a, b)
+        if len(self._equalities) == before:
+            return []
+        self._answers.clear()
+        changed = {value: new for value, old in self._facts.items() if (new := self._simplified(old)) != old}
+        self._facts.update(changed)
+        return list(changed)
+
+    def _simplified(self, facts: Facts) -> Facts:
+        simplify = self._equalities.simplify
+        if facts.shape is not None:
+            facts = facts._replace(shape=tuple(map(simplify, facts.shape)))
+        if facts.values is not None:
+            facts = facts._replace(values=tuple(None if item is None else simplify(item) for item in facts.values))
+        return facts
+
+    def find_conflict(self) -> Conflict | None:
+        """Return the first node at which the model is sure to fail, going by what has been inferred."""
+        for node in self._always_run():
+            reason = self._mismatches.get(node)
+            if reason is None and node.op_type in DEMANDS and (op := self.op(node)):
+                reason = unmet_demand(op)
+            if reason is not None:
+                return Conflict(node, reason)
+        return None
 
     def __getitem__(self, value: ir.Value) -> Facts:
         facts = self._facts.get(value)
@@ -83,7 +141,8 @@ class Shapes:
 
     def axis_name(self, size: Dim) -> str | None:
         """Return the declared name of an input axis, or of a broadcast of input axes that all bear one name."""
-        return next((name for name, axis in self.axis_names.items() if axis == size), None)
+        names = {self._names.get(part) for part in dims.broadcast_parts(size)}
+        return names.pop() if len(names) == 1 else None
 
     def _leaf(self, value: ir.Value) -> Facts:
         weight = weight_of(value)
@@ -105,9 +164,14 @@ class Shapes:
         return self._complete(value, declared.dtype, sizes, declared.container)
 
     def _axis(self, size: int | str | None, shape: Sequence[int | str | None]) -> Dim | None:
+        """Nothing makes axes of one name equal when a model runs, so each is an unknown of its own."""
         if not isinstance(size, str):
             return size
-        return self.axis_names.setdefault(size, dims.unknown(size)) if shape.count(size) == 1 else None
+        if shape.count(size) > 1:
+            return None
+        axis = dims.unknown(size)
+        self._names[axis] = size
+        return axis
 
     def _body_input(self, value: ir.Value, owner: ir.Node, declared: Declared) -> Sizes:
         assert value.graph is not None
@@ -133,7 +197,7 @@ class Shapes:
         for axis, size in enumerate(sizes):
             if size is None or not (0 <= size < 2**63 if isinstance(size, int) else dims.is_tractable(size)):
                 size = self._unknowns.get((value, axis)) or self._unknowns.setdefault((value, axis), dims.unknown())
-            shape.append(size)
+            shape.append(self._equalities.simplify(size))
         return Facts(dtype, tuple(shape), None, container)
 
     def infer(self, node: ir.Node) -> bool:
@@ -192,8 +256,10 @@ class Shapes:
             return self._from_onnx(op), False
         except UnknownError:
             shapes = ()
-        except (ValueError, IndexError):
+        except (ValueError, IndexError) as error:
             self._invalid.add(node)
+            if isinstance(error, MismatchError):
+                self._mismatches[node] = str(error)
             shapes = ()
         results = [
             self._complete(value, self._dtype(op, found, index), shapes[index] if index < len(shapes) else None)
@@ -219,14 +285,7 @@ class Shapes:
     def _from_onnx(self, op: Op) -> list[Facts]:
         results = infer_with_onnx(op, self.standard.opsets[op.node.domain])
         return [
-            self._complete(
-                value,
-                declared.dtype,
-                [None] * len(sizes) if sizes is not None and (op.type in _RANK_ONLY) else sizes,
-                declared.container,
-            )
-            if not op.node.domain  # The shapes of ai.onnx.ml ops vary between runtimes.
-            else Facts(declared.dtype, container=declared.container)
+            self._complete(value, declared.dtype, sizes, declared.container)
             for value, (declared, sizes) in zip(op.node.outputs, results, strict=False)
         ]
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from tracefold.graph import families
 from tracefold.graph.families import Cut, names
 from tracefold.graph.shapes import dims
-from tracefold.graph.shapes.dims import Dim, broadcast_shapes, low, product, static
+from tracefold.graph.shapes.dims import Dim, MismatchError, Shape, broadcast_shapes, low, product, static
+from tracefold.graph.shapes.einsum import einsum_shape
 from tracefold.graph.shapes.facts import Op, UnknownError, known, normal_axes, normal_axis
 
 Sizes = Sequence[Dim | None]
@@ -25,7 +29,7 @@ def shape_rule(ops: str | Iterable[str]) -> Callable[[Rule], Rule]:
 
 
 @shape_rule(families.UNARY)
-@shape_rule("BatchNormalization CastLike Clip CumSum Hardmax Identity InstanceNormalization LogSoftmax PRelu Softmax")
+@shape_rule("BatchNormalization CastLike Clip CumSum Hardmax Identity InstanceNormalization LogSoftmax Softmax")
 @shape_rule("LayerNormalization RMSNormalization GroupNormalization Scatter ScatterElements ScatterND Trilu LRN")
 def same_as_first(op: Op) -> list[Sizes]:
     if len(op.node.outputs) > 1:
@@ -39,6 +43,7 @@ def dropout(op: Op) -> list[Sizes]:
 
 
 @shape_rule(families.BROADCASTING)
+@shape_rule("PRelu")  # onnxruntime lets the slope stretch the input too.
 def broadcast(op: Op) -> list[Sizes]:
     return [broadcast_shapes(*map(op.shape, op.inputs))]
 
@@ -62,7 +67,7 @@ def size(op: Op) -> list[Sizes]:
 def _listed(op: Op, index: int) -> list[Dim | None]:
     sizes = list(known(op.vector(index)))
     if any(isinstance(size, int) and size < 0 for size in sizes):
-        raise ValueError("a size is negative")
+        raise MismatchError("a size is negative")
     return sizes
 
 
@@ -113,11 +118,11 @@ def reshape(op: Op) -> list[Sizes]:
         raise ValueError("the target is not a shape")
     sizes: list[Dim | None] = []
     for index, size in enumerate(target):
-        if size == 0 and not op.attr("allowzero"):
+        if size == 0 and not op.flag("allowzero"):
             size = None if given is None else given[index]
         elif size is not None and low(size) < 0:
             size = None  # It is -1, or it could be.
-        elif isinstance(size, dims.Sym) and not op.attr("allowzero") and not _zero_means_zero(index, target, given):
+        elif isinstance(size, dims.Sym) and not op.flag("allowzero") and not _zero_means_zero(index, target, given):
             size = None
         sizes.append(size)
     if given is not None and sizes.count(None) <= 1:
@@ -125,9 +130,9 @@ def reshape(op: Op) -> list[Sizes]:
         if None in sizes and (-1 in target or low(rest) > 0):
             sizes[sizes.index(None)] = missing = dims.divide(total, rest)
             if missing is None and isinstance(total, int) and isinstance(rest, int):
-                raise ValueError("the sizes do not divide")
+                raise MismatchError(f"{total} elements cannot be divided by {rest}")
         elif None not in sizes and isinstance(total, int) and isinstance(rest, int) and total != rest:
-            raise ValueError("the sizes differ")
+            raise MismatchError(f"{total} elements cannot take the shape {sizes}")
     return [sizes]
 
 
@@ -148,7 +153,7 @@ def squeeze(op: Op) -> list[Sizes]:
         raise UnknownError  # Runtimes disagree on an empty list.
     given, gone = op.shape(), normal_axes(axes, op.rank())
     if any(isinstance(given[axis], int) and given[axis] != 1 for axis in gone):
-        raise ValueError("a squeezed axis is not 1")
+        raise MismatchError(f"an axis that is squeezed out of {list(given)} is not 1")
     return [[size for axis, size in enumerate(given) if axis not in gone]]
 
 
@@ -171,16 +176,39 @@ def transpose(op: Op) -> list[Sizes]:
 
 @shape_rule("Concat")
 def concat(op: Op) -> list[Sizes]:
-    axis = op.axis()
+    shapes, axis = list(map(op.shape, op.inputs)), op.axis()
     sizes: list[Dim | None] = []
-    shapes = list(map(op.shape, op.inputs))
-    filled = [shape for shape in shapes if shape[axis : axis + 1] != (0,)]  # onnxruntime ignores the others.
-    for index, column in enumerate(zip(*(filled or shapes), strict=True)):
-        fixed = {size for size in column if isinstance(size, int)}
-        if index != axis and len(fixed) > 1:
-            raise ValueError("the sizes differ")
-        sizes.append(sum(column) if index == axis else fixed.pop() if fixed else column[0])
+    for index, column in enumerate(zip(*shapes, strict=True)):
+        if index == axis:
+            sizes.append(sum(column))
+        elif len(set(column)) == 1:
+            sizes.append(column[0])
+        else:
+            sizes.append(_joined_size(shapes, axis, index))
     return [sizes]
+
+
+def _joined_size(shapes: Sequence[Shape], axis: int, index: int) -> Dim | None:
+    """Return a Concat's size on another axis than its own, where the inputs' sizes are not known to be equal."""
+    binding = binding_sizes(shapes, axis, index)
+    fixed = sorted({size for size in binding if isinstance(size, int)})
+    if len(fixed) > 1:
+        raise MismatchError(f"the sizes {fixed[0]} and {fixed[1]} differ on axis {index}")
+    if binding:
+        return (fixed or binding)[0]
+    return shapes[0][index] if low(shapes[0][axis]) > 0 else None
+
+
+def binding_sizes(shapes: Sequence[Shape], axis: int, index: int) -> list[Dim]:
+    """Return the sizes on axis `index` that the result of a Concat along `axis` is sure to have.
+
+    onnxruntime lets an empty input have any sizes. That goes unpunished if the input has no length along `axis`, or
+    if the result is empty too. Otherwise it leaves a part of the result unwritten, which counts as failing.
+    """
+    others = (size for shape in shapes for place, size in enumerate(shape) if place not in (axis, index))
+    if any(low(size) <= 0 for size in others):
+        return []
+    return [shape[index] for shape in shapes if low(shape[axis]) > 0]
 
 
 @shape_rule("Split")
@@ -193,7 +221,7 @@ def split(op: Op) -> list[Sizes]:
     parts = parts or [dims.divide(whole, count)] * count
     fixed = static(parts)
     if len(parts) != count or (fixed and isinstance(whole, int) and (min(fixed) < 0 or sum(fixed) != whole)):
-        raise ValueError("the parts do not add up")
+        raise MismatchError(f"the size {whole} cannot be split into {list(parts)}")
     return [[*given[:axis], part, *given[axis + 1 :]] for part in parts]
 
 
@@ -244,6 +272,10 @@ def pad(op: Op) -> list[Sizes]:
 @shape_rule("Gather")
 def gather(op: Op) -> list[Sizes]:
     given, axis = op.shape(), op.axis()
+    length = given[axis]
+    for index in op.facts_of(op[1]).values or ():
+        if isinstance(index, int) and isinstance(length, int) and not -length <= index < length:
+            raise MismatchError(f"the index {index} is outside an axis of size {length}")
     return [[*given[:axis], *op.shape(1), *given[axis + 1 :]]]
 
 
@@ -255,7 +287,7 @@ def gather_elements(op: Op) -> list[Sizes]:
 @shape_rule("Range")
 def range_(op: Op) -> list[Sizes]:
     if op.facts_of(op[0]).values is None and all(map(op.constant_of, op.inputs)):
-        raise NotImplementedError
+        return [[_rounded_count(op.scalar(0), op.scalar(1), op.scalar(2))]]
     start, end, step = ((op.facts_of(op[index]).values or [None])[0] for index in range(3))
     if start is None or end is None or not isinstance(step, int) or not step:
         return [[None]]
@@ -263,10 +295,47 @@ def range_(op: Op) -> list[Sizes]:
     return [[None if length is None else dims.floor_divide(length + (abs(step) - 1), abs(step))]]
 
 
+def _rounded_count(start: Any, end: Any, step: Any) -> int | None:
+    """Return the length of a Range of floats, unless it depends on the precision in which it is worked out."""
+    with np.errstate(all="ignore"):
+        narrow, wide = end - start, np.float64(end) - np.float64(start)
+        counts = np.ceil([narrow / step, narrow / np.float64(step), wide / np.float64(step)], dtype=np.float64)
+    if not np.isfinite(counts).all() or len(set(counts)) > 1:
+        return None
+    return max(int(counts[0]), 0)
+
+
 @shape_rule("MatMul MatMulInteger")
 def matmul(op: Op) -> list[Sizes]:
     a, b = op.shape(0), op.shape(1)
     return [[*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]]
+
+
+@shape_rule("Einsum")
+def einsum(op: Op) -> list[Sizes]:
+    return [einsum_shape(op.attr("equation"), list(map(op.shape, op.inputs)))]
+
+
+@shape_rule("Attention")
+def attention(op: Op) -> list[Sizes]:
+    """The onnx package takes some dynamic sizes to be 0, so it is asked only about static ones."""
+    if op.opset > 24:  # onnxruntime then runs the op's definition, in which a mask may stretch the result.
+        return [[None] * op.rank()]
+    if all(static(op.facts_of(value).shape) is not None for value in op.inputs):
+        raise NotImplementedError
+    query, value = op.shape(0), op.shape(2)
+    width: Dim | None = value[-1]
+    if len(query) == 3:  # The heads lie side by side on the last axis.
+        head = dims.divide(value[-1], known(op.attr("kv_num_heads")))
+        width = None if head is None else head * known(op.attr("q_num_heads"))
+    per_head = [query[0], None, None, None]
+    return [[*query[:-1], width], per_head, per_head, per_head]
+
+
+@shape_rule("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def classification_loss(op: Op) -> list[Sizes]:
+    """onnxruntime takes fewer labels than there are scores, and gives a loss for each label."""
+    return [op.shape(1) if op.attr("reduction") == "none" else (), op.shape(0)]
 
 
 @shape_rule("Gemm")
@@ -277,7 +346,7 @@ def gemm(op: Op) -> list[Sizes]:
 
 @shape_rule(families.REDUCTIONS)
 def reduce(op: Op) -> list[Sizes]:
-    axes, keep = families.reduced_axes(op), op.attr("keepdims", 1)
+    axes, keep = families.reduced_axes(op), op.flag("keepdims", True)
     return [[1 if axis in axes else size for axis, size in enumerate(op.shape()) if keep or axis not in axes]]
 
 
@@ -295,6 +364,9 @@ def convolve(op: Op) -> list[Sizes]:
             sizes.append(None if op.attr("ceil_mode") else dims.floor_divide(size + (stride - 1), stride))
         else:
             room = size + (before + after - span)
+            # The result of a pool may be empty, and that of a convolution may not.
+            if dims.high(room) <= -stride * (1 if op.type.startswith("Conv") else 2):
+                raise MismatchError(f"an axis of size {size} is too short for a window of {span}")
             # Runtimes differ where the last window hangs over the edge, or the only one does.
             unclear = (op.attr("ceil_mode") and dims.divide(room, stride) is None) or dims.high(room) < 0
             unclear = unclear or (op.attr("ceil_mode") and after >= span)
