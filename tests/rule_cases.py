@@ -170,6 +170,11 @@ row(
 miss("sequence_concat", X + "{ s = SplitToSequence(x) y = ConcatFromSequence<axis=1>(s) }")
 row("sequence_split", "Split", X + "{ s = SplitToSequence<axis=1>(x, n) y = SequenceAt(s, i) }", n=3, i=1)
 miss("sequence_split", X + "{ s = SplitToSequence<axis=0>(x, n) y = SequenceAt(s, i) }", n=3, i=-1)
+miss(
+    "sequence_split",
+    "(float[N,4] x) => (float[] y) { s = SplitToSequence<axis=1, keepdims=0>(x, n) y = SequenceAt(s, n) }",
+    n=1,
+)
 row("known_optional", "Tanh", through(X, "o = Optional(x) a = OptionalGetElement(o)"))
 miss("known_optional", "(optional(float[4]) o) => (bool y) { y = OptionalHasElement(o) }")
 
@@ -260,7 +265,12 @@ row(
     z=[0],
     s=[-1],
 )
-miss("squeeze_unsqueeze", "(float[N,1] x) => (float[?,?] y) { a = Unsqueeze(x, z) y = Squeeze(a, t) }", z=[0], t=[2])
+miss(
+    "squeeze_unsqueeze",
+    "(float[N,1] x) => (float[?,?] y, float[?,?,?] a) { a = Unsqueeze(x, z) y = Squeeze(a, t) }",
+    z=[0],
+    t=[2],
+)
 row(
     "implied_unsqueeze",
     "Add",
@@ -375,6 +385,7 @@ miss(
     "(float[1] x) => (float[?] y) { f = ConstantOfShape<value=float[1] {0.5}>(s) y = Add(x, f) }",
     s=[900],
 )
+miss("fill_operand", X + "{ s = Shape(x) f = ConstantOfShape<value=float[1] {0}>(s) y = Max(f, x) }")
 row(
     "fill_arithmetic",
     "Shape Expand",
@@ -400,7 +411,7 @@ miss("clip_chain", X + "{ a = Clip(x, low, high) y = Relu(a) }", low=-2.0, high=
 row("repeated_op", "Relu", X + "{ a = Relu(x) y = Relu(a) }")
 miss("repeated_op", X + "{ a = Floor(x) y = Abs(a) }")
 row("double_negation", "Tanh", through(X, "b = Neg(x) a = Neg(b)"))
-miss("double_negation", through(X, "b = Reciprocal(x) a = Reciprocal(b)"))
+miss("double_negation", through(X, "b = Abs(x) a = Neg(b)"))
 row("negated_condition", "Less Where", X + "{ c = Less(x, k) n = Not(c) y = Where(n, x, k) }", k=0.5)
 miss(
     "negated_condition",
@@ -416,7 +427,7 @@ miss("index_sign", SIGNS, first=-1, one=1, z=0, k=9.0)
 row("gemm_bias", "Gemm", X + "{ a = MatMul(x, w) y = Add(b, a) }", w=(4, 3), b=(3,))
 miss("gemm_bias", X3 + "{ a = MatMul(x, w) y = Add(a, b) }", w=(4, 3), b=(3,))
 miss("gemm_bias", "(float[1,4] x) => (float[?,?] y) { a = MatMul(x, w) y = Add(a, b) }", w=(4, 3), b=(5, 3))
-miss("gemm_bias", "(int64[N,2] x) => (int64[?,?] y) { a = MatMul(x, w) y = Add(a, b) }", w=[[1, 2], [3, 4]], b=[5, 6])
+miss("gemm_bias", X + "{ a = Gemm(x, w, c) y = Add(a, x) }", w=(4, 4), c=(4,))
 row("gemm_transpose", "Gemm", X + "{ t = Transpose(x) y = MatMul(t, x) }")
 row("gemm_transpose", "Gemm", X + "{ t = Transpose(x) y = MatMul(x, t) }", opset=9)
 miss("gemm_transpose", X3 + "{ t = Transpose<perm=[0,2,1]>(x) y = MatMul(t, x) }")
@@ -452,14 +463,7 @@ miss(
 miss("fuse_batch_norm", IMAGE + "{ c = Conv<pads=[2,2,2,2]>(x, w) a = Conv(c, w) " + NORM, w=(4, 4, 5, 5), **STATS)
 miss("fuse_batch_norm", IMAGE + "{ a = Conv(x, w) " + NORM, w=(4, 4, 1, 1), **(STATS | {"v": [1, 1, 1, -1.0]}))
 miss("fuse_batch_norm", "(float[N,4,4] x) => (float[?,?,?] y) { a = MatMul(x, w) " + NORM, w=(4, 4), **STATS)
-miss(
-    "fuse_batch_norm",
-    IMAGE
-    + "{ a = Conv(x, w) n = BatchNormalization(a, g, o, m, v) q = QuantizeLinear(n, s) y = DequantizeLinear(q, s) }",
-    w=(4, 4, 1, 1),
-    s=0.1,
-    **STATS,
-)
+miss("fuse_batch_norm", IMAGE + "{ a = Conv(x, w) " + NORM, w=(4, 4, 1, 1), **(STATS | {"g": [1, 1, 1, 1e-43]}))
 row(
     "fuse_channelwise",
     "Conv",

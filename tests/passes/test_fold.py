@@ -211,3 +211,11 @@ def test_repeated_constant_nodes_merge_but_outputs_and_branches_keep_theirs():
     new = folded(parse(graph)).model
     assert ops(new) == counts("If Add Mul Sub")
     assert len({node.input[1] for node in new.graph.node if node.op_type in ("Mul", "Sub")}) == 1
+
+
+def test_a_target_stays_computed_where_loading_would_reject_it_as_a_constant():
+    graph = """(float[2,3] x, bool flag) => (float[?,?] y) { y = If(flag) <
+        then_branch = t () => (float[?,?] p) { s = Concat<axis=0>(rest, rest) p = Reshape(x, s) },
+        else_branch = e () => (float[?,?] q) { q = Neg(x) }> }"""
+    result = folded(parse(graph, rest=[-1]), [{"x": np.ones((2, 3), np.float32), "flag": np.array(False)}])
+    assert ops(result.model) == counts("If Concat Reshape Neg")

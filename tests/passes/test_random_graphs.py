@@ -27,6 +27,11 @@ def test_random_graphs_keep_their_results_under_pool():
     assert sum(check(seed, fold_policy="pool") for seed in range(200, 220)) >= 15
 
 
+@pytest.mark.parametrize("seed", [2062, 3220])
+def test_graphs_with_reshapes_that_only_load_while_their_targets_are_computed(seed):
+    assert check(seed)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(300, 1500, 100))
 def test_many_more_random_graphs(start):

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tracefold
 from rule_cases import ROWS
 from support import ROOT, counts, entry, feeds_for, folded, ops, parse
-from tracefold.passes.driver import rule_descriptions
+from tracefold.passes import rules
+from tracefold.passes.driver import GENERAL_RULES, rule_descriptions
 from tracefold.passes.rules import RULES
 
 ROUNDING = {rule.name for rule in RULES if not rule.exact}
@@ -22,6 +25,16 @@ def check(model, exact):
     return folded(model, feeds, rtol=0 if exact else 1e-5)
 
 
+def watched(rule, asked):
+    """Return a rule that notes its name in `asked` when it is tried."""
+
+    def apply(op, b):
+        asked.add(rule.name)
+        return rule.apply(op, b)
+
+    return replace(rule, apply=apply)
+
+
 @pytest.mark.parametrize(("rule", "left", "graph", "arguments"), cases(hits=True))
 def test_rule_rewrites(rule, left, graph, arguments):
     model = parse(graph, **arguments)
@@ -32,8 +45,11 @@ def test_rule_rewrites(rule, left, graph, arguments):
 
 
 @pytest.mark.parametrize(("rule", "left", "graph", "arguments"), cases(hits=False))
-def test_rule_leaves_a_near_miss(rule, left, graph, arguments):
+def test_rule_leaves_a_near_miss(rule, left, graph, arguments, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(rules, "RULES", [watched(each, asked) for each in RULES])
     assert rule not in entry(check(parse(graph, **arguments), exact=rule not in ROUNDING))["rules"]
+    assert rule in asked or rule in GENERAL_RULES, "the graph never reaches the rule"
 
 
 def test_every_rule_has_a_hit_a_near_miss_and_a_line_in_the_manual():

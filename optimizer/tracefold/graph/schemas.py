@@ -19,8 +19,17 @@ QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
 # Backends recognize quantized layers by these nodes.
 QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
 OLDEST_OPSET = 7  # Before it, broadcasting followed other rules. Only ops that it left unchanged are understood.
-_NEWEST = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
-HARMLESS = frozenset([*_NEWEST, "com.microsoft"])  # the domains whose ops have no side effects
+# An op that changed after these opsets is not understood, whatever the installed onnx package knows. Before raising
+# one, compare each changed op with its rules, shape rule, numpy kernel and gradient, and list the misfits below.
+NEWEST_REVIEWED = {"": 29, "ai.onnx.ml": 5}
+# Op -> the first of its versions that is not understood.
+UNHANDLED_SINCE = {"Gemm": 29}  # Its first input may have any rank from then on.
+_NEWEST_INSTALLED = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+HARMLESS = frozenset([*NEWEST_REVIEWED, "com.microsoft"])  # the domains whose ops have no side effects
+# Attributes that are 0 or 1. onnxruntime reads a 2 as true in some ops and as false in others.
+_FLAGS = frozenset(
+    ["allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes", "spatial", "training_mode"]
+)
 
 
 class Signature(NamedTuple):
@@ -32,17 +41,19 @@ class Signature(NamedTuple):
     required_attributes: frozenset[str]
     # For each output: the index of an input with its element type, or that type, or None.
     output_types: tuple[int | ir.DataType | None, ...]
+    first_input_types: frozenset[str]  # spelled like "tensor(float)"
 
 
 @lru_cache(maxsize=4096)
 def signature(op_type: str, domain: str, version: int) -> Signature | None:
-    if version > _NEWEST.get(domain, 0) or version < 1:
+    """Return what an op is at an opset, or None if that version of it is not understood."""
+    if version > _NEWEST_INSTALLED.get(domain, 0) or version < 1:
         return None
     try:
         schema = onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
         return None
-    if not domain and version < OLDEST_OPSET and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > version:
+    if not _is_understood(schema, version):
         return None
     inputs, attributes = schema.inputs, schema.attributes
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
@@ -63,7 +74,18 @@ def signature(op_type: str, domain: str, version: int) -> Signature | None:
         {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         tuple(output_types),
+        frozenset(_allowed_types(schema, input_types[0]) if inputs else []),
     )
+
+
+def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
+    if schema.since_version > NEWEST_REVIEWED[schema.domain]:
+        return False
+    if schema.name in UNHANDLED_SINCE and schema.since_version >= UNHANDLED_SINCE[schema.name]:
+        return False
+    if not schema.domain and opset < OLDEST_OPSET:
+        return onnx.defs.get_schema(schema.name, OLDEST_OPSET).since_version == schema.since_version
+    return True
 
 
 def _allowed_types(schema: onnx.defs.OpSchema, type_str: str) -> list[str]:
@@ -101,6 +123,8 @@ class Standard:
         for name, attribute in attributes.items():
             kind = attribute.type or attribute.value.type  # The rarer kinds are held as their protos.
             if attribute.ref_attr_name or found.attribute_kinds.get(name) != kind:
+                return None
+            if name in _FLAGS and attribute.value not in (0, 1):
                 return None
         return found if attributes.keys() >= found.required_attributes else None
 

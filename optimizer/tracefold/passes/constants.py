@@ -234,7 +234,7 @@ class Constants:
             size = sum(weight.stored_bytes for weight in live.values())
             reason = self._refusal(Chain(list(live), [], size), 0) if live else None
             if live and (reason or not self._store(live)):
-                self._give_up(chain, reason or "it would grow the file past the limit")
+                self._give_up(chain, reason or self.work.refusal)
 
     def _refreshed(self, chain: Chain) -> Chain:
         results = [value for value in chain.results if value.producer() in self.derived and use_count(value)]

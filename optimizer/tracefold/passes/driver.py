@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tracefold.graph.query import use_count
-from tracefold.graph.schemas import OLDEST_OPSET, QUANTIZERS
+from tracefold.graph.schemas import OLDEST_OPSET
 from tracefold.graph.shapes.dims import static
-from tracefold.graph.shapes.facts import FLOATS, Op, UnknownError
+from tracefold.graph.shapes.facts import Op, UnknownError
 from tracefold.passes import constants, rules
 from tracefold.passes.constants import Constants
 from tracefold.passes.rewrite import Rule
@@ -53,12 +53,6 @@ class Driver:
         self._late = False
         self._waiting: dict[ir.Node, None] = {}  # nodes that a late rule may yet apply to
         self._visits_left = _MOST_VISITS_PER_NODE * (len(work.position) + 100)
-        quantizers = [position for node, position in work.position.items() if node.op_type in QUANTIZERS]
-        self._last_quantizer = max(quantizers, default=())
-        widths = [
-            d.bitwidth for value in work.model.graph.outputs if (d := work.shapes.declared(value).dtype) in FLOATS
-        ]
-        self._widest_output = max(widths, default=0)
 
     def run(self) -> None:
         work = self.work
@@ -74,7 +68,9 @@ class Driver:
             hits, self._late = work.tally.hits.total(), True
             for node in self._waiting:
                 work.push(node, disturbed=False)
-            self._waiting = {}
+            for node in work.held_back:
+                work.push(node)
+            self._waiting, work.held_back = {}, {}
 
     def _drain(self) -> None:
         work = self.work
@@ -146,7 +142,7 @@ class Driver:
                 build.visible_vector = partial(self.sharing.vector_before, op.node)
             elif only_late:
                 continue
-            if not (rule.exact or self._may_round(op)):
+            if not (rule.exact or work.may_round(op.node, work.shapes[op.out].dtype)):
                 continue
             try:
                 result = rule.apply(op, build)
@@ -157,10 +153,3 @@ class Driver:
             elif work.replace(rule.name, result if isinstance(result, Mapping) else {op.out: result}, rule.must_shrink):
                 return True
         return False
-
-    def _may_round(self, op: Op) -> bool:
-        """A quantizer turns one last bit into a whole step, and a wider output would show it as an error."""
-        dtype = self.work.shapes[op.out].dtype
-        if dtype not in FLOATS or dtype.bitwidth < self._widest_output:
-            return False
-        return self.work.position[op.node] > self._last_quantizer

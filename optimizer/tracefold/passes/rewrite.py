@@ -67,6 +67,7 @@ class Rewrite(Builder):
         self.skip_ops = skip_ops
         self.pool = pool
         self.derived: dict[ir.Node, None] = {}  # the nodes that constants alone decide
+        self.copies: set[ir.Node] = set()  # those of `nodes` that the model had already, in another graph
         self.visible_vector: Callable[[tuple[Any, ...]], ir.Value | None] = lambda key: None
 
     def view(self, node: ir.Node | None) -> Op | None:

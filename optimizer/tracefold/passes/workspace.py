@@ -15,7 +15,11 @@ from tracefold.graph.clone import inherit_notes
 from tracefold.graph.edit import add_initializer, is_unused, redirect, remove_node, take_over
 from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of, reads, use_count
+from tracefold.graph.schemas import QUANTIZERS
+from tracefold.graph.shapes.facts import FLOATS, DataType
 from tracefold.graph.shapes.infer import Shapes
+from tracefold.passes import runnable
+from tracefold.passes.float16 import Float16Change
 from tracefold.passes.ledger import Ledger, Released, constant_bytes, name_bytes, released, respelling_bytes
 from tracefold.passes.rewrite import Rewrite
 from tracefold.storage.model import Model, all_graphs, all_nodes, subgraphs
@@ -60,6 +64,12 @@ class Workspace:
         self._heap: list[tuple[Position, ir.Node]] = []  # of nodes that were queued again, or are new
         self._queued = dict.fromkeys(self.position, True)
         self._serial = count()
+        self.held_back: dict[ir.Node, None] = {}  # nodes kept for their float16 neighbours' sake, which may yet change
+        self.refusal = ""  # why `replace` last refused a change
+        quantizers = [position for node, position in self.position.items() if node.op_type in QUANTIZERS]
+        self._last_quantizer = max(quantizers, default=())
+        output_types = {self.shapes.declared(value).dtype for value in model.graph.outputs}
+        self._widest_output = max((dtype.bitwidth for dtype in output_types & FLOATS), default=0)
 
     def enabled(self, rule: str) -> bool:
         return rule not in self.settings.skip_rules
@@ -109,8 +119,14 @@ class Workspace:
         """Return whether `second` can read what `first` gives."""
         return self.position[first] < self.position[second] and self.encloses(first.graph, second.graph)
 
+    def may_round(self, node: ir.Node, dtype: ir.DataType) -> bool:
+        """A quantizer turns one last bit into a whole step, and a wider output would show it as an error."""
+        if dtype not in FLOATS or dtype.bitwidth < self._widest_output:
+            return False
+        return self.position[node] > self._last_quantizer
+
     def replace(self, rule: str, replacements: Mapping[ir.Value, ir.Value], must_shrink: bool = False) -> bool:
-        """Put what `build` holds into the graph in place of some values, unless the file would grow too much."""
+        """Put what `build` holds into the graph in place of some values, unless that would do harm."""
         build = self.build
         fresh = {*build.constants, *(value for node in build.nodes for value in node.outputs)}
         plan, renamed = self._with_outputs_kept(replacements, fresh)
@@ -124,7 +140,8 @@ class Workspace:
                 growth += respelling_bytes(new, old) + name_bytes(old) - name_bytes(new)
             else:
                 growth += respelling_bytes(old, new)
-        if not self.ledger.affords(growth):
+        self.refusal = self._objection(plan, going, growth)
+        if self.refusal:
             build.discard()
             return False
         self.ledger.growth += growth
@@ -141,6 +158,29 @@ class Workspace:
                 self.push_readers(new)
         self.remove(going)
         return True
+
+    def _objection(self, plan: Mapping[ir.Value, ir.Value], going: Released, growth: int) -> str:
+        """Return why a change may not be made, or nothing."""
+        build, shapes = self.build, self.shapes
+        if not self.ledger.affords(growth):
+            return "it would grow the file past the limit"
+        for node in build.nodes:
+            if node not in build.copies and not runnable.can_run(shapes, node, going.nodes):
+                return f"onnxruntime could not run the {node.op_type} that it needs"
+        for old, new in plan.items():
+            weight = shapes.constant(new)
+            if weight is not None and runnable.fails_as_constant(shapes, old, weight):
+                return "onnxruntime would not load a node that reads the result"
+        if self._keeps_float16(going) and Float16Change(shapes, going.nodes, set(build.nodes)).may_move_rounding():
+            self.held_back.update(going.nodes)
+            return "it would round to float16 where onnxruntime does not"
+        return ""
+
+    def _keeps_float16(self, going: Released) -> bool:
+        """Return whether float16 values must be rounded in the same places after some nodes go."""
+        if any(node.op_type == "If" for node in going.nodes):
+            return False  # The branch that is never taken may not load once the sizes around it are folded.
+        return not all(self.may_round(node, DataType.FLOAT16) for node in going.nodes)
 
     def merge(self, rule: str, old: ir.Value, new: ir.Value) -> None:
         """`replace` for one constant that is no output. Exporters write small ones by the thousand."""
@@ -231,6 +271,9 @@ class Workspace:
 
     def drop(self, unused: Iterable[ir.Value]) -> None:
         going = released(self.standard, unused)
+        if self._keeps_float16(going) and Float16Change(self.shapes, going.nodes, ()).may_affect_neighbours():
+            self.held_back.update(going.nodes)
+            return
         self.ledger.growth -= going.bytes
         self.remove(going)
 

@@ -21,6 +21,7 @@ def known_branch(op: Op, b: Rewrite) -> Result:
     copies: dict[ir.Value, ir.Value | None] = {}
     nodes, constants = Cloner(b.model, copies).contents(branch)
     b.nodes += nodes
+    b.copies = set(nodes)
     b.constants += constants
     pairs = zip(op.node.outputs, branch.outputs, strict=True)
     return {old: known(copies[inner]) for old, inner in pairs if use_count(old)}

@@ -35,33 +35,65 @@ def _bias(layer: Op, b: Rewrite) -> Array:
     return np.broadcast_to(known(array).astype(np.float64).ravel(), _channels(layer)) * float(layer.attr("beta", 1))
 
 
-def _scaled_weight(layer: Op, scale: Array) -> Array:
-    weight = layer.weight(1)
-    require(use_count(layer[1]) == 1 or weight.nbytes <= SLACK)  # Otherwise the file would hold it twice.
-    array = weight.numpy()
-    scale = scale.astype(np.promote_types(array.dtype, np.float32))
+def _by_channel(layer: Op, weight: Array) -> Array:
+    """View a layer's weight as [group, input, channel of the group, position]."""
     if layer.type == "ConvTranspose":
-        groups = layer.attr("group", 1)
-        grouped = array.reshape(groups, -1, array.shape[1], array[0, 0].size)
-        scaled = grouped * scale.reshape(groups, 1, -1, 1)
-    elif layer.type == "Gemm" and not layer.attr("transB"):
-        scaled = array * scale
-    else:
-        scaled = array.reshape(len(scale), -1) * scale[:, None]
-    return np.asarray(scaled, array.dtype).reshape(array.shape)
+        return weight.reshape(layer.attr("group", 1), -1, weight.shape[1], weight[0, 0].size)
+    if layer.type == "Gemm" and not layer.attr("transB"):
+        return weight.reshape(1, *weight.shape, 1)
+    return weight.reshape(1, 1, len(weight), -1)
+
+
+def _channel_sums(weight: Array) -> Array:
+    return np.asarray(np.abs(weight).sum(axis=(1, 3), dtype=np.float64)).ravel()
+
+
+def _scaled_weight(layer: Op, scale: Array) -> Array:
+    """Return the weight times a scale for each channel, as `_by_channel` views it, if its type can hold that."""
+    stored = layer.weight(1)
+    require(use_count(layer[1]) == 1 or stored.nbytes <= SLACK)  # Otherwise the file would hold it twice.
+    weight = _by_channel(layer, stored.numpy())
+    scale = scale.reshape(len(weight), 1, -1, 1)
+    working_type = np.promote_types(weight.dtype, np.float32)
+    try:
+        with np.errstate(under="raise"):
+            scaled = (weight * scale.astype(working_type)).astype(weight.dtype, copy=False)
+    except FloatingPointError:
+        exact = weight * scale
+        scaled = exact.astype(weight.dtype)
+        require(_underflow_is_harmless(weight, exact, scaled))
+    require(np.isfinite(scaled).all())
+    return np.asarray(scaled)
+
+
+def _underflow_is_harmless(weight: Array, exact: Array, scaled: Array) -> bool:
+    """A few denormal weights do no harm, if no channel is further off than ordinary rounding could leave it.
+
+    A normal weight may not vanish even so, as the input that it meets may be as large as it is small.
+    """
+    limits = np.finfo(weight.dtype)
+    if weight.dtype == exact.dtype:  # There is no wider type to measure the error in.
+        return False
+    if ((scaled == 0) & (exact != 0) & (np.abs(weight) >= limits.smallest_normal)).any():
+        return False
+    return bool((_channel_sums(scaled - exact) <= limits.eps * _channel_sums(exact)).all())
 
 
 def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> ir.Value:
-    """Return `layer` * scale + shift as one node."""
+    """Return `layer` * scale + shift as one node, unless its weight or bias would overflow or underflow."""
     require(layer.dtype(1) in GEMM_TYPES and 0 not in layer.dims(1))
     dtype = layer.dtype(1).numpy()
     with np.errstate(all="ignore"):
-        bias = (_bias(layer, b) * (1 if scale is None else scale) + shift).astype(dtype)
+        exact = _bias(layer, b) * (1 if scale is None else scale) + shift
+        bias = exact.astype(dtype)
         require(np.isfinite(bias).all())
         weight: ir.Value | Array = layer[1]
         if scale is not None:
-            weight = _scaled_weight(layer, scale)
-            require(np.isfinite(weight).all())
+            scaled = _scaled_weight(layer, scale)
+            # A bias may underflow only by less than its channel's weights are rounded.
+            excess = np.abs(bias - exact) / np.finfo(dtype).eps - np.abs(exact)
+            require((excess <= 0).all() or (excess <= _channel_sums(scaled)).all())
+            weight = scaled.reshape(layer.dims(1))
     needed = bias.any() or layer.get(2) is not None
     return b.again(layer, layer[0], weight, bias if needed else None, beta=None)
 
@@ -106,7 +138,7 @@ def fuse_channelwise(op: Op, b: Rewrite) -> Result:
     return None
 
 
-@rule("Conv")
+@rule("Conv", exact=False)  # onnxruntime chooses its algorithm by the pads.
 def fuse_pad(op: Op, b: Rewrite) -> Result:
     """Conv(Pad(x)) with zeros on the spatial axes -> Conv(x) with larger pads"""
     pad = b.source(op[0], "Pad")

@@ -32,6 +32,13 @@ def _bounds(op: Op) -> tuple[float, float]:
     return low, high
 
 
+def _bound_to_write(bound: float, index: int, *ops: Op) -> float | None:
+    """Return None for an extreme that no Clip spells out. onnxruntime's float16 Clip has float32's extremes."""
+    name = "min" if index == 1 else "max"
+    spelled_out = any(op.get(index) is not None or op.attr(name) is not None for op in ops)
+    return bound if spelled_out or bound not in _extremes(ops[0]) else None
+
+
 @rule("Clip Relu")
 def clip_chain(op: Op, b: Rewrite) -> Result:
     """Clip(Relu(x)), Relu(Clip(x)) or Clip(Clip(x)) -> Clip(x)"""
@@ -39,10 +46,7 @@ def clip_chain(op: Op, b: Rewrite) -> Result:
     require("Clip" in (op.type, inner.type))
     lows, highs = zip(_bounds(inner), _bounds(op), strict=True)
     require(max(lows) <= min(highs))
-    low, high = (
-        None if bound == extreme else bound
-        for bound, extreme in zip((max(lows), min(highs)), _extremes(op), strict=True)
-    )
+    low, high = _bound_to_write(max(lows), 1, inner, op), _bound_to_write(min(highs), 2, inner, op)
     if op.opset < 11:
         return b.Clip(inner[0], min=None if low is None else float(low), max=None if high is None else float(high))
     return b.Clip(inner[0], *(None if bound is None else b.like(op[0], bound) for bound in (low, high)))

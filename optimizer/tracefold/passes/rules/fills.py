@@ -9,6 +9,7 @@ from tracefold.graph import families
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.facts import PLAIN, Op, known
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
+from tracefold.passes.rules.layout_free import AT_ANY_SIZE
 
 _FILLS = ("ConstantOfShape", "Expand")
 
@@ -31,26 +32,37 @@ def _target(spread: Op) -> ir.Value:
     return spread[spread.type == "Expand"]
 
 
-@rule(families.BROADCASTING)
+def _may_tie_zeros(op: Op, b: Rewrite, value: ir.Value) -> bool:
+    """Which of 0 and -0 onnxruntime's Max and Min choose depends on whether an operand is a scalar."""
+    if op.type not in ("Max", "Min") or op.dtype().is_integer():
+        return False
+    element = b.fill(value)
+    return element is None or bool(element == 0)
+
+
+@rule(families.BROADCASTING & AT_ANY_SIZE)
 def fill_operand(op: Op, b: Rewrite) -> Result:
     """Add(x, fill) -> Add(x, scalar) and Add(x, Expand(y)) -> Add(x, y), if the result keeps its shape"""
     require(op.opset >= 8 or op.type not in ("Max", "Mean", "Min", "Sum"))
     for index, value in enumerate(op.inputs):
-        if spread := _spread(b, value):
+        spread = _spread(b, value)
+        if spread is not None and not _may_tie_zeros(op, b, value):
             shapes = [_seed_shape(spread) if i == index else op.shape(i) for i in range(len(op.inputs))]
             if dims.broadcast_shapes(*shapes) == op.shape(op.out):
                 return b.again(op, *op.inputs[:index], _seed(b, spread), *op.inputs[index + 1 :])
     return None
 
 
-@rule(families.UNARY | families.BROADCASTING)
+@rule(AT_ANY_SIZE | {"Exp"})
 def fill_arithmetic(op: Op, b: Rewrite) -> Result:
-    """Mul(fill, constant) -> a fill of their product, and likewise for other elementwise ops"""
+    """Mul(fill, constant) -> a fill of their product, and likewise for other exactly rounded ops"""
     varying = [value for value in op.inputs if op.constant_of(value) is None or op.shape(value) != ()]
     require(len(varying) == 1 and op.opset >= 9)
     spread = known(_spread(b, varying[0]))
     require(b.find(varying[0], _FILLS, reader=op) and b.fill(varying[0]) is not None and op.dtype(op.out) in PLAIN)
     require(not (op.type in ("Div", "Mod") and op.dtype().is_integer()))  # An empty fill never divides by zero.
+    require(not _may_tie_zeros(op, b, varying[0]))
+    require(op.type != "Exp" or b.fill(varying[0]) == 0)  # Exp(0) is exactly 1, however it is computed.
     seed = _seed(b, spread)
     return b.Expand(b.again(op, *(seed if value is varying[0] else value for value in op.inputs)), _target(spread))
 

@@ -8,10 +8,11 @@ import onnx_ir as ir
 from tracefold.graph import families
 from tracefold.graph.query import attrs
 from tracefold.graph.shapes import dims
-from tracefold.graph.shapes.facts import DataType, Op
+from tracefold.graph.shapes.facts import Op
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
+from tracefold.passes.runnable import KERNEL_TYPES
 
-GEMM_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)  # those that runtimes have kernels for
+GEMM_TYPES = KERNEL_TYPES["Gemm"]
 
 
 def _as_gemm(op: Op) -> dict[str, object]:

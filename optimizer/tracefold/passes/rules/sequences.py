@@ -68,6 +68,8 @@ def sequence_split(op: Op, b: Rewrite) -> Result:
     if op.get(1) is not None and op.rank(1) == 1:
         parts = list(known(op.ints(1)))
     else:
+        # Given one size for all pieces, the standard ignores keepdims and onnxruntime does not.
+        require(op.get(1) is None or op.attr("keepdims", 1))
         whole, [step] = op.shape()[axis], op.ints(1) or [1]
         require(step > 0)
         if not isinstance(whole, int) or whole > step * _MOST_PIECES:

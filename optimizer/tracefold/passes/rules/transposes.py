@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tracefold.graph import families
 from tracefold.graph.families import permutation
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.dims import Shape
 from tracefold.graph.shapes.facts import Op, UnknownError
 from tracefold.passes.rewrite import Result, Rewrite, require, rule
+from tracefold.passes.rules.layout_free import AT_ANY_POSITION
 
 
 def _transpose(b: Rewrite, value: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -44,11 +44,11 @@ def transpose_chain(op: Op, b: Rewrite) -> Result:
 
 @rule("Transpose", late=True, must_shrink=True)
 def transposes_around(op: Op, b: Rewrite) -> Result:
-    """Transpose(f(Transpose(x))) -> f(x) for elementwise nodes f, if the two cancel"""
+    """Transpose(f(Transpose(x))) -> f(x) for exactly rounded elementwise nodes f, if the two cancel"""
     chain: list[tuple[Op, int]] = []
     reader, value = op, op[0]
     while not (inner := b.find(value, "Transpose")):
-        step = b.source(value, families.UNARY | families.BROADCASTING | {"Clip"}, reader)
+        step = b.source(value, AT_ANY_POSITION | {"Clip"}, reader)
         varying = [i for i, operand in enumerate(step.node.inputs) if operand and step.facts_of(operand).shape != ()]
         require(len(varying) == 1 and len(chain) < 8)
         chain.append((step, varying[0]))
