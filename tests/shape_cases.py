@@ -158,6 +158,7 @@ def size_arithmetic(rng):
     uses = [
         "y = Reshape(x, pair)",
         "y = Reshape<allowzero=1>(x, pair)",
+        f"r = {rng.choice(['Flatten<axis=0>(x)', 'Flatten<axis=2>(x)', 'Unsqueeze(x, one)'])} y = Reshape(r, pair)",
         f"n = Neg(one) target = Concat<axis=0>({a}, n) y = Reshape(x, target) z = MatMul(y, u)",
         "y = Expand(x, pair) z = Add(y, u)",
         "y = Tile(x, pair)",

@@ -79,6 +79,18 @@ def test_an_empty_cache_need_not_have_the_batch_size():
     assert "Expand" in ops(folded(parse(graph, one=[1]), feeds).model)
 
 
+def test_axes_of_one_name_may_be_empty_together():
+    graph = """(float[n,1,2] x, float[n,2] u) => (int64[3] s) { pairs = Add(x, u) flat = Flatten<axis=2>(pairs)
+        t = Shape(pairs) y = Reshape(flat, t) s = Shape(y) }"""
+    folded(parse(graph), [{"x": floats(n, 1, 2), "u": floats(n, 2)} for n in (0, 3)])
+
+
+def test_a_reshape_that_allows_zero_still_takes_an_empty_batch():
+    graph = """(float[n,m,3] x) => (float[?,?] y) { rows = Shape<end=1>(x) t = Concat<axis=0>(rows, rest)
+        y = Reshape<allowzero=1>(x, t) }"""
+    folded(parse(graph, rest=[-1]), [{"x": floats(n, 2, 3)} for n in (0, 4)])
+
+
 def test_names_on_outputs_and_inner_values_are_not_trusted():
     graph = """(float[n] x) => (float[n] y, int64[1] gap) <float[n] kept> { positive = Greater(x, zero)
         kept = Compress(x, positive) y = Neg(kept) a = Shape(x) b = Shape(y) c = Shape(kept) d = Max(b, c)

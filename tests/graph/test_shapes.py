@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from shape_cases import MAKERS, untested_by_onnx
+import tracefold
+from shape_cases import MAKERS, size_arithmetic, untested_by_onnx
 from shape_trials import at_working_opset, check, operator_trials, varied, written
-from support import floats, folded, ops, parse
+from support import assert_same, floats, folded, ops, parse, run
 from tracefold.graph.shapes.fallback import RANK_TRUSTED, SIZES_TRUSTED
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.storage.decode import decode
@@ -73,6 +74,18 @@ def test_ops_whose_sizes_take_arithmetic(make, count):
     faults, ran = check([make(rng) for _ in range(count)], rng)
     assert faults == []
     assert len(ran) > count / 8
+
+
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
+def test_folding_what_sizes_decide_keeps_the_result(count):
+    rng = random.Random(1)
+    _, ran = check([size_arithmetic(rng) for _ in range(count)], rng)
+    assert len(ran) > count / 8
+    for trial in ran:
+        model = trial.model(lambda: False)
+        del model.graph.output[:-1]
+        feed = {name: floats(*trial.arrays[name].shape) for name in ("x", "u")}
+        assert_same(run(model, feed), run(tracefold.optimize(model, verify=False).model, feed))
 
 
 @pytest.mark.parametrize("trial", DISPUTED, ids=lambda trial: trial.nodes[0].op_type)

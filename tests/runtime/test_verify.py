@@ -17,7 +17,7 @@ def pair(first, second, interface="(float[N,3] x) => (float[?,?] y)", **constant
 
 
 def test_a_wrong_rule_writes_no_model_and_exits_3(cli, report, monkeypatch):
-    wrong = rewrite.Rule("wrong", frozenset(["LeakyRelu"]), lambda op, b: b.Relu(op[0]))
+    wrong = rewrite.Rule("wrong", frozenset(["LeakyRelu"]), lambda op, b: op[0])
     monkeypatch.setattr("tracefold.passes.rules.RULES", [wrong])
     result = cli("optimize", save(layer(), "m.onnx"), "--history", "h.db", status=3)
     assert "verification failed: output 'y' has an error of" in result.stderr
@@ -101,7 +101,7 @@ def test_a_tolerance_that_the_user_set_is_final(cli, flag):
 
 
 def test_a_wrong_rule_still_fails_beside_one_that_rounds(cli, monkeypatch):
-    wrong = rewrite.Rule("wrong", frozenset(["Sin"]), lambda op, b: b.Cos(op[0]))
+    wrong = rewrite.Rule("wrong", frozenset(["Sin"]), lambda op, b: op[0])
     monkeypatch.setattr("tracefold.passes.rules.RULES", [*rewrite.RULES, wrong])
     assert "--skip-rule" not in cli("optimize", chaotic("m.onnx"), status=3).stderr
     assert sorted(os.listdir()) == ["m.onnx", "m.opt.report.json"]

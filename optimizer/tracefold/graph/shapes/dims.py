@@ -248,7 +248,12 @@ def vanishes_with(dim: Dim, zero: Dim) -> bool:
 
 
 def may_vanish_with(dim: Dim, zero: Dim) -> bool:
-    return dim == 0 or (low(dim) <= 0 and not unknowns(dim).isdisjoint(unknowns(zero)))
+    return dim == 0 or (low(dim) <= 0 and not _origins(dim).isdisjoint(_origins(zero)))
+
+
+def _origins(dim: Dim) -> set[Atom | str]:
+    """Axes of one name need not be equal, but they are often empty together."""
+    return {atom if atom.kind == NAMELESS else atom.kind for atom in unknowns(dim)}
 
 
 def unknowns(dim: Dim) -> set[Atom]:

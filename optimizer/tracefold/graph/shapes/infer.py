@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from tracefold.graph.order import ancestors
-from tracefold.graph.query import attr, attribute_key, constant
+from tracefold.graph.query import attr, attribute_key, constant, use_count
 from tracefold.graph.schemas import Signature, Standard
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.demands import DEMANDS, equal_sizes, unmet_demand
@@ -81,6 +81,8 @@ class Shapes:
         """Return the nodes that no run can avoid: not those in subgraphs or functions, nor dead ones."""
         if self.root is not self.model.graph:
             return []
+        if all(any(map(use_count, node.outputs)) for node in self.root):
+            return list(self.root)
         live = set(ancestors(self.root.outputs))
         return [node for node in self.root if node in live]
 

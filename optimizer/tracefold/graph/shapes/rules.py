@@ -129,7 +129,7 @@ def reshape(op: Op) -> list[Sizes]:
         total, rest = product(given), product(size for size in sizes if size is not None)
         if None in sizes and (-1 in target or low(rest) > 0):
             sizes[sizes.index(None)] = missing = dims.divide(total, rest)
-            if missing is None and isinstance(total, int) and isinstance(rest, int):
+            if missing is None and isinstance(total, int) and isinstance(rest, int) and (total or rest):
                 raise MismatchError(f"{total} elements cannot be divided by {rest}")
         elif None not in sizes and isinstance(total, int) and isinstance(rest, int) and total != rest:
             raise MismatchError(f"{total} elements cannot take the shape {sizes}")

@@ -22,7 +22,7 @@ def constant_target(op: Op, given: Shape | None) -> list[int]:
     """Return a Reshape target, with 0 and -1, that turns `given` into the shape of the op's output.
 
     A -1 cannot be worked out beside a size of zero, so it is used only where no other size can be zero, or
-    where the op has a -1 beside that size already.
+    where the op has a -1 beside that size already and would fail too. With `allowzero` onnxruntime would not.
     """
     shape = op.shape(op.out)
     asked: Sequence[Dim | None] = known(op.vector(1)) if op.type == "Reshape" else shape
@@ -34,8 +34,9 @@ def constant_target(op: Op, given: Shape | None) -> list[int]:
             target.append(0 if given is not None and given[axis : axis + 1] == (size,) else -1)
     if -1 in target:
         require(target.count(-1) == 1)
+        fails_on_zero = -1 in asked and not op.attr("allowzero")
         for size, entry, old in zip(shape, target, asked, strict=True):
-            require(entry != 0 or low(size) > 0 or (-1 in asked and old != -1))
+            require(entry != 0 or low(size) > 0 or (fails_on_zero and old != -1))
     return target
 
 

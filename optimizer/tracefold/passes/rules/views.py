@@ -55,12 +55,13 @@ def _view_as(op: Op, b: Rewrite, origin: ir.Value) -> ir.Value:
         require(op.type == "Reshape")
     # The target stays. A size in it that is zero when the model runs must still mean zero.
     target = known(op.vector(1))
-    if op.attr("allowzero") or all(
-        size == -1 or (size is not None and size != 0 and (low(size) > 0 or _zero_with(size, given, axis)))
-        for axis, size in enumerate(target)
-    ):
+    if op.attr("allowzero"):
+        return b.Reshape(origin, op[1], allowzero=1)
+    listed = {axis: known(size) for axis, size in enumerate(target) if size != -1}
+    require(all(size != 0 and size == shape[axis] for axis, size in listed.items()))
+    if all(low(size) > 0 or _zero_with(size, given, axis) for axis, size in listed.items()):
         return b.Reshape(origin, op[1], allowzero=op.attr("allowzero"))
-    require(b.opset >= 14 and all(size is not None and size != 0 and low(size) >= 0 for size in target))
+    require(b.opset >= 14 and -1 not in target and all(low(size) >= 0 for size in listed.values()))
     return b.Reshape(origin, op[1], allowzero=1)
 
 
