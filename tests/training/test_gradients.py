@@ -40,6 +40,9 @@ for name in ["Ceil", "Floor", "Hardmax", "Round", "Sign"]:
 for name in ["Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Mod<fmod=1>"]:
     spec(f"y = {name}(x, b)", x=positive(2, 1, 3), b=positive(4, 1, low=0.7, high=1.4))
 spec("t = Transpose(x) y = Mul(x, t)", x=(3, 1))  # broadcasts that only the run reveals
+spec("t = Transpose(x) y = Mul(x, t)", x=(3, 3))
+spec("t = Transpose<perm=[2,1,0]>(x) y = Add(x, t)", x=(1, 2, 3))
+spec("s = Squeeze(x) m = Mul(s, b) y = Add(m, s)", x=(3, 1, 2), b=(2, 1, 2))  # ranks that only the run reveals
 spec("y = Sum(a, x, c)", a=(3,), x=(2, 3), c=())
 spec("y = Mean(a, x, c)", a=(3,), x=(2, 3), c=(2, 1))
 spec("y = Pow(x, k)", x=(2, 3), k=3)
@@ -79,6 +82,22 @@ spec('y = Einsum<equation="bij,bjk->bik">(x, w)', x=(2, 2, 3), w=(2, 3, 2))
 spec('y = Einsum<equation="...ij,...jk">(x, w)', x=(2, 2, 3), w=(1, 3, 2))
 spec('y = Einsum<equation="ij,k,k->i">(x, w, v)', x=(2, 3), w=(4,), v=(4,))
 spec('y = Einsum<equation="ii,i->i">(a, w)', a=(3, 3), w=(3,))
+for equation, first, second in [
+    ("bqd,bkd->bqk", (1, 2, 3), (2, 2, 3)),
+    ("bqd,bkd->bqk", (2, 2, 3), (1, 2, 3)),
+    ("bqd,bkd->qk", (1, 2, 3), (2, 2, 3)),
+    ("qd,kd->qk", (2, 1), (2, 3)),
+    ("qd,kd->qk", (2, 3), (2, 1)),
+    ("...d,...d->...", (2, 1, 2), (1, 3, 2)),
+    ("...i,...j", (1, 2), (3, 2)),
+    ("ij,ij->", (1, 3), (2, 1)),
+    ("ii,i->i", (1, 1), (3,)),
+    ("ii,i->", (3, 3), (1,)),
+    (",ij->j", (), (2, 3)),
+]:
+    spec(f'y = Einsum<equation="{equation}">(a, w)', a=first, w=second)
+    spec(f'y = Einsum<equation="{equation}">(a, x)', a=first, x=second)
+spec('y = Einsum<equation="ij,ij,ij->ij">(a, x, w)', a=(1, 3), x=(2, 1), w=(1, 1))
 
 for settings, x, w in [
     ("pads=[1,1,1,1]", (2, 2, 4, 4), (3, 2, 3, 3)),
@@ -90,6 +109,8 @@ for settings, x, w in [
     ('auto_pad="SAME_LOWER", strides=[2,1]', (1, 2, 6, 5), (2, 2, 3, 2)),
     ("pads=[1,0,0,1], strides=[1,2]", (1, 64, 2, 3), (1, 64, 2, 2)),
     ("strides=[8,8]", (1, 1, 9, 17), (2, 1, 8, 8)),
+    ("strides=[3,2], dilations=[1,2], group=2, pads=[1,0,0,1]", (2, 2, 10, 15), (4, 1, 8, 7)),
+    ("strides=[1]", (2, 1, 53), (2, 1, 51)),
     ("strides=[2], pads=[1,2]", (2, 2, 7), (3, 2, 3)),
     ("strides=[1,2,1], pads=[1,0,0,0,1,0]", (1, 2, 3, 4, 3), (2, 2, 2, 2, 2)),
 ]:
@@ -146,6 +167,10 @@ spec("y = GroupNormalization<num_groups=2>(x, g, b)", 21, x=(2, 4, 3), g=(4,), b
 spec("y = LpNormalization<axis=1>(x)", x=(2, 3))
 spec("y = MeanVarianceNormalization(x)", x=(2, 2, 2, 2))
 spec("y = LRN<size=3, alpha=0.5>(x)", x=(1, 4, 2, 2))
+spec("y = LRN<size=5, alpha=2.0, beta=0.5, bias=2.0>(x)", x=(2, 3, 1, 2))
+spec("y = LpNormalization<axis=0, p=1>(x)", x=(2, 3))
+spec("y = GroupNormalization<num_groups=2, epsilon=0.5>(a, g, b)", 21, a=(2, 4), g=(4,), b=(4,))
+spec("y = LayerNormalization<axis=1>(x, g, b)", x=(2, 3, 4), g=(4,), b=(3, 1))
 
 for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp", "SumSquare", "LogSum"]:
     for attributes, axes in [("", ", axes"), ("<keepdims=0>", ", axes"), ("<keepdims=0>", "")]:
@@ -198,6 +223,34 @@ for name, gates in [("RNN", 1), ("GRU", 3), ("LSTM", 4)]:
     spec(f"y = {name}<hidden_size=2>(x, w, r)", **one)
     spec(f'"", y = {name}<hidden_size=2, direction="reverse", clip=1.5>(x, w, r)', **one)
     spec(f'e, l = {name}<hidden_size=2, direction="bidirectional">(x, w, r, b, n, h) y = Add(e, l)', n=lengths, **two)
+for name, gates, count in [("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3)]:
+    one = {"x": (3, 2, 2), "w": (1, 2 * gates, 2), "r": (1, 2 * gates, 2), "b": (1, 4 * gates)}
+    for activation in ["LeakyRelu", "HardSigmoid", "Elu", "ThresholdedRelu", "Softsign", "Softplus"]:
+        listed = ", ".join([f'"{activation}"'] * count)
+        spec(f"y = {name}<hidden_size=2, activations=[{listed}]>(x, w, r, b)", **one)
+    for activations in [["ScaledTanh", "Affine", "HardSigmoid"], ["Sigmoid", "LeakyRelu", "Elu"]]:
+        listed = ", ".join(f'"{activation}"' for activation in activations[:count])
+        arguments = "activation_alpha=[0.7, 0.4, 0.3], activation_beta=[0.6, 0.2, 0.4]"
+        spec(f"y = {name}<hidden_size=2, activations=[{listed}], {arguments}>(x, w, r, b)", **one)
+    spec(f"y = {name}<hidden_size=2, clip=0.4>(x, w, r, b)", **one)
+    for direction in ["forward", "reverse"]:
+        nodes = f'e, l = {name}<hidden_size=2, direction="{direction}">(x, w, r, b, n, h) y = Add(e, l)'
+        spec(nodes, n=np.int32([0, 2]), h=(1, 2, 2), **one)
+for settings in ["input_forget=1", "clip=0.4"]:
+    spec(
+        f"e, l, m = LSTM<hidden_size=2, {settings}>(x, w, r, b, n, h, c, p) y = Sum(e, l, m)",
+        x=(3, 2, 2),
+        w=(1, 8, 2),
+        r=(1, 8, 2),
+        b=(1, 16),
+        h=(1, 2, 2),
+        c=(1, 2, 2),
+        p=(1, 6),
+        n=np.int32([0, 2]),
+    )
+for name, gates, listed in [("RNN", 1, '"Tanh", "Elu"'), ("GRU", 3, '"Sigmoid", "Elu", "HardSigmoid", "LeakyRelu"')]:
+    settings = f'direction="bidirectional", activations=[{listed}], activation_alpha=[0.3, 0.6, 0.1]'
+    spec(f"y = {name}<hidden_size=2, {settings}>(x, w, r)", x=(3, 2, 2), w=(2, 2 * gates, 2), r=(2, 2 * gates, 2))
 spec("y = GRU<hidden_size=2, linear_before_reset=1>(x, w, r, b)", x=(3, 2, 2), w=(1, 6, 2), r=(1, 6, 2), b=(1, 12))
 spec(
     'y = RNN<hidden_size=2, activations=["LeakyRelu"], activation_alpha=[0.3]>(x, w, r)',
@@ -224,6 +277,25 @@ spec(
 
 spec("y = Attention<is_causal=1>(x, k, v)", 23, x=(1, 2, 3, 4), k=(1, 2, 3, 4), v=(1, 2, 3, 2))
 spec("y = Attention<q_num_heads=2, kv_num_heads=1>(a, k, v, m)", 23, a=(1, 3, 4), k=(1, 3, 2), v=(1, 3, 2), m=(3, 3))
+QKV = {"a": (1, 2, 2, 4), "k": (1, 1, 3, 4), "v": (1, 1, 3, 2)}
+for settings in ["is_causal=1", "softcap=0.7, scale=0.9"]:
+    spec(f"y = Attention<{settings}>(a, k, v)", 23, **QKV)
+    spec(f"y = Attention<{settings}>(a, k, v, m)", 23, m=[[True, False, True], [False] * 3], **QKV)
+    spec(f"y = Attention<{settings}>(a, k, v, m)", 24, m=[[0.5, -np.inf, 0], [-np.inf] * 3], **QKV)
+    spec(f'y, t, u = Attention<{settings}>(a, k, v, "", p, q)', 23, p=(1, 1, 2, 4), q=(1, 1, 2, 2), **QKV)
+    spec(f'y = Attention<{settings}>(a, k, v, "", "", "", n)', 24, n=[2], **QKV)
+for mode in range(4):
+    nodes = f'o, "", "", y = Attention<softcap=0.7, qk_matmul_output_mode={mode}>(a, k, v, m)'
+    spec(nodes, 23, a=QKV["a"], k=QKV["k"], v=floats(*QKV["v"]), m=floats(2, 3))
+spec(
+    "y = RotaryEmbedding<interleaved=1, rotary_embedding_dim=2, num_heads=2>(a, c, s, i)",
+    23,
+    a=(1, 3, 8),
+    c=(4, 1),
+    s=(4, 1),
+    i=[[3, 0, 0]],
+)
+spec("y = CenterCropPad(x, n)", x=(5, 2), n=[2, 5])
 spec("y = RotaryEmbedding(a, c, s)", 23, a=(1, 2, 3, 4), c=(1, 3, 2), s=(1, 3, 2))
 spec("y = SoftmaxCrossEntropyLoss<ignore_index=1>(x, t)", x=(4, 3), t=[0, 2, 1, 2])
 spec("y = NegativeLogLikelihoodLoss(x, t)", x=(4, 3), t=[0, 2, 1, 2])
@@ -280,6 +352,40 @@ def test_gradient_matches_central_differences(nodes, opset, operands):
             np.testing.assert_allclose(
                 got[f"{name}.grad"], want, atol=3e-3 * max(np.abs(want).max(), 0.05), err_msg=name
             )
+
+
+@pytest.mark.parametrize("axes", ["batch,seq,1", "?,?,1", "other,?,?"])
+@pytest.mark.parametrize("shapes", [((2, 3), (2, 3)), ((1, 3), (2, 1)), ((2, 1), (1, 1)), ((1, 3), (0, 3))])
+def test_broadcasts_that_only_the_run_reveals_are_summed_over_constant_axes(axes, shapes):
+    """Compilers such as OpenVINO refuse a reduction over computed axes."""
+    graph = f"(float[batch,seq,4] x, float[{axes}] mask) => (float[?,?,4] y) {{ k = Mul(x, w) y = Add(k, mask) }}"
+    result = tracefold.optimize(parse(graph, w=(4,)), train=True, optimizer="none", trainable="w", verify=False)
+    constants = {tensor.name for tensor in result.step.graph.initializer}
+    for node in result.step.graph.node:
+        if node.op_type.startswith("Reduce"):
+            assert constants.issuperset(node.input[1:])
+    x, mask = floats(*shapes[0], 4), floats(*shapes[1], 1, seed=1)
+    y = x * result.state["w"] + mask
+    [got] = session(result.step).run(["w.grad"], {"x": x, "mask": mask, "target": np.zeros_like(y), **result.state})
+    np.testing.assert_allclose(got, (2 * y * x).sum((0, 1)) / max(y.size, 1), rtol=1e-5)
+
+
+def test_a_step_has_no_kernel_of_a_dynamic_size():
+    """OpenVINO refuses one. The backward Conv that is left has the forward one's weight as its kernel."""
+    graph = "(float[N,2,16,16] x) => (float[] y) { c = Conv<group=2>(x, w) y = Conv<strides=[7,7]>(c, v) }"
+    result = tracefold.optimize(parse(graph, w=(2, 1, 2, 2), v=(1, 2, 8, 8)), train=True, verify=False)
+    kernels = [node.input[1] for node in result.step.graph.node if node.op_type.startswith("Conv")]
+    assert kernels == ["w", "v", "v"]
+
+
+def test_the_scans_of_a_step_read_no_outer_values_but_constants():
+    """OpenVINO refuses those that do."""
+    graph = "(float[T,N,2] x) => (float[] y) { y = GRU<hidden_size=2>(x, w, r) }"
+    step = tracefold.optimize(parse(graph, w=(1, 6, 2), r=(1, 6, 2)), train=True, verify=False).step.graph
+    outer = {*(info.name for info in step.input), *(name for node in step.node for name in node.output)}
+    bodies = [attribute.g for node in step.node for attribute in node.attribute if attribute.name == "body"]
+    assert len(bodies) == 2
+    assert outer.isdisjoint(name for body in bodies for node in body.node for name in node.input)
 
 
 def test_the_table_covers_every_rule():

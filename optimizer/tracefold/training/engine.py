@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from tracefold.training import flow
+from tracefold.training.singular import is_singular
 from tracefold.training.tape import NODE_RULES, RULES, NoGradientError, Tape, Value, blaming
 
 
@@ -16,23 +17,30 @@ def backpropagate(
     seeds: Iterable[tuple[Value, Value]],
     sources: Collection[Value],
     label: Callable[[ir.Node], str] = lambda node: "",
+    unbounded_seeds: bool = False,
 ) -> dict[Value, Value]:
     """Return the gradients of those `sources` that have one, given the gradients of some values in `seeds`."""
     varying = flow.varying_values(b.shapes, nodes, sources)
     parts: dict[Value, list[Value]] = {}
     for value, seed in seeds:
         parts.setdefault(value, []).append(seed)
+    unbounded = set(parts) if unbounded_seeds else set()  # values whose gradient may be infinite or NaN
+    b.varying = varying
     for node in flow.backward_order(nodes, varying, parts):
         first = len(b.nodes)
         incoming = [b.total(parts.pop(value)) if value in parts else None for value in node.outputs]
         if not any(incoming):
             continue
+        b.unbounded = not unbounded.isdisjoint(node.outputs)
         with blaming(node):
             for value, part in _differentiate(b, node, incoming, varying):
                 parts.setdefault(value, []).append(part)
+        if b.unbounded or is_singular(b.shapes, node):
+            unbounded.update(flow.data_inputs(node))
         if name := label(node):
             for index, added in enumerate(b.nodes[first:]):
                 added.name = f"grad/{name}/{index}"
+    b.unbounded = False
     return {value: b.total(parts[value]) for value in sources if value in parts}
 
 

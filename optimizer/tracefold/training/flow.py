@@ -49,5 +49,6 @@ def backward_order(nodes: Sequence[ir.Node], varying: Collection[ir.Value], ends
         if not wanted.isdisjoint(node.outputs):
             operands = [value for value in data_inputs(node) if value in varying]
             wanted.update(operands)
-            order += [node] * bool(operands)
+            if operands:
+                order.append(node)
     return order

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -83,12 +83,17 @@ class Tape(Builder):
     def __init__(self, shapes: Shapes) -> None:
         super().__init__(shapes)
         self.rectified: set[tuple[Value, Value]] = set()  # gradients that are zero already where a Relu's output is
+        # What `backpropagate` knows when it calls a rule:
+        self.varying: Collection[Value] = ()  # the values that depend on a parameter
+        self.unbounded = False  # whether the gradient that the rule is given may be infinite or NaN
 
     def dtype(self, value: Value) -> ir.DataType:
         return known(self.shapes[value].dtype or None)
 
     def cast(self, value: Value, like: Value) -> Value:
-        dtype = self.dtype(like)
+        dtype = self.shapes[like].dtype
+        if dtype == DataType.UNDEFINED:
+            return self.CastLike(value, like)
         return value if self.shapes[value].dtype == dtype else self.Cast(value, to=dtype.value)
 
     def widened(self, value: Value) -> Value:
@@ -96,8 +101,21 @@ class Tape(Builder):
         return self.Cast(value, to=DataType.FLOAT.value) if self.dtype(value).bitwidth < 32 else value
 
     def gate(self, g: Value, mask: Value) -> Value:
-        """Return g where a mask holds and 0 elsewhere. Multiplying is several times faster than Where."""
+        """Return g where a mask holds and 0 elsewhere.
+
+        Multiplying is several times faster than Where, but gives NaN for an infinite g.
+        """
+        if self.unbounded:
+            return self.Where(mask, g, 0)
         return self.Mul(g, self.cast(mask, g))
+
+    def confined(self, g: Value, product: Callable[[Value], Value]) -> Value:
+        """Apply a product with a matrix of mostly zeros, which must not carry an infinite gradient everywhere."""
+        if not self.unbounded:
+            return product(g)
+        finite = self.Less(self.Abs(g), np.inf)
+        reached = product(self.cast(self.Not(finite), g))
+        return self.Where(self.Equal(reached, 0), product(self.gate(g, finite)), np.nan)
 
     def zeros(self, like: Value) -> Value:
         return self.Expand(self.like(like, 0), self.Shape(like))
@@ -109,6 +127,10 @@ class Tape(Builder):
     def count(self, size: Value) -> Value:
         """Return 0, 1, ..., size - 1."""
         return self.Range(np.int64(0), self.Reshape(size, []), np.int64(1))
+
+    def positions(self, like: Value) -> Value:
+        """Return the index that each element of `like` has when it is flattened."""
+        return self.reshape_like(self.count(self.Size(like)), like)
 
     def identity_matrix(self, size: Value, like: Value) -> Value:
         return self.cast(self.Equal(self.Unsqueeze(self.count(size), [1]), self.count(size)), like)
@@ -126,21 +148,51 @@ class Tape(Builder):
         return result
 
     def unbroadcast(self, g: Value, like: Value, shape: dims.Shape | None) -> Value:
-        """Sum a gradient of the given shape down to the shape of `like`."""
+        """Sum a gradient of the given shape down to the shape of `like`.
+
+        The axes of each sum are constants, as compilers such as OpenVINO take no others.
+        """
         own = self.shapes[like].shape
+        if own is None:
+            return self._sum_by_position(g, like)
         if own == ():
             return g if shape == () else self.ReduceSum(g, keepdims=0)
-        if own is not None and shape is not None:
-            added = len(shape) - len(own)
-            differing = [axis for axis, size in enumerate(own) if size != shape[added + axis]]
-            if all(isinstance(own[axis], int) for axis in differing):
-                g = self._column_sums(g) if added and len(own) == 1 else self.sum(g, range(added), keep=False)
-                return self.sum(g, [axis for axis in differing if own[axis] == 1])
-        # Which axes were stretched is known only when the step runs.
-        sizes = self.Shape(like)
-        ones = self.Expand([1], self.Sub(self.Shape(self.Shape(g)), self.Shape(sizes)))
-        axes = self.Reshape(self.NonZero(self.Equal(self.Concat(ones, sizes, axis=0), 1)), [-1])
-        return self.reshape_like(self.ReduceSum(g, axes, noop_with_empty_axes=1), like)
+        if shape is None:
+            g = self._sum_leading_axes(g, len(own))
+            shape = self.shape(g)
+        added = len(shape) - len(own)
+        g = self._column_sums(g) if added and len(own) == 1 else self.sum(g, range(added), keep=False)
+        differing = [axis for axis, size in enumerate(own) if size != shape[added + axis] and dims.low(size) <= 1]
+        g = self.sum(g, [axis for axis in differing if own[axis] == 1])
+        return self._sum_if_stretched(g, like, [axis for axis in differing if not isinstance(own[axis], int)])
+
+    def _sum_if_stretched(self, g: Value, like: Value, axes: Sequence[int]) -> Value:
+        """Sum over those of `axes` where `like` turns out to have the size 1 when the step runs.
+
+        Its size n is either 1 or the gradient's m. So the axis is split into [m / n, n], and the first is summed.
+        """
+        if not axes:
+            return g
+        sizes: list[Value] = []
+        summed = []
+        for axis in range(len(self.shape(like))):
+            size = self.size(like, axis)
+            if axis in axes:
+                summed.append(len(sizes))
+                sizes.append(self.Div(self.size(g, axis), self.Max(size, 1)))
+            sizes.append(size)
+        return self.sum(self.Reshape(g, self.Concat(*sizes, axis=0), allowzero=1), summed, keep=False)
+
+    def _sum_leading_axes(self, g: Value, kept: int) -> Value:
+        """Sum a gradient of unknown rank over all axes but the last `kept`."""
+        rows = self.ReduceProd(self.Concat([1], self.Shape(g, end=-kept), axis=0))
+        last = self.Reshape(self.Shape(g, start=-kept), [kept])
+        return self.sum(self.Reshape(g, self.Concat(rows, last, axis=0), allowzero=1), [0], keep=False)
+
+    def _sum_by_position(self, g: Value, like: Value) -> Value:
+        """Without a rank there are no axes to name. Broadcasting each element's position shows where it went."""
+        sources = self.Reshape(self.Expand(self.positions(like), self.Shape(g)), [-1])
+        return self.reshape_like(self.scatter_add(self.Reshape(like, [-1]), sources, self.Reshape(g, [-1]), 0), like)
 
     def _column_sums(self, g: Value) -> Value:
         """A bias's gradient. A product with ones is several times faster than ReduceSum over leading axes."""
@@ -162,15 +214,28 @@ class Tape(Builder):
             self.shapes.infer(node)
         return value
 
+    def move_before(self, node: ir.Node) -> None:
+        """Put what was built into a node's graph, just before it."""
+        graph = known(node.graph)
+        graph.insert_before(node, self._hand_over(graph))
+
+    def move_after(self, node: ir.Node) -> None:
+        graph = known(node.graph)
+        graph.insert_after(node, self._hand_over(graph))
+
+    def _hand_over(self, graph: ir.Graph) -> list[ir.Node]:
+        """Give a graph the constants that were built, and return the nodes."""
+        for value in self.constants:
+            add_initializer(self.model, graph, value)
+        nodes, self.nodes, self.constants = self.nodes, [], []
+        return nodes
+
     def substitute(self, node: ir.Node, results: Sequence[Value | None]) -> None:
-        """Put what was built in the place of a node of the main graph."""
+        """Put what was built in the place of a node."""
         pairs = [
             (old, self.Identity(known(new))) for old, new in zip(node.outputs, results, strict=False) if use_count(old)
         ]
-        for value in self.constants:
-            add_initializer(self.model, self.model.graph, value)
-        self.model.graph.insert_before(node, self.nodes)
-        self.nodes, self.constants = [], []
+        self.move_before(node)
         for old, new in pairs:
             redirect(old, new)
             take_over(self.model, old, new)
@@ -179,13 +244,18 @@ class Tape(Builder):
     def body_input(self, like: Value, drop_first_axis: bool = False) -> Value:
         """Return an input for a Scan's body: a state like `like`, or one of its rows."""
         facts = self.shapes[like]
-        value = self.model.declare(Value(name=self.model.fresh_name("item")), self.dtype(like), None)
+        value = self._typed(Value(name=self.model.fresh_name("item")), like)
         self.shapes[value] = facts._replace(shape=facts.shape and facts.shape[drop_first_axis:], values=None)
         return value
 
+    def _typed(self, value: Value, like: Value) -> Value:
+        """Declare the type of a subgraph's input or output. Where it is not known, runtimes infer it."""
+        dtype = self.shapes[like].dtype
+        return self.model.declare(value, dtype, None) if dtype else value
+
     def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
         """Return what was built as a subgraph."""
-        passed = [self.model.declare(self.Identity(value), self.dtype(value), None) for value in outputs]
+        passed = [self._typed(self.Identity(value), value) for value in outputs]
         graph = ir.Graph(inputs, passed, nodes=[], name="body")
         self.move_into(graph)
         return graph

@@ -18,7 +18,10 @@ def relu(op: Op, b: Tape, g: Value, i: int) -> Value:
 @gradient("LeakyRelu")
 def leaky_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
     alpha = op.attr("alpha", 0.01)
-    return b.Mul(g, b.Add(b.gate(b.like(g, 1 - alpha), b.Greater(op[0], 0)), alpha))
+    positive = b.Greater(op[0], 0)
+    if alpha == 0:
+        return b.gate(g, positive)
+    return b.Mul(g, b.Add(b.gate(b.like(g, 1 - alpha), positive), alpha))
 
 
 @gradient("PRelu", (0, 1))
@@ -80,7 +83,8 @@ def softsign(op: Op, b: Tape, g: Value, i: int) -> Value:
 
 @gradient("Gelu")
 def gelu(op: Op, b: Tape, g: Value, i: int) -> Value:
-    x, square = op[0], b.Mul(op[0], op[0])
+    x = b.widened(op[0])
+    square = b.Mul(x, x)
     if op.attr("approximate") == "tanh":
         scale, cubic = math.sqrt(2 / math.pi), 0.044715
         gate = b.Tanh(b.Mul(x, b.Add(b.Mul(square, scale * cubic), scale)))
@@ -88,22 +92,24 @@ def gelu(op: Op, b: Tape, g: Value, i: int) -> Value:
     else:
         gate = b.Erf(b.Mul(x, math.sqrt(0.5)))
         density = b.Exp(b.Sub(-math.log(2 * math.pi) / 2, b.Mul(square, 0.5)))
-    return b.Mul(g, b.Add(b.Add(b.Mul(gate, 0.5), 0.5), b.Mul(x, density)))
+    return b.Mul(g, b.cast(b.Add(b.Add(b.Mul(gate, 0.5), 0.5), b.Mul(x, density)), g))
 
 
-def _without_nans(op: Op, b: Tape) -> Value:
-    """Attention is exported as Where(IsNaN(y), 0, y), for rows that are wholly masked. Those get no gradient."""
-    for reader in map(b.shapes.op, op.out.consumers()):
-        if reader is not None and reader.type == "Where" and reader[2] is op.out:
-            test = reader[0].producer()
-            if test is not None and test.op_type == "IsNaN" and test.inputs[0] is op.out:
-                return b.Where(reader[0], 0, op.out)
-    return op.out
+def _may_be_replaced(value: Value) -> bool:
+    """Return whether a Where picks between a value and another, perhaps after a Cast."""
+    for node, index in value.uses():
+        if node.op_type == "Where" and index > 0:
+            return True
+        if node.op_type == "Cast" and _may_be_replaced(node.outputs[0]):
+            return True
+    return False
 
 
 @gradient("Softmax")
 def softmax(op: Op, b: Tape, g: Value, i: int) -> Value:
-    y = _without_nans(op, b)
+    y = op.out
+    if _may_be_replaced(y):  # A row that is wholly masked is NaN. Attention puts zeros there, and it gets no gradient.
+        y = b.Where(b.IsNaN(y), 0, y)
     return b.Mul(y, b.Sub(g, b.sum(b.Mul(g, y), [op.attr("axis", -1)])))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tracefold.graph import families
 from tracefold.graph.shapes.facts import Op
+from tracefold.training.singular import is_never_zero
 from tracefold.training.tape import EVERY_INPUT, Tape, Value, gradient
 
 STAIRCASES = families.names("Ceil Floor Hardmax Round Sign")
@@ -35,6 +36,9 @@ _SLOPES: dict[str, Callable[[Tape, Value, Value], Value]] = {
 
 
 def _unbroadcast(op: Op, b: Tape, g: Value, i: int) -> Value:
+    others = [value for value in op.inputs if value is not op[i]]
+    if all(op.facts_of(value).shape == () for value in others):
+        return g
     return b.unbroadcast(g, op[i], op.facts_of(op.out).shape)
 
 
@@ -68,7 +72,10 @@ def add(op: Op, b: Tape, g: Value, i: int) -> Value:
 
 @gradient("Mul", (0, 1))
 def multiply(op: Op, b: Tape, g: Value, i: int) -> Value:
-    return _unbroadcast(op, b, b.Mul(g, op[1 - i]), i)
+    factor = op[1 - i]
+    if b.unbounded and factor not in b.varying and not is_never_zero(b.shapes, factor):  # It may be a mask.
+        g = b.gate(g, b.Not(b.Equal(factor, 0)))
+    return _unbroadcast(op, b, b.Mul(g, factor), i)
 
 
 @gradient("Div", (0, 1))
@@ -95,8 +102,9 @@ def power(op: Op, b: Tape, g: Value, i: int) -> Value:
 @gradient("Min Max", EVERY_INPUT)
 def extreme(op: Op, b: Tape, g: Value, i: int) -> Value:
     """Equal winners share the gradient."""
-    won = [b.cast(b.Equal(value, op.out), g) for value in op.inputs]
-    return _unbroadcast(op, b, b.Div(b.Mul(g, won[i]), b.total(won)), i)
+    won = [b.Equal(value, op.out) for value in op.inputs]
+    winners = b.total([b.cast(mask, g) for mask in won])
+    return _unbroadcast(op, b, b.gate(b.Div(g, winners), won[i]), i)
 
 
 @gradient("Where", (1, 2))

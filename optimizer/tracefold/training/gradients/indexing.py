@@ -15,9 +15,8 @@ _SMALL_TABLE = 64  # Up to this many rows, a product with a one-hot matrix beats
 def by_positions(op: Op, b: Tape, g: Value, i: int) -> Value:
     """Run the op on each element's position to see where it went. That serves any op that only copies."""
     flat = b.Reshape(op[0], [-1])
-    positions = b.reshape_like(b.count(b.Size(op[0])), op[0])
     others = [None if op.type == "Pad" and index == 2 else value for index, value in enumerate(op.node.inputs)][1:]
-    taken = b.Reshape(b.again(op, positions, *others), [-1])
+    taken = b.Reshape(b.again(op, b.positions(op[0]), *others), [-1])
     return b.reshape_like(b.scatter_add(flat, taken, b.Reshape(g, [-1]), 0), op[0])
 
 
@@ -25,7 +24,7 @@ def by_positions(op: Op, b: Tape, g: Value, i: int) -> Value:
 def gather(op: Op, b: Tape, g: Value, i: int) -> Value:
     axis, rank = op.axis(), op.rank()
     rows = op.shape()[0]
-    if (axis, rank) == (0, 2) and isinstance(rows, int) and 0 < rows <= _SMALL_TABLE:
+    if (axis, rank) == (0, 2) and isinstance(rows, int) and 0 < rows <= _SMALL_TABLE and not b.unbounded:
         wanted = b.Mod(b.Cast(b.Reshape(op[1], [-1]), to=DataType.INT64.value), rows)
         return b.MatMul(b.cast(b.Equal(np.arange(rows)[:, None], wanted), g), b.Flatten(g, axis=-1))
     indices = b.Reshape(op[1], [-1 if index == axis else 1 for index in range(rank)])
@@ -72,5 +71,7 @@ def slice_(op: Op, b: Tape, g: Value, i: int) -> Value:
 def pad(op: Op, b: Tape, g: Value, i: int) -> Value | None:
     if op.attr("mode", "constant") != "constant":
         return None if i else by_positions(op, b, g, i)
-    inner = b.Pad(g, b.Neg(op[1]), None, op.get(3))
-    return b.reshape_like(b.Sub(b.ReduceSum(g), b.ReduceSum(inner)), op[2]) if i else inner
+    if i == 0:
+        return b.Pad(g, b.Neg(op[1]), None, op.get(3))
+    border = b.Greater(b.Pad(b.zeros(op[0]), op[1], b.like(g, 1), op.get(3)), 0)
+    return b.reshape_like(b.ReduceSum(b.gate(g, border)), op[2])

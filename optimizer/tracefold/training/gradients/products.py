@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from string import ascii_letters
 
 from tracefold.graph.shapes import dims
@@ -34,7 +35,7 @@ def matmul(op: Op, b: Tape, g: Value, i: int) -> Value:
 @gradient("Gemm", (0, 1, 2))
 def gemm(op: Op, b: Tape, g: Value, i: int) -> Value:
     if i == 2:
-        return b.Mul(b.unbroadcast(g, op[2], op.shape(op.out)), op.attr("beta", 1.0))
+        return b.Mul(b.unbroadcast(g, op[2], op.facts_of(op.out).shape), op.attr("beta", 1.0))
     first, second = op.attr("transA", 0), op.attr("transB", 0)
     if i == 0:
         operands, flags = ((op[1], g), (second, 1)) if first else ((g, op[1]), (0, 1 - second))
@@ -60,6 +61,13 @@ def _subscripts(op: Op) -> tuple[list[str], str, Iterator[str]]:
 
 @gradient("Einsum", EVERY_INPUT)
 def einsum(op: Op, b: Tape, g: Value, i: int) -> Value:
+    term = _subscripts(op)[0][i]
+    if len(set(term)) < len(term):  # A diagonal takes a product with an identity matrix.
+        return b.confined(g, partial(_einsum_operand, op, b, i))
+    return _einsum_operand(op, b, i, g)
+
+
+def _einsum_operand(op: Op, b: Tape, i: int, g: Value) -> Value:
     terms, result, free = _subscripts(op)
     operands = [(result, g), *((term, op[index]) for index, term in enumerate(terms) if index != i)]
     own = ""

@@ -12,14 +12,21 @@ from tracefold.graph.shapes.facts import DataType, Op, known
 from tracefold.storage.model import all_nodes
 from tracefold.training.engine import backpropagate
 from tracefold.training.flow import carries_gradient
+from tracefold.training.singular import is_singular
 from tracefold.training.tape import NoGradientError, Tape, Value, lowering, node_gradient
 
 Activation = Callable[[Tape, Value], Value]
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-# Activation -> how many of alpha and beta it takes.
-_ARGUMENTS = {"Affine": 2, "ScaledTanh": 2, "HardSigmoid": 2, "LeakyRelu": 1, "ThresholdedRelu": 1, "Elu": 1}
-_ARGUMENTS |= dict.fromkeys(["Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"], 0)
+# Activation -> the alpha and beta that it takes, as onnxruntime sets them where they are not given.
+_ARGUMENTS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(["Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"], ()),
+    **dict.fromkeys(["Affine", "ScaledTanh"], (0.0, 0.0)),
+    "HardSigmoid": (0.2, 0.5),
+    "LeakyRelu": (0.01,),
+    "ThresholdedRelu": (0.0,),
+    "Elu": (1.0,),
+}
 
 
 def _activations(op: Op, directions: int) -> list[Activation]:
@@ -28,8 +35,9 @@ def _activations(op: Op, directions: int) -> list[Activation]:
 
     def activation(given: str) -> Activation:
         name = known(spelled.get(given.lower()))
-        alpha = next(alphas, None) if _ARGUMENTS[name] > 0 else None
-        beta = next(betas, None) if _ARGUMENTS[name] > 1 else None
+        defaults = _ARGUMENTS[name]
+        alpha = next(alphas, defaults[0]) if len(defaults) > 0 else None
+        beta = next(betas, defaults[1]) if len(defaults) > 1 else None
         if name == "Affine":
             return lambda b, x: b.Add(b.Mul(x, known(alpha)), known(beta))
         if name == "ScaledTanh":
@@ -162,7 +170,9 @@ def scan(op: Op, b: Tape, incoming: Sequence[Value | None], varying: Sequence[Va
         c.add(node)
     ends = [*(inner_outputs[index] for index in carried), *(value for value, _ in shown)]
     starts = zip((known(copies[value]) for value in ends), [*states[: len(carried)], *seeds], strict=True)
-    found = backpropagate(c, again, starts, [*(items[index] for index in (*carried, *rows)), *outer])
+    sources = [*(items[index] for index in (*carried, *rows)), *outer]
+    unbounded = b.unbounded or is_singular(b.shapes, op.node)  # One step's gradient is the next one's seed.
+    found = backpropagate(c, again, starts, sources, unbounded_seeds=unbounded)
 
     def of(value: Value) -> Value:
         return found.get(value) or c.zeros(value)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from tracefold.graph import families
 from tracefold.graph.shapes import dims
 from tracefold.graph.shapes.facts import Op, UnknownError, known
-from tracefold.training.tape import Tape, Value, gradient, lowering
+from tracefold.training.tape import Tape, Value, gradient
 
 _GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 
@@ -32,14 +33,14 @@ def reduce(op: Op, b: Tape, g: Value, i: int) -> Value:
         count = b.Size(x) if op.facts_of(y).shape == () else b.Div(b.Size(x), b.Max(b.Size(y), 1))
         return b.Expand(b.Div(g, b.cast(_static_count(op, b) or count, g)), b.Shape(x))
     if kind in ("ReduceMax", "ReduceMin"):  # Equal winners share the gradient.
-        won = b.cast(b.Equal(x, y), g)
-        return b.Mul(won, b.Div(g, again("ReduceSum", won)))
+        won = b.Equal(x, y)
+        return b.gate(b.Div(g, again("ReduceSum", b.cast(won, g))), won)
     if kind == "ReduceProd":  # The product of the others, without dividing by a zero.
         zero = b.cast(b.Equal(x, 0), g)
         nonzero = b.Add(x, zero)
         return b.gate(b.Div(b.Mul(g, again("ReduceProd", nonzero)), nonzero), b.Equal(again("ReduceSum", zero), zero))
     if kind == "ReduceL2":
-        return b.Mul(x, b.Div(g, b.Where(b.Equal(y, 0), 1, y)))
+        return b.Mul(x, b.Where(b.Equal(y, 0), 0, b.Div(g, y)))
     if kind == "ReduceLogSumExp":
         return b.Mul(g, b.Exp(b.Sub(x, y)))
     return b.Mul(g, b.Sign(x)) if kind == "ReduceL1" else b.Mul(b.Mul(g, 2), x)
@@ -58,7 +59,13 @@ def cumulative_sum(op: Op, b: Tape, g: Value, i: int) -> Value:
     return b.again(op, g, op[1], reverse=1 - op.attr("reverse", 0))
 
 
-@lowering("GlobalLpPool")
-def global_norm(op: Op, b: Tape) -> list[Value]:
-    power = op.attr("p", 2)
-    return [b.Pow(b.sum(b.Pow(b.Abs(op[0]), power), range(2, op.rank())), 1 / power)]
+@gradient("GlobalLpPool")
+def global_norm(op: Op, b: Tape, g: Value, i: int) -> Value:
+    return norm_gradient(op, b, g, b.Identity)
+
+
+def norm_gradient(op: Op, b: Tape, g: Value, spread: Callable[[Value], Value]) -> Value:
+    """`spread` takes a value for each norm to the elements that it covers. The slope at 0 is 0, as in PyTorch."""
+    x, y, power = op[0], op.out, op.attr("p", 2) - 1
+    per_norm = b.Where(b.Equal(y, 0), 0, b.Div(g, b.Pow(y, power)))
+    return b.Mul(spread(per_norm), b.Mul(b.Sign(x), b.Pow(b.Abs(x), power)))
