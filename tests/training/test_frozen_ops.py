@@ -101,3 +101,11 @@ def test_an_op_that_onnxruntime_lacks_gives_a_step_or_a_plain_error():
     model = build(f"f = vendor.Op(x) {HEADS[2][0]}", 18, HEADS[2][1])
     with pytest.raises(TracefoldError, match=r"LayerNormalization .* not known ahead of time"):
         tracefold.optimize(model, train=True, trainable=["w", "b"])
+
+
+def test_a_domain_that_is_not_imported():
+    """onnxruntime's transformer optimizer writes such models, and onnxruntime runs them."""
+    model = parse("(float[N,4] x) => (float[N,2] y) { f = com.microsoft.Gelu(x) y = MatMul(f, w) }", 11, w=(4, 2))
+    data = {"x": floats(6, 4), "target": floats(6, 2)}
+    first, second = tracefold.train(model, data, epochs=2).report["losses"]
+    assert second < first

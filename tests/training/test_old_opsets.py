@@ -167,3 +167,21 @@ def test_the_step_computes_what_the_original_does(nodes, opset, shape, trains, c
         step = session(result.step, optimized=True)
         [loss] = step.run(["loss"], feed | result.state | {"target": target})
         assert loss == pytest.approx(np.mean((output - target) ** 2), rel=1e-5), place
+
+
+def test_an_opset_older_than_onnxruntime_runs():
+    graph = "(float[2,3] x) => (float[2,3] y) { h = Add<broadcast=1>(x, b) y = Clip<min=0.0>(h) }"
+    result = tracefold.optimize(parse(graph, 6, b=(3,)), train=True, trainable="b", optimizer="none", verify=False)
+    x = floats(2, 3, seed=1)
+    [got] = session(result.step).run(["b.grad"], {"x": x, "target": np.zeros_like(x), **result.state})
+    np.testing.assert_allclose(got, np.maximum(x + result.state["b"], 0).sum(0) / 3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_a_function_of_another_opset_is_read_at_that_of_the_model(opset):
+    text = """(float[N,2,3] x) => (float[N,2,3] y) { h = Mul(x, w) y = local.F(h) }
+        <domain: "local", opset_import: ["": 11]> F (a) => (b) { b = Softmax(a) }"""
+    model, x = parse(text, opset, domains=["local"], w=(3,)), floats(2, 2, 3)
+    result = tracefold.optimize(model, train=True, trainable="w", optimizer="none", verify=False)
+    [loss] = session(result.step).run(["loss"], {"x": x, "target": run(model, {"x": x})[0], **result.state})
+    assert loss < 1e-12

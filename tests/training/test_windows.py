@@ -56,7 +56,7 @@ def check(node, shape, constants, opset, dynamic):
     axes = ["N", 2, *(f"n{axis}" if dynamic else size for axis, size in enumerate(shape[2:]))]
     graph = f"(float[{','.join(map(str, axes))}] x) => (float[] y) {{ h = Add(x, shift) p = {node} y = Sin(p) }}"
     if dynamic:  # A parameter of the input's shape would give its sizes away.
-        graph = graph.replace("h = Add(x, shift)", "n = Shape(x) s = Reshape(shift, n) h = Add(x, s)")
+        graph = graph.replace("h = Add(x, shift)", "n = Shape(x) r = Reshape(shift, n) h = Add(x, r)")
     # Values that lie well apart keep a nudge from changing which is largest.
     feed = {"x": (np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape) / 32 - 1.01).astype("f")}
     constants = constants | {"shift": np.zeros(shape, "f")}

@@ -116,8 +116,10 @@ def _converted(model: Model, target: int) -> Model:
     for name in ("initializer", "sparse_initializer", "value_info"):
         graph.ClearField(name)
     graph.initializer.extend(small)
+    # onnxruntime's tools may leave its domain out of the imports, which the converter does not allow.
+    opsets = {node.domain: 1 for node in all_nodes(model.graph)} | model.opsets
     try:
-        graph.CopyFrom(_converted_graph(graph, model.opsets, target))
+        graph.CopyFrom(_converted_graph(graph, opsets, target))
     except Exception as error:  # C++ exceptions of many classes
         cause = f"its training step cannot be converted from opset {model.opset} to {target}: {brief(error)}"
         raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER) from error
