@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
 LOWEST := .venv-lowest
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
 	bench-training samples clean
@@ -11,15 +12,15 @@ demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
 # Adds every operator test of the onnx package, and many more random graphs.
 test-all: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m ''
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m ''
 
 # Exports twelve model families with PyTorch, and checks folding and gradients against them.
 test-exports: $(BENCH)/installed
-	$(BENCH)/bin/python -m pytest tests/exports/test_families.py
+	$(BENCH)/bin/python -m pytest tests/exports/test_families.py tests/exports/test_openvino.py
 
 # Runs the tests with each dependency at the lowest version that pyproject.toml allows.
 test-lowest:

@@ -63,6 +63,13 @@ def test_an_axis_along_which_the_model_mixes_gets_a_warning(declared, caplog):
     assert caplog.messages == [note]
 
 
+def test_dynamic_quantization_is_not_taken_for_mixing():
+    graph = """(float[N,64] x) => (float[N,64] y) { q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z)
+        e = Mul(d, steep) t = Sin(e) y = Add(t, b) }"""
+    x = floats(3, 64) * np.float32([[1], [2], [1]])
+    assert tracefold.train(parse(graph, steep=8.0, b=(64,)), {"x": x, "target": x}).report["notes"] == []
+
+
 def test_an_axis_that_cannot_be_tried_gets_a_warning():
     model = parse("(float[A,B] x) => (float y) { h = Mul(x, weight) y = ReduceSum<keepdims=0>(h) }", weight=[2.0])
     [note] = tracefold.train(model, {"x": floats(4, 6)}, loss="output").report["notes"]

@@ -19,7 +19,8 @@ DeclaredShape = Sequence[int | str | None]
 Forward = Callable[[dict[str, Array]], Array | None]  # a batch -> the model's output, or None if it does not run
 _MOST_LAYOUTS = 8
 _PROBED_EXAMPLES = 3
-_LEEWAY = 0.1  # of the spread between examples. Dynamic quantization lets them influence each other a little.
+# How far examples may influence each other, as a share of the spread between them.
+ROUNDING_LEEWAY, DYNAMIC_QUANTIZATION_LEEWAY = 0.02, 0.4
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class Independence(Enum):
 
 
 def independence(
-    layout: Layout, arrays: Mapping[str, Array], first: Array, output_axis: int, forward: Forward
+    layout: Layout, arrays: Mapping[str, Array], first: Array, output_axis: int, forward: Forward, leeway: float
 ) -> Independence:
     """`first` is the output for the layout's sample. Run those examples in another order and company, and compare."""
     rows = layout.sample_rows()
@@ -152,7 +153,7 @@ def independence(
         return Independence.UNKNOWN
     first, second = first.astype(np.float64), second.astype(np.float64)
     spread = np.ptp(first, axis=output_axis).max(initial=0)
-    allowed = _LEEWAY * spread + 1e-5 * np.abs(first).max(initial=0)
+    allowed = leeway * spread + 1e-5 * np.abs(first).max(initial=0)
     if np.abs(second - first.take(reordered, output_axis)).max(initial=0) <= allowed:
         return Independence.SHOWN
     again = forward(layout.take(arrays, rows))

@@ -15,7 +15,15 @@ from tracefold.graph.shapes.fallback import read_type
 from tracefold.runtime import inputs
 from tracefold.storage.arrays import ArraysLike, read_arrays
 from tracefold.storage.blocks import Array
-from tracefold.training.batch_axis import Forward, Independence, Layout, Layouts, independence
+from tracefold.training.batch_axis import (
+    DYNAMIC_QUANTIZATION_LEEWAY,
+    ROUNDING_LEEWAY,
+    Forward,
+    Independence,
+    Layout,
+    Layouts,
+    independence,
+)
 from tracefold.training.losses import IGNORED
 from tracefold.training.step import Step
 
@@ -128,7 +136,10 @@ class Data:
             return Independence.UNKNOWN
         if layout.take(self.arrays, layout.sample_rows())[self._target].shape != self._target_shape(output):
             return None
-        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward)
+        leeway = ROUNDING_LEEWAY
+        if any(node.op_type.startswith("DynamicQuantize") for node in self._step.skeleton.proto.graph.node):
+            leeway = DYNAMIC_QUANTIZATION_LEEWAY  # It finds one scale for the whole batch.
+        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, leeway)
 
     def _sample_output(self, layout: Layout) -> Array | None:
         key = tuple(layout.axes.items())

@@ -16,7 +16,7 @@ from tracefold.graph.numbering import Numbering
 from tracefold.graph.query import name_of, use_count
 from tracefold.graph.schemas import Standard
 from tracefold.graph.shapes.dims import Dim, static
-from tracefold.graph.shapes.facts import FLOATS, Facts, known
+from tracefold.graph.shapes.facts import FLOATS, Facts, UnknownError, known
 from tracefold.graph.shapes.infer import Shapes
 from tracefold.options import Options
 from tracefold.passes.fold import fold
@@ -31,11 +31,13 @@ from tracefold.storage.weights import Weight
 from tracefold.training import flow, optimizers
 from tracefold.training import gradients as gradients  # Importing them registers the rules.
 from tracefold.training.advice import blocking_node, freezing_advice
+from tracefold.training.captures import pass_outer_values_as_states
 from tracefold.training.engine import backpropagate
 from tracefold.training.gradients.elementwise import STAIRCASES
 from tracefold.training.logits import OutputKind, expose_logits
 from tracefold.training.losses import LOSSES, shape_guard
 from tracefold.training.lower import lower
+from tracefold.training.misjudged import hide_misjudged_sizes
 from tracefold.training.noise import Noise, feed_noise
 from tracefold.training.plan import Plan, target_facts
 from tracefold.training.probe import settle_types
@@ -73,6 +75,15 @@ class Step:
 
 def build_step(plan: Plan, numbering: Numbering, fed_noise: bool = False) -> Step:
     """With `fed_noise`, random nodes read their randomness from further inputs, which makes a run repeatable."""
+    try:
+        return _build_step(plan, numbering, fed_noise)
+    except UnknownError as error:
+        cause = "its training step needs a type or a shape that neither tracefold nor onnxruntime can infer"
+        hint = "Declare the types of what its custom ops give, or export it with standard ops."
+        raise TracefoldError(cause, file=plan.model.label, hint=hint) from error
+
+
+def _build_step(plan: Plan, numbering: Numbering, fed_noise: bool) -> Step:
     options = plan.options
     labels = {name_of(value): numbering.label(node) for node in plan.model.graph for value in node.outputs}
     state: dict[str, Array | Weight] = {name_of(value): known(weight_of(value)) for value in plan.parameters}
@@ -117,7 +128,9 @@ def build_step(plan: Plan, numbering: Numbering, fed_noise: bool = False) -> Ste
         raise TracefoldError(cause, file=model.label, hint=hint) from error
 
     builder.finish(loss, {parameter: found[parameter] for parameter in parameters})
-    fold(model, settings)
+    folded = fold(model, settings)[1]
+    hide_misjudged_sizes(folded, parameters[0])
+    pass_outer_values_as_states(folded)
     gradient_names = builder.release_gradients()
     [last] = (shapes[output].shape or [None])[-1:]
     return Step(

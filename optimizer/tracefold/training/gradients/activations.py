@@ -26,9 +26,8 @@ def leaky_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
 
 @gradient("PRelu", (0, 1))
 def parametric_relu(op: Op, b: Tape, g: Value, i: int) -> Value:
-    if i:
-        return b.unbroadcast(b.Mul(g, b.Min(op[0], 0)), op[1], op.facts_of(op.out).shape)
-    return b.Where(b.Greater(op[0], 0), g, b.Mul(g, op[1]))
+    part = b.Mul(g, b.Min(op[0], 0)) if i else b.Where(b.Greater(op[0], 0), g, b.Mul(g, op[1]))
+    return b.unbroadcast(part, op[i], op.facts_of(op.out).shape)  # onnxruntime lets the slope stretch the input too.
 
 
 @gradient("ThresholdedRelu")
