@@ -10,6 +10,7 @@ from hypothesis import settings
 from tracefold_cli.main import cli as command
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["TRACEFOLD_DEBUG"] = "1"  # A bug in a rule raises.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.

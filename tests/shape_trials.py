@@ -1,4 +1,4 @@
-"""Compares what `Shapes` says of a model with what onnxruntime computes, and varies models to find where they part."""
+"""Compares what is inferred of a model with what onnxruntime computes, and varies models to find where they part."""
 
 import math
 import warnings
@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from support import parse
-from tracefold.graph.shapes import dims
-from tracefold.graph.shapes.infer import Shapes
 from tracefold.runtime import sandbox
+from tracefold.shapes import dims
+from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
 
@@ -89,8 +89,8 @@ def _atom_number(atom, bound):
 
 def disagreements(model, real):
     """Yield each thing that is inferred for a model and is not so in a run that gave the values `real`."""
-    decoded = decode(read_model(model).skeleton)
-    shapes = Shapes(decoded).infer_all()
+    decoded = decode(read_model(model).lazy)
+    shapes = ShapeAnalysis(decoded).infer_all()
     if conflict := shapes.find_conflict():
         yield f"it runs, though {conflict.reason}"
     claims = []

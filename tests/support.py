@@ -138,6 +138,12 @@ def folded(model, feeds=None, rtol=0.0, **options):
     return result
 
 
+def use_rules(monkeypatch, rules):
+    """Make folding use another set of rules."""
+    for module in ("tracefold.passes.fold", "tracefold.compiler.compiler"):
+        monkeypatch.setattr(f"{module}.STANDARD_RULES", rules)
+
+
 def is_valid(model):
     try:
         onnx.checker.check_model(model)

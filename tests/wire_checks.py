@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 from tracefold import TracefoldError
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
+from tracefold.storage.lazy_proto import tensors
 from tracefold.storage.reader import read_model
-from tracefold.storage.skeleton import tensors
 
 
 def seed_model():
@@ -102,7 +102,7 @@ def check_bytes(data):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "in.onnx")).write_bytes(data)
         try:
-            skeleton = read_model(path).skeleton
+            skeleton = read_model(path).lazy
         except TracefoldError:
             return "refused"
         assert expected is not None, "protobuf refuses what we read"

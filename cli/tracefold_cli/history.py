@@ -13,7 +13,7 @@ from tracefold.errors import printable
 from tracefold_cli import flags, terminal
 
 if TYPE_CHECKING:
-    from tracefold.programs.history import History
+    from tracefold.promotion.history import History
 
 _file = click.argument("file", type=flags.PATH, envvar="TRACEFOLD_HISTORY")
 
@@ -24,7 +24,7 @@ def history() -> None:
 
 
 def _open(file: str) -> History:
-    from tracefold.programs.history import History
+    from tracefold.promotion.history import History
 
     if not os.path.exists(file):
         raise TracefoldError("does not exist", file=file, hint="`tracefold optimize --history FILE` creates one.")
@@ -36,7 +36,7 @@ def _open(file: str) -> History:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def show(file: str, as_json: bool) -> None:
     """List each structure with its promoted constants and its programs."""
-    from tracefold.programs.history import VERSION
+    from tracefold.promotion.history import VERSION
 
     structures = _open(file).contents()
     if as_json:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracefold.options import Options
 from tracefold_cli import flags, terminal
+
+if TYPE_CHECKING:
+    from tracefold.api.inspect import Format
 
 
 @click.command(short_help="Print a model's graph and orders.")
@@ -19,7 +22,7 @@ from tracefold_cli import flags, terminal
 @click.option("--train", is_flag=True, help="Append a loss, split shared parameters and show the backward order.")
 @flags.objective
 @flags.keep_tied
-def inspect(models: tuple[str, ...], form: str, verbose: bool, promote: bool, **given: Any) -> None:
+def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool, **given: Any) -> None:
     """Print models in linear order. Nothing is folded and nothing is written.
 
     \b
@@ -29,9 +32,9 @@ def inspect(models: tuple[str, ...], form: str, verbose: bool, promote: bool, **
       tracefold inspect model.onnx --format dot | dot -Tsvg > model.svg
     """
     options = Options(fold=False, promote=promote or None, **given)
-    from tracefold import inspection
+    from tracefold.api.inspect import inspect_models
 
-    lines, notes = inspection.inspect(models, options, form, verbose)
+    lines, notes = inspect_models(models, options, form, verbose)
     (terminal.log if form == "log" else terminal.out)(lines)
     for note in dict.fromkeys(notes):
         terminal.warning(note)

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from tracefold import CheckError
 from tracefold.options import Options, Policy
 from tracefold_cli import flags, habits, paths, shapes, summary, terminal
 
@@ -66,19 +65,17 @@ def optimize(
     may_mean_output = len(models) == 2 and output is None and not options.promotes_changes
     output = output or (f"{Path(models[0]).stem}.opt.onnx" if len(models) == 1 else "optimized/")
 
-    try:
-        with terminal.progress(not quiet) as progress:
-            from tracefold.pipeline import Job, run
+    with terminal.progress(not quiet) as progress:
+        from tracefold.api.optimize import optimize_models
+        from tracefold.compiler.compiler import Compiler
 
-            outcome = run(Job(models, options, output, report, None if quiet else terminal.log, verbose, progress))
-    except CheckError as error:
-        if not quiet:
-            summary.show(error.report, [])
-        raise
+        compiler = Compiler(options, progress, keeps_log=not quiet, verbose=verbose)
+        outcome = optimize_models(compiler, models, output, report, None if quiet else terminal.log)
+    if not quiet:
+        summary.show(outcome.report, outcome.files)
+    outcome.raise_if_failed()
     if quiet:
         summary.warn(outcome.report)
-    else:
-        summary.show(outcome.report, outcome.files)
     if may_mean_output:
         terminal.warning(
             f"{models[1]} was read as a second model and is unchanged; both results are in {output}. "

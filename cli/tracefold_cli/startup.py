@@ -3,26 +3,10 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import os
 import signal
 import sys
-from types import FrameType, ModuleType
-from typing import Any
-
-# onnx-ir imports sympy for symbolic sizes, which tracefold never uses. That takes a third of a typical run.
-_DEFERRED = ("sympy", "onnx_ir._symbolic_shapes")
-
-
-class _Deferred(ModuleType):
-    """Stands in for a module until something is asked of it."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__path__":
-            raise AttributeError(name)
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
-        return getattr(importlib.import_module(self.__name__), name)
+from types import FrameType
 
 
 def treat_signals_as_interrupts() -> None:
@@ -45,8 +29,6 @@ def disable_telemetry() -> None:
 
 
 def tune() -> None:
-    for name in _DEFERRED:
-        sys.modules.setdefault(name, _Deferred(name))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, and its threads spin as they start.
     gc.set_threshold(200_000, 1, 1)  # Graphs are many small objects that live long; rescanning them is waste.
 

@@ -3,104 +3,135 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import TYPE_CHECKING
 
+from tracefold.errors import counted
 from tracefold_cli import terminal
+
+if TYPE_CHECKING:
+    from tracefold.report.records import ModelEntry, OptimizeReport, TrainingEntry, TrainReport
+    from tracefold.training.records import ModuleSize
 
 _MOST_LISTED, _MOST_MODULES = 6, 12
 
 
 def human_size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"
+    if count < 1000:
+        return f"{count:.0f} B"
+    for unit, size in (("kB", 1e3), ("MB", 1e6)):
+        if count / size < 999.5:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e9:.2f} GB"
 
 
 def some(names: Sequence[object]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(map(str, names[:_MOST_LISTED])) + (f" and {more:,} more" if more > 0 else "")
+    text = ", ".join(map(str, names[:_MOST_LISTED]))
+    if len(names) > _MOST_LISTED:
+        text += f" and {len(names) - _MOST_LISTED:,} more"
+    return text
 
 
-def show(report: Mapping[str, Any], files: Sequence[Path]) -> None:
-    models, compiles = report["models"], report["compiles"]
+def show(report: OptimizeReport, files: Sequence[Path]) -> None:
+    models = report.models
     if len(models) == 1:
-        _one(models[0])
+        _show_ops(models[0])
     else:
-        _several(models)
-    terminal.say(f"Compiles: {compiles['before']:,} before, {compiles['after']:,} after" + _why(models), style="bold")
-    if saved := compiles["promotion_would_save"]:
-        terminal.say(f"--promote would save {saved:,} compile{'s' * (saved != 1)}")
-    for title, key in (("Promoted", "promoted"), ("Copies", "inserted")):
-        if names := list(dict.fromkeys(name for model in models for name in model[key])):
-            terminal.say(f"{title}: {some(names)}")
-    if training := report["training"]:
-        terminal.say(f"Parameters ({len(training['parameters']):,}): {some(training['parameters'])}")
-        show_trained(training)
-    for detail, count in Counter(m["verification"] for m in models if m["verified"] == "passed").items():
-        terminal.say(f"Verified{f' {count:,} models' * (len(models) > 1)} {detail}", style="green")
-    if not report["error"]:
+        _show_models(models)
+        files = files[::-1]
+    _show_compiles(report)
+    _show_names("Promoted", [name for model in models for name in model.promoted])
+    _show_names("Copies", [name for model in models for name in model.inserted])
+    if report.training is not None:
+        _show_names(f"Parameters ({len(report.training.parameters):,})", report.training.parameters)
+        show_trained(report.training)
+    _show_verified(models)
+    if report.error is None:
         warn(report)
     if files:
-        terminal.say(f"Wrote {some(files[::-1] if len(models) > 1 else files)}")
+        terminal.say(f"Wrote {some(files)}")
 
 
-def show_trained(training: Mapping[str, Any]) -> None:
-    """Say how much of each module is trained, and which shared weights no longer are."""
-    modules = training["modules"]
-    rows = [[entry["module"], f"{entry['tensors']:,}", f"{entry['values']:,}"] for entry in modules[:_MOST_MODULES]]
-    for title, group in ((f"{len(modules) - _MOST_MODULES:,} more", modules[_MOST_MODULES:]), ("all", modules)):
-        if group and len(modules) > 1:
-            rows.append([title, *(f"{sum(entry[key] for entry in group):,}" for key in ("tensors", "values"))])
-    terminal.show(terminal.table(["trained", "tensors", "values"], rows, numeric=("tensors", "values")))
-    if untied := training["untied"]:
-        flags = " ".join(f"--keep-tied {quote(name)}" for name in untied[:_MOST_LISTED])
-        advice = flags if len(untied) <= _MOST_LISTED else "--keep-tied GLOB"
-        terminal.say(f"Untied: {some(untied)}. Each reader trains its own copy, unless you pass {advice}")
-
-
-def warn(report: Mapping[str, Any]) -> None:
+def warn(report: OptimizeReport) -> None:
     """Say what the user must not miss, even under -q."""
-    warnings: dict[str, list[str]] = {}
-    for model in report["models"]:
-        unchecked = [f"not verified: {model['verification']}"] * (model["verified"] == "not verified")
-        for text in (*unchecked, *model["notes"]):
-            warnings.setdefault(text, []).append(model["source"])
-    for text, sources in warnings.items():
-        terminal.warning(f"{some(sources)}: {text}")
+    sources: dict[str, list[str]] = {}  # of each warning
+    for model in report.models:
+        if model.verified == "not verified":
+            sources.setdefault(f"not verified: {model.verification}", []).append(model.source)
+        for note in model.notes:
+            sources.setdefault(note, []).append(model.source)
+    for text, names in sources.items():
+        terminal.warning(f"{some(names)}: {text}")
 
 
-def _why(models: Sequence[Mapping[str, Any]]) -> str:
-    return f" ({models[0]['reason']})" if len(models) == 1 else ""
+def show_trained(training: TrainingEntry | TrainReport) -> None:
+    """Say how much of each module is trained, and which shared weights no longer are."""
+    modules, untied = training.modules, training.untied
+    rows = [_size_row(entry.module, [entry]) for entry in modules[:_MOST_MODULES]]
+    if rest := modules[_MOST_MODULES:]:
+        rows.append(_size_row(f"{len(rest):,} more", rest))
+    if len(modules) > 1:
+        rows.append(_size_row("all", modules))
+    terminal.show(terminal.table(["trained", "tensors", "values"], rows, numeric=("tensors", "values")))
+    if untied:
+        flags = " ".join(f"--keep-tied {quote(name)}" for name in untied)
+        if len(untied) > _MOST_LISTED:
+            flags = "--keep-tied GLOB"
+        terminal.say(f"Untied: {some(untied)}. Each reader trains its own copy, unless you pass {flags}")
 
 
-def _one(model: Mapping[str, Any]) -> None:
-    before, after = model["ops"]["before"], model["ops"]["after"]
-    changed = sorted(
-        (op for op in before | after if before.get(op) != after.get(op)), key=lambda op: -before.get(op, 0)
-    )
+def _size_row(title: str, modules: Sequence[ModuleSize]) -> list[str]:
+    tensors, values = sum(entry.tensors for entry in modules), sum(entry.values for entry in modules)
+    return [title, f"{tensors:,}", f"{values:,}"]
+
+
+def _show_names(title: str, names: Sequence[str]) -> None:
+    if names:
+        terminal.say(f"{title}: {some(list(dict.fromkeys(names)))}")
+
+
+def _show_compiles(report: OptimizeReport) -> None:
+    compiles = report.compiles
+    text = f"Compiles: {compiles.before:,} before, {compiles.after:,} after"
+    if len(report.models) == 1:
+        text += f" ({report.models[0].reason})"
+    terminal.say(text, style="bold")
+    if compiles.promotion_would_save:
+        terminal.say(f"--promote would save {counted(compiles.promotion_would_save, 'compile')}")
+
+
+def _show_verified(models: Sequence[ModelEntry]) -> None:
+    details = Counter(model.verification for model in models if model.verified == "passed")
+    for detail, count in details.items():
+        subject = f"Verified {count:,} models" if len(models) > 1 else "Verified"
+        terminal.say(f"{subject} {detail}", style="green")
+
+
+def _show_ops(model: ModelEntry) -> None:
+    before, after = model.ops.before, model.ops.after
+    changed = [op for op in before | after if before.get(op) != after.get(op)]
+    changed.sort(key=lambda op: -before.get(op, 0))
     rows = [[op, f"{before.get(op, 0):,}", f"{after.get(op, 0):,}"] for op in changed]
-    rows.append(["all nodes", *(f"{model['nodes'][side]:,}" for side in ("before", "after"))])
-    rows.append(["size", *(human_size(model["bytes"][side]) for side in ("before", "after"))])
+    rows.append(["all nodes", f"{model.nodes.before:,}", f"{model.nodes.after:,}"])
+    rows.append(["size", human_size(model.bytes.before), human_size(model.bytes.after)])
     table = terminal.table(["op", "before", "after"], rows, numeric=("before", "after"))
-    table.rows[len(changed) - 1].end_section = bool(changed)
+    if changed:
+        table.rows[len(changed) - 1].end_section = True
     terminal.show(table)
 
 
-def _several(models: Sequence[Mapping[str, Any]]) -> None:
-    shown = [model for index, model in enumerate(models) if model["compiled"] or index < 4 * _MOST_LISTED]
+def _show_models(models: Sequence[ModelEntry]) -> None:
+    shown = [model for index, model in enumerate(models) if model.compiled or index < 4 * _MOST_LISTED]
     rows = [
         [
-            model["source"],
-            model["program"][:8],
-            "{before:,} -> {after:,}".format(**model["nodes"]),
-            " -> ".join(map(human_size, model["bytes"].values())),
-            "yes" if model["compiled"] else "no",
-            model["reason"],
+            model.source,
+            model.program[:8],
+            f"{model.nodes.before:,} -> {model.nodes.after:,}",
+            f"{human_size(model.bytes.before)} -> {human_size(model.bytes.after)}",
+            "yes" if model.compiled else "no",
+            model.reason,
         ]
         for model in shown
     ]

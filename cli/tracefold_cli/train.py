@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import tracefold
 from tracefold_cli import flags, summary, terminal
+
+if TYPE_CHECKING:
+    from tracefold.report.records import TrainReport
 
 _WIDTH, _HEIGHT, _MOST_EPOCHS = 60, 8, 12
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -45,30 +48,28 @@ def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None
         def on_step(done: int, total: int, loss: float) -> None:
             progress(f"Step {done:,} of {total:,}, loss {loss:.4g}", done, total)
 
-        report = tracefold.train(model, data, output, on_step=on_step, **given).report
+        report = tracefold.train(model, data, output, on_step=on_step, **given)._report
     if not quiet:
         _summarize(report, output)
-    if report["verified"] == "not verified":
-        terminal.warning(f"not verified: {report['verification']}")
-    if dropped := report["dropped_per_epoch"]:
+    if report.verified == "not verified":
+        terminal.warning(f"not verified: {report.verification}")
+    if dropped := report.dropped_per_epoch:
         terminal.warning(f"the model's batch size is fixed, so each epoch left out {dropped} examples")
 
 
-def _summarize(report: Mapping[str, Any], output: str) -> None:
-    terminal.say(*curve(report["losses"]), style="cyan")
-    epochs = report["epochs"]
+def _summarize(report: TrainReport, output: str) -> None:
+    terminal.say(*curve(report.losses), style="cyan")
+    epochs = report.epochs
     shown = [*epochs[: -1 : -(-len(epochs) // _MOST_EPOCHS)], epochs[-1]]
-    heads = ["epoch", "loss", "validation loss"][: 2 + any(e["validation_loss"] is not None for e in epochs)]
-    rows = [[e["epoch"], *("" if v is None else f"{v:.5g}" for v in (e["loss"], e["validation_loss"]))] for e in shown]
+    heads = ["epoch", "loss", "validation loss"][: 2 + any(e.validation_loss is not None for e in epochs)]
+    rows = [[e.epoch, *("" if v is None else f"{v:.5g}" for v in (e.loss, e.validation_loss))] for e in shown]
     terminal.show(terminal.table(heads, (row[: len(heads)] for row in rows), numeric=heads))
     summary.show_trained(report)
-    steps = report["steps"] - report["resumed_at"]
-    terminal.say(f"Trained {len(report['parameters']):,} parameters for {steps:,} steps in {report['seconds']:.1f} s")
-    terminal.say(
-        f"Sessions created: {report['sessions']:,} (step sizes: {report['compiles']['before']:,})", style="bold"
-    )
-    if report["verified"] == "passed":
-        terminal.say(f"Verified {report['verification']}", style="green")
+    steps = report.steps - report.resumed_at
+    terminal.say(f"Trained {len(report.parameters):,} parameters for {steps:,} steps in {report.seconds:.1f} s")
+    terminal.say(f"Sessions created: {report.sessions:,} (step sizes: {report.compiles.before:,})", style="bold")
+    if report.verified == "passed":
+        terminal.say(f"Verified {report.verification}", style="green")
     terminal.say(f"Wrote {output}")
 
 

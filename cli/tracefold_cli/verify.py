@@ -30,9 +30,9 @@ def verify(
     check_range("atol", atol, 0)
     with terminal.progress(not quiet) as progress:
         progress("Verifying", 0, 1)
-        from tracefold.comparison import compare_files
-        from tracefold.runtime.compare import Tolerance
-        from tracefold.runtime.verify import FAILED, PASSED
+        from tracefold.api.verify import compare_files
+        from tracefold.verify.comparison import Tolerance
+        from tracefold.verify.verdict import FAILED, PASSED
 
         verdict = compare_files(original, result, inputs, feeds, Tolerance(rtol, atol))
     if verdict.status == FAILED:

@@ -8,10 +8,10 @@ from tracefold.errors import CheckError, OptionError, TracefoldError
 
 if TYPE_CHECKING:
     from tracefold import lazy
-    from tracefold.api import Result, optimize
-    from tracefold.cache import TraceCache
+    from tracefold.api.cache import TraceCache
+    from tracefold.api.optimize import Result, optimize
+    from tracefold.api.train import TrainResult, train
     from tracefold.storage.arrays import load_feeds
-    from tracefold.tuning import TrainResult, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,12 +32,12 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())  # The library nev
 
 # These import onnx and numpy, which `tracefold --help` should not wait for.
 _HOMES = {
-    "Result": "api",
-    "optimize": "api",
+    "Result": "api.optimize",
+    "optimize": "api.optimize",
     "load_feeds": "storage.arrays",
-    "TraceCache": "cache",
-    "TrainResult": "tuning",
-    "train": "tuning",
+    "TraceCache": "api.cache",
+    "TrainResult": "api.train",
+    "train": "api.train",
 }
 
 

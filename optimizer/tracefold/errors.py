@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_RAISE_THE_LIMIT = "Raise the limit on open files (ulimit -n)."
 
 
 class TracefoldError(Exception):
@@ -49,6 +56,11 @@ def suggest(typed: str, names: Iterable[str]) -> str:
     return f"Choose from {', '.join(map(repr, known[:8]))}{' and others' if len(known) > 8 else ''}."
 
 
+def counted(count: int, noun: str) -> str:
+    """Return "1 compile" or "2 compiles"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def some(names: Sequence[str], most: int = 4) -> str:
     """Return the first few names, and how many more there are."""
     shown = ", ".join(map(repr, names[:most]))
@@ -66,3 +78,35 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def reading_hint(error: OSError) -> str:
+    if error.errno in _NO_DESCRIPTORS:
+        return _RAISE_THE_LIMIT
+    if isinstance(error, FileNotFoundError):
+        return "Check the path."
+    if error.errno == errno.EIO:
+        return "Check the disk."
+    return "Check the path and its permissions."
+
+
+def writing_hint(error: OSError) -> str:
+    if error.errno in _NO_DESCRIPTORS:
+        return _RAISE_THE_LIMIT
+    if error.errno in DISK_FULL:
+        return "Free some space or write to another disk."
+    return "Choose a place that you can write to."
+
+
+def unreadable(path: object, error: OSError) -> TracefoldError:
+    return TracefoldError(f"cannot be read: {error.strerror or error}", file=path, hint=reading_hint(error))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot be written: {error.strerror or error}"
+        raise TracefoldError(cause, file=path, hint=writing_hint(error)) from error

@@ -7,17 +7,19 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from tracefold.errors import OptionError
 from tracefold.limits import GIB, KIB
 
 if TYPE_CHECKING:
-    from tracefold.storage.arrays import ArraysLike
+    import numpy.typing as npt
 
 Policy = Literal["fuse", "pool"]
 Loss = Literal["mse", "cross-entropy", "bce", "output"]
 Optimizer = Literal["sgd", "adam", "adamw", "none"]
+PathLike = str | os.PathLike[str]
+ArraysLike: TypeAlias = "PathLike | Mapping[str, npt.ArrayLike]"
 Patterns = str | Sequence[str]
 
 
@@ -141,3 +143,18 @@ class Options(TrainingOptions):
     @property
     def inserts(self) -> bool:
         return self.train if self.insert_constants is None else self.insert_constants
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions:
+    """What only `tracefold train` takes."""
+
+    epochs: int
+    batch_size: int | None
+    seed: int
+    promote: bool  # whether the step size is an input
+
+    def __post_init__(self) -> None:
+        check_range("epochs", self.epochs, 1)
+        check_range("batch_size", self.batch_size, 1)
+        check_range("seed", self.seed, 0)

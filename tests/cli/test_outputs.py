@@ -15,7 +15,7 @@ import pytest
 
 import tracefold
 from support import COMMAND, SAMPLES, floats, layer, parse, run, save, shell, weights
-from tracefold.programs.history import History
+from tracefold.promotion.history import History
 
 X = {"x": floats(1, 300)}
 

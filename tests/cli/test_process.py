@@ -11,16 +11,17 @@ import pytest
 
 from support import SAMPLES, shell
 
-MODEL = SAMPLES / "fixed_point.onnx"
+MODEL = SAMPLES / "fixed_point.onnx"from tracefold.compiler.compiler import Compiler
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
 
 # Runs the command, but waits for a line of input before the work starts.
 PAUSED = """
 import os, sys
-import tracefold.pipeline
+from tracefold.compiler.compiler import Compiler
 from tracefold_cli.main import main
 
-def paused(job, run=tracefold.pipeline.run):
+def paused(compiler, models, read_all=Compiler.read_all):
     try:
         os.write(int(os.environ["READY"]), b"x")
         sys.stdin.readline()
@@ -28,9 +29,9 @@ def paused(job, run=tracefold.pipeline.run):
         os.kill(os.getpid(), int(os.environ.get("SECOND_SIGNAL", 0)))
         open("cleaned", "w").close()
         raise
-    return run(job)
+    return read_all(compiler, models)
 
-tracefold.pipeline.run = paused
+Compiler.read_all = paused
 main()
 """
 
@@ -81,14 +82,12 @@ def test_the_work_goes_on_when_the_terminal_is_closed():
 
 
 def test_the_librarys_warnings_are_shown_even_when_quiet(cli, monkeypatch):
-    from tracefold import pipeline
-
-    def run_with_a_warning(job, run=pipeline.run):
-        logging.getLogger("tracefold.programs").warning("waiting for %s", "a.db")
+    def read_with_a_warning(compiler, models, read_all=Compiler.read_all):
+        logging.getLogger("tracefold.promotion").warning("waiting for %s", "a.db")
         logging.getLogger("tracefold").info("not shown")
-        return run(job)
+        return read_all(compiler, models)
 
-    monkeypatch.setattr(pipeline, "run", run_with_a_warning)
+    monkeypatch.setattr(Compiler, "read_all", read_with_a_warning)
     for _ in range(2):
         assert cli("optimize", MODEL, "-q", "--no-verify").stderr == "warning: waiting for a.db\n"
 

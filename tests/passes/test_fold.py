@@ -7,7 +7,7 @@ import pytest
 import tracefold
 from support import FUNCTION, counts, entry, floats, folded, ops, parse, run, weights
 from tracefold import OptionError, TracefoldError
-from tracefold.passes import driver
+from tracefold.rewrite import driver
 from tracefold.runtime import sandbox
 
 
@@ -111,8 +111,8 @@ def test_many_constant_nodes_share_one_session(monkeypatch):
 
 
 def test_a_long_chain_needs_no_recursion_and_few_visits(monkeypatch):
-    visits, visit = [], driver.Driver._visit
-    monkeypatch.setattr(driver.Driver, "_visit", lambda self, node: visits.append(None) or visit(self, node))
+    visits, visit = [], driver._Driver._visit
+    monkeypatch.setattr(driver._Driver, "_visit", lambda self, node: visits.append(None) or visit(self, node))
     nodes = " ".join(
         f"s{i} = Shape(v{i}) r{i} = Reshape(v{i}, s{i}) v{i + 1} = Sin(r{i})" for i in reversed(range(1500))
     )

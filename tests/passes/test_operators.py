@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import tracefold
 from support import is_valid, ops
 from tracefold.runtime import sandbox
-from tracefold.runtime.compare import Tolerance, difference
+from tracefold.verify.comparison import Tolerance, difference
 
 QUICK_STRIDE = 12
 

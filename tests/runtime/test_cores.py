@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the affin
 RESTRICTED = """
 import json, os, sys
 from pathlib import Path
-from tracefold.runtime import sandbox, sessions
+from tracefold.runtime import sandbox
+from tracefold.runtime import sessions
 from tracefold.storage.reader import read_model
 
 def threads(process):
@@ -26,7 +27,7 @@ model = Path(sys.argv[1])
 sandbox.warm_up()
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 before = threads("self")
-kept = sessions.create_session(read_model(model).skeleton, "model", ["CPUExecutionProvider"])
+kept = sessions.create_session(read_model(model).lazy, "model", ["CPUExecutionProvider"])
 added = threads("self") - before
 with sandbox.session(model, 0):
     [child] = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()

@@ -11,7 +11,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, parse, save, shell, weights
-from tracefold.storage import spans
+from tracefold.weights import spans
 
 LAYERS = "(float[N,1100] x) => (float[N,1100] y) { t = Transpose(w) a = MatMul(x, t) b = MatMul(a, v) y = Add(b, c) }"
 

@@ -13,7 +13,9 @@ import pytest
 
 import tracefold
 from support import FUNCTION, entry, floats, parse, run, save, shell, weights
-from tracefold.storage import reader, skeleton, spans
+from tracefold.storage import lazy_proto as skeleton
+from tracefold.storage import reader
+from tracefold.weights import spans
 
 X = {"x": floats(300)}
 ONES = "{" + ",".join(["1"] * 300) + "}"
@@ -155,7 +157,7 @@ def test_a_proto_past_protobufs_limit_is_held_as_references(monkeypatch):
     model = after_matmul("y = MatMul(h, typed)")
     model.graph.initializer.append(onnx.helper.make_tensor("typed", 1, [300, 300], floats(300, 300, seed=1)))
     before = model.SerializeToString()
-    assert reader.read_model(model).skeleton.proto.ByteSize() < 1000
+    assert reader.read_model(model).lazy.proto.ByteSize() < 1000
     tracefold.optimize(model, "out.onnx", verify=True)
     np.testing.assert_equal(weights("out.onnx"), weights(model))
     assert (os.path.getsize("out.onnx") < 1000, model.SerializeToString()) == (True, before)

@@ -13,7 +13,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, parse, run, save, weights
-from tracefold.storage import skeleton
+from tracefold.storage import lazy_proto as skeleton
 
 GRAPH = "(float[N,300] x) => (float[N,300] y) { n = Neg(w) a = MatMul(x, n) y = MatMul(a, v) }"
 

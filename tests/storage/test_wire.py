@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
@@ -13,18 +12,18 @@ from hypothesis import strategies as st
 
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
-from tracefold.storage.model import weight_of
 from tracefold.storage.reader import read_model
-from tracefold.storage.spans import Span
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.spans import Span
 from wire_checks import check_bytes, scrambled, seed_model
 
 SEEDS = st.integers(0, 2**32)
-DTYPES = [dtype for dtype in ir.DataType if dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)]
+DTYPES = [dtype for dtype in DataType if dtype not in (DataType.UNDEFINED, DataType.STRING)]
 
 
 def test_weights_everywhere_become_references():
     onnx.save(seed_model(), "m.onnx")
-    skeleton = read_model("m.onnx").skeleton
+    skeleton = read_model("m.onnx").lazy
     assert [type(payload) for payload in skeleton.payloads] == [Span] * 7
     assert skeleton.proto.ByteSize() < 2500
 
@@ -73,8 +72,8 @@ def test_every_dtype_in_raw_and_typed_fields(dtype, raw):
     tensor = onnx.numpy_helper.from_array(array, "w") if raw else onnx.helper.make_tensor("w", dtype, [5001], array)
     graph = onnx.helper.make_graph([], "g", [], [onnx.ValueInfoProto(name="w")], [tensor])
     onnx.save(onnx.helper.make_model(graph), "m.onnx")
-    model = decode(read_model("m.onnx").skeleton)
-    assert weight_of(model.graph.outputs[0]).numpy().tobytes() == array.tobytes()
+    model = decode(read_model("m.onnx").lazy)
+    assert model.graph.outputs[0].weight.numpy().tobytes() == array.tobytes()
     encode(model).write(Path("out.onnx"))
     assert onnx.numpy_helper.to_array(onnx.load("out.onnx").graph.initializer[0]).tobytes() == array.tobytes()
     assert Path("out.onnx").stat().st_size <= Path("m.onnx").stat().st_size

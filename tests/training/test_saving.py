@@ -17,7 +17,7 @@ import tracefold
 from support import COMMAND, floats, parse, save
 from tracefold import TracefoldError
 from tracefold.storage.arrays import write_arrays
-from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training import checkpoint
 
 MODEL = parse('(float[N,3] x) => (float[N,2] y) { ["/body/MatMul"] h = MatMul(x, w) y = Add(h, b) }', w=(3, 2), b=(2,))
@@ -52,7 +52,7 @@ def interrupt(*arguments, **options):
 def test_a_run_survives_the_failure_to_write_its_model(monkeypatch, failure, error):
     def on_step(done, total, loss):
         if done == total:
-            patch.setattr(Skeleton, "write", failure)
+            patch.setattr(LazyProto, "write", failure)
 
     with monkeypatch.context() as patch, pytest.raises(error, match=r"Add --resume to go on from out/t.checkpoint.npz"):
         train(on_step=on_step)

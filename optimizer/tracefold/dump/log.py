@@ -1,24 +1,20 @@
-"""The pass log and the linear orders."""
+"""The log: what the passes did, and the linear orders of the nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-import onnx_ir as ir
-
+from tracefold.dump.events import Changed, Copied, Event, NotFolded, PassRecord, Promoted, RuleHits
 from tracefold.dump.view import View
 from tracefold.errors import printable
-from tracefold.storage.model import subgraphs
+from tracefold.ir.graph import Node, Value
 
 _TAG_WIDTH, _NUMBER_WIDTH = 16, 4
 
 
 def line(tag: str, text: str) -> str:
-    return f"[{tag.rjust((_TAG_WIDTH + len(tag) + 1) // 2):<{_TAG_WIDTH}}] {printable(text)}"
-
-
-def number(text: str) -> str:
-    return text.rjust(_NUMBER_WIDTH)
+    centred = tag.rjust((_TAG_WIDTH + len(tag) + 1) // 2).ljust(_TAG_WIDTH)
+    return f"[{centred}] {printable(text)}"
 
 
 def heading(label: str) -> str:
@@ -26,29 +22,61 @@ def heading(label: str) -> str:
     return line("PassRunner", f"Model '{label}'")
 
 
-def pass_block(name: str, tag: str, texts: Iterable[str]) -> list[str]:
-    return [
-        line("PassRunner", f"Start running '{name}'"),
-        *(line(tag, text) for text in texts),
-        line("PassRunner", f"Finished running '{name}'"),
-    ]
-
-
-def orders(view: View) -> Iterator[str]:
-    yield line("ExecutorFactory", "Linearize for forwarding order")
-    yield from _nodes(view, view.forward, "")
+def model_log(records: Iterable[PassRecord], view: View) -> list[str]:
+    lines = [text for record in records for text in _pass_lines(record, view.verbose)]
+    lines.append(line("ExecutorFactory", "Linearize for forwarding order"))
+    lines += _node_lines(view, view.forward)
     if view.backward is not None:
-        yield line("ExecutorFactory", "Linearize for backwarding order")
-        yield from _nodes(view, view.backward, "")
+        lines.append(line("ExecutorFactory", "Linearize for backwarding order"))
+        lines += _node_lines(view, view.backward)
+    return lines
 
 
-def _nodes(view: View, nodes: Iterable[ir.Node], indent: str) -> Iterator[str]:
+def _pass_lines(record: PassRecord, verbose: bool) -> Iterator[str]:
+    shown = [event for event in record.events if verbose or not isinstance(event, NotFolded)]
+    if record.log_tag is None or not (shown or record.logged_when_idle):
+        return
+    yield line("PassRunner", f"Start running '{record.name}'")
+    for event in shown:
+        yield line(record.log_tag, _event_text(event, verbose))
+    yield line("PassRunner", f"Finished running '{record.name}'")
+
+
+def _event_text(event: Event, verbose: bool) -> str:
+    match event:
+        case Promoted():
+            return f"Operand {_operand(event.number)} ({event.name}) is now an input"
+        case Copied():
+            text = f"New operand {_operand(event.number)} added(copy of {_operand(event.original_number)})"
+            text += f" for ({event.purpose}/NCHW)"
+            if verbose:
+                text += f"  # {event.name} = {event.original_name}"
+            return text
+        case RuleHits():
+            return f"{event.count:>6} x {event.rule}"
+        case NotFolded():
+            return f"Left {event.node}: {event.reason}"
+        case Changed():
+            return f"{event.count:>6} {event.what}"
+
+
+def _operand(number: int) -> str:
+    return f"%{number}".rjust(_NUMBER_WIDTH)
+
+
+def _operands(view: View, values: Iterable[Value | None]) -> str:
+    return ",".join([view.number(value).rjust(_NUMBER_WIDTH) for value in values])
+
+
+def _node_lines(view: View, nodes: Iterable[Node], indent: str = "") -> Iterator[str]:
     for node in nodes:
-        outputs, inputs = (",".join([number(view.number(v)) for v in side]) for side in (node.outputs, node.inputs))
-        text = f"{indent}{outputs} = {number(f'@{view.numbering.node(node)}')}_{node.op_type}({inputs})"
-        if view.verbose:
-            outputs, inputs = (", ".join(map(view.describe, side)) for side in (node.outputs, node.inputs))
-            text += f"  # {outputs} = {node.name or node.op_type}({inputs})"
-        yield line("Linearize", text)
-        for graph in subgraphs(node) if view.verbose else ():
-            yield from _nodes(view, graph, indent + "  | ")
+        outputs, inputs = _operands(view, node.outputs), _operands(view, node.inputs)
+        number = f"@{view.numbering.node(node)}".rjust(_NUMBER_WIDTH)
+        text = f"{indent}{outputs} = {number}_{node.op_type}({inputs})"
+        if not view.verbose:
+            yield line("Linearize", text)
+            continue
+        outputs, inputs = ", ".join(map(view.describe, node.outputs)), ", ".join(map(view.describe, node.inputs))
+        yield line("Linearize", f"{text}  # {outputs} = {node.name or node.op_type}({inputs})")
+        for graph in node.subgraphs:
+            yield from _node_lines(view, graph, indent + "  | ")

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import onnx_ir as ir
-
 from tracefold.dump.text import dtype_text, format_attribute
 from tracefold.dump.view import View
 from tracefold.errors import printable
-from tracefold.graph.query import name_of, reads
-from tracefold.storage.model import subgraphs, weight_of
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.query import reads
 
 JSON_VERSION = 1
 
@@ -19,15 +17,13 @@ JSON_VERSION = 1
 def as_json(view: View) -> dict[str, Any]:
     values: dict[int, dict[str, Any]] = {}
 
-    def refer(items: Iterable[ir.Value | None]) -> list[int | None]:
+    def refer(items: Iterable[Value | None]) -> list[int | None]:
         return [None if value is None or not value.name else enter(value) for value in items]
 
-    def enter(value: ir.Value) -> int:
+    def enter(value: Value) -> int:
         number, facts = view.numbering.value(value), view.facts(value)
         shape = None if facts.shape is None else [s if isinstance(s, int) else str(s) for s in facts.shape]
-        kind = (
-            "input" if value in inputs else "constant" if weight_of(value) or value in view.model.sparse else "result"
-        )
+        kind = "input" if value in inputs else "constant" if value.weight or value in view.model.sparse else "result"
         values[number] = {
             "id": number,
             "name": value.name,
@@ -37,10 +33,10 @@ def as_json(view: View) -> dict[str, Any]:
         }
         return number
 
-    def describe(node: ir.Node) -> dict[str, Any]:
+    def describe(node: Node) -> dict[str, Any]:
         entry = {
             "id": view.numbering.node(node),
-            "name": node.name or "",
+            "name": node.name,
             "op": node.op_type,
             "domain": node.domain,
             "inputs": refer(node.inputs),
@@ -49,7 +45,7 @@ def as_json(view: View) -> dict[str, Any]:
         }
         bodies = [
             {"inputs": refer(graph.inputs), "outputs": refer(graph.outputs), "nodes": list(map(describe, graph))}
-            for graph in subgraphs(node)
+            for graph in node.subgraphs
         ]
         return entry | ({"subgraphs": bodies} if bodies else {})
 
@@ -74,24 +70,24 @@ def _quoted(*lines: str) -> str:
 def as_dot(view: View) -> Iterator[str]:
     """Ops are boxes, red where a gradient flows. Inputs and outputs are ellipses, and constants are notes."""
     backward, inputs = set(view.backward or ()), set(view.inputs)
-    drawn: set[ir.Value] = set()
+    drawn: set[Value] = set()
 
-    def text(value: ir.Value) -> list[str]:
+    def text(value: Value) -> list[str]:
         return [view.number(value), *[view.describe(value)] * view.verbose]
 
-    def edge(value: ir.Value, target: str) -> Iterator[str]:
-        producer = value.producer()
+    def edge(value: Value, target: str) -> Iterator[str]:
+        producer = value.producer
         if producer is not None:
             yield f"  n{view.numbering.node(producer)} -> {target} [label={_quoted(*text(value))}];"
         else:
             yield from leaf(value)
             yield f"  v{view.numbering.value(value)} -> {target};"
 
-    def leaf(value: ir.Value) -> Iterator[str]:
+    def leaf(value: Value) -> Iterator[str]:
         if value not in drawn:
             drawn.add(value)
             shape = "ellipse" if value in inputs else "note"
-            label = text(value) if view.verbose else [view.number(value), name_of(value)]
+            label = text(value) if view.verbose else [view.number(value), value.name]
             yield f"  v{view.numbering.value(value)} [shape={shape}, label={_quoted(*label)}];"
 
     yield f"digraph {_quoted(view.model.label)} {{"
@@ -103,6 +99,6 @@ def as_dot(view: View) -> Iterator[str]:
         for value in dict.fromkeys(reads(node)):
             yield from edge(value, name)
     for index, value in enumerate(view.outputs):
-        yield f"  out{index} [shape=ellipse, label={_quoted(name_of(value))}];"
+        yield f"  out{index} [shape=ellipse, label={_quoted(value.name)}];"
         yield from edge(value, f"out{index}")
     yield "}"

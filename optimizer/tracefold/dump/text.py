@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from tracefold.graph.shapes.facts import PLAIN, DataType, Facts
-from tracefold.storage import spans
-from tracefold.storage.weights import Weight
+from tracefold.ir.graph import Graph
+from tracefold.shapes.facts import PLAIN, Facts
+from tracefold.weights import spans
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
 
 _MOST_SHOWN, _LEADING = 12, 4
 
@@ -67,7 +68,7 @@ def format_attribute(value: Any) -> str:
         return f"[{', '.join(shown)}]"
     if isinstance(value, Weight):
         return format_tensor(value)
-    if isinstance(value, ir.Graph):
+    if isinstance(value, Graph):
         return f"<graph of {len(value)} nodes>"
     if isinstance(value, float):
         return str(np.float32(value))

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-import onnx_ir as ir
-
 from tracefold.dump.text import dtype_text, facts_text, format_attribute, format_tensor
 from tracefold.dump.view import View
 from tracefold.errors import printable
-from tracefold.graph.query import is_constant_node, reads
-from tracefold.storage.model import weight_of
+from tracefold.ir.graph import Value
+from tracefold.ir.query import is_constant_node, reads
 
 
 def trace(view: View) -> list[str]:
@@ -21,11 +19,11 @@ def trace(view: View) -> list[str]:
     return [printable(head + _names(view, view.inputs)), *(f"  {printable(text)}" for text in body), "}"]
 
 
-def _type(view: View, value: ir.Value) -> str:
+def _type(view: View, value: Value) -> str:
     return facts_text(view.facts(value)._replace(shape=None))
 
 
-def _names(view: View, values: Iterable[ir.Value]) -> str:
+def _names(view: View, values: Iterable[Value]) -> str:
     described = ", ".join(map(view.describe, values)) if view.verbose else ""
     return described and f"  # {described}"
 
@@ -33,9 +31,9 @@ def _names(view: View, values: Iterable[ir.Value]) -> str:
 def _body(view: View) -> Iterator[str]:
     shown = set(view.inputs)
 
-    def constants(values: Iterable[ir.Value]) -> Iterator[str]:
+    def constants(values: Iterable[Value]) -> Iterator[str]:
         for value in values:
-            weight = weight_of(value)
+            weight = value.weight
             if value not in shown and (weight is not None or value in view.model.sparse):
                 shown.add(value)
                 dtype, text = view.facts(value).dtype, "<sparse>" if weight is None else format_tensor(weight)
@@ -43,7 +41,7 @@ def _body(view: View) -> Iterator[str]:
                 yield f"{view.number(value)} = Const[{settings}](){_names(view, [value])}"
 
     for node in view.forward:
-        if is_constant_node(node) and node.outputs and weight_of(node.outputs[0]):
+        if is_constant_node(node) and node.outputs and node.outputs[0].weight:
             yield from constants(node.outputs)
             continue
         yield from constants(reads(node))

@@ -5,50 +5,57 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import onnx_ir as ir
-
 from tracefold.dump.text import facts_text
 from tracefold.errors import printable
-from tracefold.graph.numbering import Numbering
-from tracefold.graph.query import name_of
-from tracefold.graph.shapes.facts import Facts
-from tracefold.graph.shapes.infer import Shapes
-from tracefold.storage.model import Model
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.numbering import Numbering
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import Facts
 
 
 @dataclass
+class TrainingView:
+    """What training adds to a graph."""
+
+    loss: Node | None = None  # It follows the graph's nodes without being one of them.
+    backward: list[Node] = field(default_factory=list)
+    parameters: list[Value] = field(default_factory=list)
+    added: dict[Value, Facts] = field(default_factory=dict)  # the target and the loss
+
+
 class View:
-    model: Model
-    numbering: Numbering
-    verbose: bool = False
-    loss: ir.Node | None = None  # It follows the graph's nodes without being one of them.
-    backward: list[ir.Node] | None = None
-    parameters: list[ir.Value] = field(default_factory=list)
-    added: dict[ir.Value, Facts] = field(default_factory=dict)  # the target and the loss
+    def __init__(
+        self, model: Model, numbering: Numbering, verbose: bool = False, training: TrainingView | None = None
+    ) -> None:
+        self.model, self.numbering, self.verbose = model, numbering, verbose
+        self.backward = training.backward if training else None
+        training = training or TrainingView()
+        self.loss, self.parameters, self.added = training.loss, training.parameters, training.added
 
     @cached_property
-    def _shapes(self) -> Shapes:
-        return Shapes(self.model).infer_all()
+    def _shapes(self) -> ShapeAnalysis:
+        return ShapeAnalysis(self.model).infer_all()
 
-    def facts(self, value: ir.Value) -> Facts:
+    def facts(self, value: Value) -> Facts:
         return self.added.get(value) or self._shapes[value]
 
     @property
-    def forward(self) -> list[ir.Node]:
+    def forward(self) -> list[Node]:
         return [*self.model.graph, *([] if self.loss is None else [self.loss])]
 
     @property
-    def inputs(self) -> list[ir.Value]:
-        return [*self.model.graph.inputs, *(value for value in self.added if value.producer() is None)]
+    def inputs(self) -> list[Value]:
+        return [*self.model.graph.inputs, *(value for value in self.added if value.producer is None)]
 
     @property
-    def outputs(self) -> list[ir.Value]:
+    def outputs(self) -> list[Value]:
         return list(self.model.graph.outputs if self.loss is None else self.loss.outputs)
 
-    def number(self, value: ir.Value | None) -> str:
+    def number(self, value: Value | None) -> str:
         return "-" if value is None or not value.name else f"%{self.numbering.value(value)}"
 
-    def describe(self, value: ir.Value | None) -> str:
+    def describe(self, value: Value | None) -> str:
         if value is None or not value.name:
             return "-"
-        return printable(f"{name_of(value)}: {facts_text(self.facts(value))}")
+        return printable(f"{value.name}: {facts_text(self.facts(value))}")

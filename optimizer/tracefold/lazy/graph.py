@@ -10,12 +10,13 @@ import numpy as np
 import onnx
 
 from tracefold.errors import TracefoldError, brief, suggest
-from tracefold.graph.order import depth_first
-from tracefold.graph.schemas import RANDOM, signature
-from tracefold.graph.shapes.facts import MOST_VALUES, DataType
-from tracefold.graph.shapes.fallback import read_type
-from tracefold.storage.blocks import Array
-from tracefold.storage.weights import Weight, store_array
+from tracefold.ir.order import depth_first
+from tracefold.ir.semantics import RANDOM, signature
+from tracefold.shapes.facts import MOST_VALUES
+from tracefold.shapes.fallback import read_type
+from tracefold.weights.blocks import Array
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight, store_array
 
 OPSET, _IR_VERSION = 21, 10
 CONSTANT, INPUT, COMPUTED = "constant", "input", "computed"

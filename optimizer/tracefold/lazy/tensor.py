@@ -11,17 +11,13 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 
-from tracefold.cache import Seen, TraceCache
+from tracefold.api.cache import TraceCache
 from tracefold.dump.trace import trace as trace_lines
 from tracefold.dump.view import View
 from tracefold.errors import TracefoldError
-from tracefold.graph.numbering import Numbering
+from tracefold.ir.numbering import Numbering
 from tracefold.lazy.graph import INPUT, Cell, Trace, record, schema_of
-from tracefold.passes.promote import promote
-from tracefold.programs.signature import Signature
-from tracefold.storage.blocks import Array
-from tracefold.storage.decode import decode
-from tracefold.storage.skeleton import Skeleton
+from tracefold.weights.blocks import Array
 
 cache = TraceCache()
 """The cache that every lazy tensor runs in."""
@@ -99,15 +95,13 @@ class Tensor:
 
     def trace(self) -> str:
         """Return the trace that computed this tensor, or that would now. The cache counts that as seeing it."""
-        if self._ran is None:
-            trace = Trace.of([self._cell])
-            promoted = cache._programs.decide(Seen.read(trace.model), _promoting.get())[0]
-        else:
-            trace, promoted = self._ran
-        model = decode(Skeleton(trace.model))
+        sessions = cache._cache
+        trace = self._ran[0] if self._ran else Trace.of([self._cell])
+        source = sessions.compiler.read(trace.model)
+        promoted = self._ran[1] if self._ran else sessions.decide(source, _promoting.get()).promoted
+        model = sessions.compiler.transform(source, promoted).model
         view = View(model, Numbering(model, inputs_first=False))
-        promote(Signature(model), promoted)
-        model.graph.inputs[:] = sorted(model.graph.inputs, key=view.numbering.value)
+        model.graph.set_inputs(sorted(model.graph.inputs, key=view.numbering.value))
         return "".join(f"{line}\n" for line in trace_lines(view))
 
     def to_onnx(self) -> onnx.ModelProto:
@@ -203,9 +197,9 @@ def compute(*tensors: Tensor) -> Sequence[Array]:
     pending = [tensor for tensor in tensors if tensor._cell.array is None]
     if pending:
         trace = Trace.of([tensor._cell for tensor in pending])
-        bound = cache._programs.bind(trace.model, _promoting.get())
+        bound = cache._cache.bind(trace.model, _promoting.get())
         for cell, array in zip(trace.outputs, bound.run(trace.feed), strict=True):
             cell.settle(array)
         for tensor in pending:
-            tensor._ran = (trace, bound.compiled.inputs)
+            tensor._ran = (trace, bound.session.promoted)
     return [np.array(tensor._cell.array) for tensor in tensors]

@@ -5,18 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import onnx
-import onnx_ir as ir
 
+from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, suggest
-from tracefold.graph.query import name_of
-from tracefold.graph.shapes.fallback import read_type
-from tracefold.graph.shapes.infer import Shapes
-from tracefold.storage.model import Model, weight_of
+from tracefold.ir.graph import Value
+from tracefold.ir.model import Model
+from tracefold.options import Options
+from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.fallback import read_type
 
 
-def fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]) -> None:
+def _fixes_sizes(options: Options) -> bool:
+    return bool(options.input_shape or options.dim)
+
+
+@compiler_pass("ShapeFixingPass", when=_fixes_sizes)
+def fix_input_shapes(context: PassContext) -> list[Changed]:
+    options = context.options
+    _fix_shapes(context.model, options.input_shape, options.dim)
+    return [Changed("shapes and named axes fixed", len(options.input_shape) + len(options.dim))]
+
+
+def _fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]) -> None:
     """A named axis that is fixed on one input is fixed everywhere. A size of -1 leaves an axis as it is."""
-    inputs = {name_of(value): value for value in model.graph.inputs}
+    inputs = {value.name: value for value in model.graph.inputs}
     declared = {name: read_type(model.declared[value].type).shape or () for name, value in inputs.items()}
     known_axes = [size for shape in declared.values() for size in shape if isinstance(size, str)]
     for axis in axes:
@@ -31,30 +44,30 @@ def fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Ma
         _fix_input(model, inputs[name], list(wanted), sizes)
     for name, value in inputs.items():
         _fix_named_axes(model, value, sizes)
-        default, shape = weight_of(value), read_type(model.declared[value].type).shape or ()
+        default, shape = value.weight, read_type(model.declared[value].type).shape or ()
         if default and any(isinstance(a, int) and a != b for a, b in zip(shape, default.dims, strict=False)):
             cause = f"input {name!r} has a default of shape {list(default.dims)}, which the fixed sizes do not fit"
             raise TracefoldError(cause, file=model.label, hint="Leave that axis dynamic.")
-    shapes = Shapes(model).infer_all()
+    shapes = ShapeAnalysis(model).infer_all()
     _require_no_conflict(shapes, _as_flags(input_shapes, axes))
     for value in list(model.declared):
         _fix_named_axes(model, value, _borne_out(shapes, value, sizes))
 
 
-def _fix_named_axes(model: Model, value: ir.Value, sizes: Mapping[str, int]) -> None:
+def _fix_named_axes(model: Model, value: Value, sizes: Mapping[str, int]) -> None:
     if any(dim.dim_param in sizes for dim in model.declared[value].type.tensor_type.shape.dim):
         for dim in _own_shape(model, value).dim:
             if dim.dim_param in sizes:
                 dim.dim_value = sizes[dim.dim_param]
 
 
-def _borne_out(shapes: Shapes, value: ir.Value, sizes: Mapping[str, int]) -> dict[str, int]:
+def _borne_out(shapes: ShapeAnalysis, value: Value, sizes: Mapping[str, int]) -> dict[str, int]:
     """Return those of the fixed sizes that a value has. Its axes may bear an input's names without its sizes.
 
     An output of which nothing can be inferred is taken at its word.
     """
     inferred, declared = shapes[value].shape, shapes.declared(value).shape or ()
-    if inferred is None and value.is_graph_output() and value.graph is shapes.model.graph:
+    if inferred is None and value.is_graph_output and value.graph is shapes.model.graph:
         return dict(sizes)
     if inferred is None or len(inferred) != len(declared):
         return {}
@@ -68,7 +81,7 @@ def _as_flags(input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]
     return " ".join(flags)
 
 
-def _require_no_conflict(shapes: Shapes, flags: str) -> None:
+def _require_no_conflict(shapes: ShapeAnalysis, flags: str) -> None:
     conflict = shapes.find_conflict()
     if conflict is None:
         return
@@ -79,7 +92,7 @@ def _require_no_conflict(shapes: Shapes, flags: str) -> None:
     raise TracefoldError(cause, file=shapes.model.label, hint=hint)
 
 
-def _own_shape(model: Model, value: ir.Value) -> onnx.TensorShapeProto:
+def _own_shape(model: Model, value: Value) -> onnx.TensorShapeProto:
     """Return a value's declared shape, in a copy that is safe to change."""
     info = onnx.ValueInfoProto()
     info.CopyFrom(model.declared[value])
@@ -87,7 +100,7 @@ def _own_shape(model: Model, value: ir.Value) -> onnx.TensorShapeProto:
     return info.type.tensor_type.shape
 
 
-def _fix_input(model: Model, value: ir.Value, wanted: list[int], sizes: dict[str, int]) -> None:
+def _fix_input(model: Model, value: Value, wanted: list[int], sizes: dict[str, int]) -> None:
     def refuse(problem: str, hint: str) -> TracefoldError:
         return TracefoldError(f"--input-shape {value.name!r}: {problem}", file=model.label, hint=hint)
 
@@ -113,13 +126,17 @@ def _fix_input(model: Model, value: ir.Value, wanted: list[int], sizes: dict[str
         dim.dim_value = new
 
 
-def refine_outputs(shapes: Shapes) -> None:
+@compiler_pass("OutputShapePass", when=_fixes_sizes, keeps_shapes=True)
+def declare_fixed_outputs(context: PassContext) -> list[Changed]:
     """Declare the output sizes that have become static. Folding may also have shown that the fixed ones cannot work."""
+    shapes, fixed = context.shapes(), 0
     _require_no_conflict(shapes, "the sizes from --input-shape or --dim")
     model = shapes.model
     for value in model.graph.outputs:
         inferred, declared = shapes[value].shape, shapes.declared(value).shape
         if inferred is not None and declared is not None and len(inferred) == len(declared):
             for dim, size in zip(_own_shape(model, value).dim, inferred, strict=True):
-                if isinstance(size, int):
+                if isinstance(size, int) and not (dim.HasField("dim_value") and dim.dim_value == size):
                     dim.dim_value = size
+                    fixed += 1
+    return [Changed("output axes fixed", fixed)] if fixed else []

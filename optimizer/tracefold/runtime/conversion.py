@@ -11,10 +11,10 @@ import onnx
 
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, brief
-from tracefold.graph.shapes.facts import DataType
-from tracefold.graph.shapes.fallback import read_type
+from tracefold.shapes.fallback import read_type
 from tracefold.storage.arrays import as_array, widened
-from tracefold.storage.blocks import Array
+from tracefold.weights.blocks import Array
+from tracefold.weights.datatypes import DataType
 
 FLOAT_MAPS_ONLY = "onnxruntime takes only maps of float values from Python"
 
@@ -113,7 +113,7 @@ def convert(array: Array, dtype: DataType) -> Array | None:
         converted = array.astype(wanted)
     if not dtype.is_floating_point():
         return converted if np.array_equal(widened(converted), array) else None
-    if dtype.bitwidth < 8 and np.any(np.abs(array) > float(dtype.max)):
+    if dtype.bitwidth < 8 and np.any(np.abs(array) > dtype.largest):
         return None  # These types have no infinity to show an overflow.
     return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
 

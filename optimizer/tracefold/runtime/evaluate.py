@@ -6,28 +6,28 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from tracefold.graph.query import reads
-from tracefold.graph.shapes.infer import Shapes
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import all_nodes
+from tracefold.ir.query import reads
 from tracefold.limits import FOLD_TRIPS
 from tracefold.runtime import sandbox
-from tracefold.storage.blocks import Array
+from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.encode import Encoder
-from tracefold.storage.model import all_nodes, weight_of
-from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import store_array
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import store_array
 
 _IR_VERSION = 10  # Every supported onnxruntime opens it, and it has all that a node can need.
 _CAP, _TRIPS = "tracefold.cap", "tracefold.trips"
 
 
 def evaluate(
-    shapes: Shapes, nodes: Sequence[ir.Node], wanted: Sequence[ir.Value], most_bytes: int
-) -> dict[ir.Value, Array]:
+    shapes: ShapeAnalysis, nodes: Sequence[Node], wanted: Sequence[Value], most_bytes: int
+) -> dict[Value, Array]:
     """Run nodes, given in order, in one session. Values that are no tensors or too large are left out."""
     encoder = Encoder(shapes.model)
-    calls = any(node.op_identifier() in shapes.model.functions for node in all_nodes(nodes))
+    calls = any(node.op_id in shapes.model.functions for node in all_nodes(nodes))
     proto = onnx.ModelProto(ir_version=_IR_VERSION, functions=encoder.header().functions if calls else [])
     for domain, version in _opsets(shapes, nodes, calls).items():
         proto.opset_import.add(domain=domain, version=version)
@@ -37,7 +37,7 @@ def evaluate(
     stored = dict.fromkeys(value for node in nodes for value in reads(node) if value not in computed)
     encoder.name([*stored, *computed])
     for value in stored:
-        weight = weight_of(value)
+        weight = value.weight
         assert weight is not None
         encoder.initializer(value, weight, graph)
     for node in nodes:
@@ -48,7 +48,7 @@ def evaluate(
     for value in wanted:
         graph.output.add(name=encoder.names[value])
 
-    data = Skeleton(proto, encoder.payloads).to_bytes()
+    data = LazyProto(proto, encoder.payloads).to_bytes()
     with sandbox.session(data, max(len(data), most_bytes // 4), threads=1) as session:
         results = session.run({}, max(most_bytes, 8 * (FOLD_TRIPS + 1)))
     if any(name.startswith(_TRIPS) and len(trips) > FOLD_TRIPS for name, trips in results.items()):
@@ -56,13 +56,13 @@ def evaluate(
     return {value: r for value in wanted if isinstance(r := results[encoder.names[value]], np.ndarray)}
 
 
-def _opsets(shapes: Shapes, nodes: Sequence[ir.Node], calls: bool) -> dict[str, int]:
+def _opsets(shapes: ShapeAnalysis, nodes: Sequence[Node], calls: bool) -> dict[str, int]:
     """Return the oldest opsets at which these nodes mean what they do now, as onnxruntime may lack the newest."""
     if calls:
-        return shapes.model.opsets | shapes.standard.opsets
+        return shapes.model.opsets | shapes.semantics.opsets
     opsets = {"": min(shapes.opset, 7)}
     for node in all_nodes(nodes):
-        found = shapes.standard.signature(node)
+        found = shapes.semantics.signature(node)
         assert found is not None
         # An op that runs through its function body may have one only from some later opset on.
         since = max(found.schema.since_version, 0 if node.domain else min(shapes.opset, 21))

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
 from tracefold import limits
 from tracefold.errors import brief
 from tracefold.runtime import cores
-from tracefold.storage.weights import Weight
+from tracefold.storage.reader import ModelFile, on_disk
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
 
 _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
 
@@ -156,6 +156,12 @@ def session(model: Path | bytes, model_bytes: int, *, seed: int = 0, threads: in
                 _idle.append(worker)
 
 
+@contextmanager
+def opened(file: ModelFile, seed: int = 1) -> Iterator[Session]:
+    with on_disk(file) as path, session(path, file.size(), seed=seed) as running:
+        yield running
+
+
 def pack(value: Any) -> Any:
     """Return a value in the form that `worker.Runner` takes."""
     if isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2:  # a type of ml_dtypes
@@ -168,4 +174,4 @@ def unpack(result: Any) -> Any:
     if not isinstance(result, tuple):
         return result
     element_type, shape, data = result
-    return ir.serde.TensorProtoTensor(onnx.TensorProto(data_type=element_type, dims=shape, raw_data=data)).numpy()
+    return Weight(DataType(element_type), shape, data).numpy()

@@ -12,8 +12,8 @@ from tracefold.errors import TracefoldError
 from tracefold.limits import MIB
 from tracefold.runtime import cores
 from tracefold.runtime.sandbox import explain
-from tracefold.storage.reader import Stored, on_disk
-from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.storage.reader import ModelFile, on_disk
 
 _SUFFIX = "ExecutionProvider"
 _PASSED_IN_MEMORY = 4 * MIB
@@ -54,7 +54,7 @@ def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
         raise TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint) from error
 
 
-def create_session(skeleton: Skeleton, label: str, providers: Sequence[str], alone: bool = False) -> Any:
+def create_session(lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = cores.thread_count()
@@ -65,10 +65,10 @@ def create_session(skeleton: Skeleton, label: str, providers: Sequence[str], alo
         return ort.InferenceSession(model, options, providers=list(providers), enable_fallback=False)
 
     with translated(label, "load it"):
-        if sum(map(len, skeleton.payloads)) < _PASSED_IN_MEMORY:
-            session = create(skeleton.to_bytes())
+        if sum(map(len, lazy.payloads)) < _PASSED_IN_MEMORY:
+            session = create(lazy.to_bytes())
         else:  # A session would keep the bytes for as long as it lives.
-            with on_disk(Stored(skeleton, label)) as path:
+            with on_disk(ModelFile(lazy, label)) as path:
                 session = create(str(path))
     if providers[0] not in session.get_providers():
         raise TracefoldError(f"{providers[0]} failed to start", file=label, hint="Check its drivers and libraries.")

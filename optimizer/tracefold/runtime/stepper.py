@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime as ort
 
 from tracefold.runtime.sessions import create_session, resolve_providers, translated
-from tracefold.storage.blocks import Array
-from tracefold.storage.skeleton import Skeleton
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.weights.blocks import Array
 
 
 class Stepper:
@@ -25,7 +25,7 @@ class Stepper:
         self._session: Any = None
         self._bindings: list[Any] = []
 
-    def compile(self, step: Skeleton) -> None:
+    def compile(self, step: LazyProto) -> None:
         self._session, self._bindings = None, []
         self._session = create_session(step, self._label, resolve_providers(None), alone=True)
         self.sessions += 1

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import onnx
 
-from tracefold.storage import spans, wire
-from tracefold.storage.skeleton import Skeleton, tensors
+from tracefold.storage.lazy_proto import LazyProto, tensors
+from tracefold.weights import markers, spans
 
 _Annotated = onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto
 _PLACEMENT_KEY = "layer_ann"  # onnxruntime assigns a node to a device by it.
@@ -53,10 +53,10 @@ def _strip(parts: Iterable[_Annotated]) -> None:
         part.ClearField("metadata_props")
 
 
-def layout_digest(skeleton: Skeleton) -> str:
+def layout_digest(lazy: LazyProto) -> str:
     """Return a digest on which two files of one program agree if they are the same bytes. It reads no weights."""
-    data = wire.substitute(skeleton.proto.SerializeToString(), skeleton.payloads, _length)
-    return spans.digest(data + bytes([skeleton.external]))
+    data = markers.substitute(lazy.proto.SerializeToString(), lazy.payloads, _length)
+    return spans.digest(data + bytes([lazy.external]))
 
 
 def _length(payload: spans.Payload) -> bytes:

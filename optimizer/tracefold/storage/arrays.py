@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tracefold.errors import TracefoldError, brief
-from tracefold.storage import spans
-from tracefold.storage.blocks import Array
-from tracefold.storage.weights import Weight
+from tracefold.errors import TracefoldError, brief, unreadable
+from tracefold.options import ArraysLike
+from tracefold.weights import spans
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import Weight
 
-ArraysLike = str | os.PathLike[str] | Mapping[str, Any]
 UNNAMED = "arr_0"  # what `numpy.savez` calls an array that was given no name
 FORMAT_VERSION = 1
 _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a zip member's name and extra field, which follow it
@@ -34,8 +34,7 @@ def read_arrays(source: ArraysLike) -> dict[str, Array]:
         with open(source, "rb") as file:
             return _read_file(file, source)
     except OSError as error:
-        cause = f"cannot be read: {error.strerror or error}"
-        raise TracefoldError(cause, file=source, hint="Check the path.") from error
+        raise unreadable(source, error) from error
     except TracefoldError:
         raise
     except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen classes.

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import BinaryIO
 
-from tracefold.storage import spans
-from tracefold.storage.blocks import CHUNK
-from tracefold.storage.failures import DISK_FULL
-from tracefold.storage.spans import Bytes, Payload, Span
+from tracefold.errors import DISK_FULL
+from tracefold.weights import spans
+from tracefold.weights.blocks import CHUNK
+from tracefold.weights.spans import Bytes, Payload, Span
 
 _Batch = list[Span | Bytes]
 _COPIED_IN_KERNEL = CHUNK // 16

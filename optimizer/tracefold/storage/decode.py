@@ -1,39 +1,35 @@
-"""Builds a `Model` from a skeleton.
-
-onnx-ir's own deserializer refuses map types and sparse attributes, drops sparse initializers and accepts
-undefined values, so the graphs are assembled here.
-"""
+"""Builds a `Model` from a `LazyProto`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tracefold.errors import TracefoldError
+from tracefold.ir.attributes import constant_weight
+from tracefold.ir.graph import Attr, AttributeType, Function, Graph, Node, Value
+from tracefold.ir.model import Model, plain_domain
+from tracefold.ir.order import depth_first
 from tracefold.limits import GRAPH_DEPTH
-from tracefold.storage import quick
-from tracefold.storage.model import Model, plain_domain, set_weight
-from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import Weight
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.weights.weight import Weight
 
 _Proto = TypeVar("_Proto", bound=Message)
-_Kind = ir.AttributeType
-_KINDS = {kind.value: kind for kind in _Kind}
-_LITERALS = {_Kind.FLOAT: "float", _Kind.FLOATS: "float", _Kind.INT: "int64", _Kind.INTS: "int64"}
-_SHARED, _MOST_SHARED_BYTES = frozenset([_Kind.INT, _Kind.INTS, _Kind.TENSOR]), 128
+_KINDS = {kind.value: kind for kind in AttributeType}
+_SHARED, _MOST_SHARED_BYTES = frozenset([AttributeType.INT, AttributeType.INTS, AttributeType.TENSOR]), 128
 _EXPORT_AGAIN = "Export the model again, or repair the graph."
 
 
-def decode(skeleton: Skeleton, label: str = "<model>") -> Model:
-    proto = skeleton.proto
+def decode(lazy: LazyProto, label: str = "<model>") -> Model:
+    proto = lazy.proto
     header = _without(proto, "graph", "functions")
-    model = Model(header, _opsets(proto.opset_import), label=label, external=skeleton.external)
-    model.payloads = list(skeleton.payloads)
+    model = Model(header, _opsets(proto.opset_import), label=label, external=lazy.external)
+    model.payloads = list(lazy.payloads)
     try:
         decoder = _Decoder(model)
         model.graph = decoder.graph(proto.graph, {})
@@ -75,20 +71,20 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 class _Decoder:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.scopes: list[dict[str, ir.Value]] = []
-        self._small: dict[bytes, ir.Attr] = {}  # Exporters repeat a few attributes thousands of times.
+        self.scopes: list[dict[str, Value]] = []
+        self._small: dict[bytes, Attr] = {}  # Exporters repeat a few attributes thousands of times.
 
-    def graph(self, proto: onnx.GraphProto, captured: dict[ir.Value, None]) -> ir.Graph:
+    def graph(self, proto: onnx.GraphProto, captured: dict[Value, None]) -> Graph:
         """Decode a graph, and add the values that it reads to `captured`."""
         if len(self.scopes) > GRAPH_DEPTH:
             raise TracefoldError(f"its graphs are nested more than {GRAPH_DEPTH} deep", hint="Flatten the branches.")
         model, main = self.model, not self.scopes
-        scope: dict[str, ir.Value] = {}
+        scope: dict[str, Value] = {}
         inputs = [self._define(scope, info.name) for info in proto.input]
-        stored: dict[str, ir.Value] = {}
+        stored: dict[str, Value] = {}
         for tensor in proto.initializer:
             value = self._stored(scope, stored, tensor.name)
-            set_weight(value, Weight.from_proto(tensor, model.payloads))
+            value.weight = Weight.from_proto(tensor, model.payloads)
         for sparse in proto.sparse_initializer:
             model.sparse[self._stored(scope, stored, sparse.values.name)] = sparse
         if main and model.header.ir_version < 4:
@@ -99,77 +95,76 @@ class _Decoder:
         self._declare(proto.value_info, scope)
         model.declared.update(zip(outputs, proto.output, strict=True))
         self._declare(proto.input, scope)
-        graph = ir.Graph(inputs, outputs, nodes=nodes, initializers=list(stored.values()), name=proto.name)
+        graph = Graph(inputs, outputs, nodes=nodes, initializers=list(stored.values()), name=proto.name)
         contents = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
         model.graph_headers[graph] = _without(proto, *contents)
         model.pinned.update(scope[name] for name in _named_elsewhere(proto, model.header, main) if name in scope)
         return graph
 
     def function(self, proto: onnx.FunctionProto) -> None:
-        scope: dict[str, ir.Value] = {}
+        scope: dict[str, Value] = {}
         inputs = [self._define(scope, name) for name in proto.input]
         nodes = self._nodes(proto.node, scope, {})
         outputs = [self._output(name, scope, nodes, {}) for name in proto.output]
         self._declare(proto.value_info, scope)
-        body = ir.Graph(inputs, outputs, nodes=nodes, opset_imports=_opsets(proto.opset_import))
-        defaults = [self._attribute(attribute, {}) for attribute in proto.attribute_proto]
-        function = ir.Function(plain_domain(proto.domain), proto.name, proto.overload, graph=body, attributes=defaults)
-        self.model.functions[function.identifier()] = function
-        self.model.function_headers[function.identifier()] = _without(proto, "node", "input", "output", "value_info")
+        body = Graph(inputs, outputs, nodes=nodes)
+        body.opset_imports = _opsets(proto.opset_import)
+        defaults = {attribute.name: self._attribute(attribute, {}) for attribute in proto.attribute_proto}
+        function = Function(plain_domain(proto.domain), proto.name, proto.overload, body, defaults)
+        self.model.functions[function.op_id] = function
+        self.model.function_headers[function.op_id] = _without(proto, "node", "input", "output", "value_info")
 
-    def _declare(self, infos: Iterable[onnx.ValueInfoProto], scope: dict[str, ir.Value]) -> None:
+    def _declare(self, infos: Iterable[onnx.ValueInfoProto], scope: dict[str, Value]) -> None:
         self.model.declared.update((scope[info.name], info) for info in infos if info.name in scope)
 
     @staticmethod
-    def _define(scope: dict[str, ir.Value], name: str) -> ir.Value:
+    def _define(scope: dict[str, Value], name: str) -> Value:
         if name in scope or not name:
             problem = f"the value {name!r} is defined twice" if name else "an input or initializer has no name"
             raise TracefoldError(problem, hint=_EXPORT_AGAIN)
-        scope[name] = value = quick.Value(name=_text(name))
+        scope[name] = value = Value(_text(name))
         return value
 
-    def _stored(self, scope: dict[str, ir.Value], stored: dict[str, ir.Value], name: str) -> ir.Value:
+    def _stored(self, scope: dict[str, Value], stored: dict[str, Value], name: str) -> Value:
         stored[name] = scope[name] if name in scope and name not in stored else self._define(scope, name)
         return stored[name]
 
-    def _find(self, name: str, reader: str) -> ir.Value:
+    def _find(self, name: str, reader: str) -> Value:
         for scope in reversed(self.scopes):
             if name in scope:
                 return scope[name]
         raise TracefoldError(f"{reader} reads the undefined value {name!r}", hint=_EXPORT_AGAIN)
 
-    def _output(
-        self, name: str, scope: dict[str, ir.Value], nodes: list[ir.Node], captured: dict[ir.Value, None]
-    ) -> ir.Value:
+    def _output(self, name: str, scope: dict[str, Value], nodes: list[Node], captured: dict[Value, None]) -> Value:
         if name in scope:
             return scope[name]
         outer = self._find(name, "a graph output")
         captured[outer] = None
-        nodes.append(quick.Node("", "Identity", [outer], outputs=[quick.Value(name=name)], name=""))
+        nodes.append(Node("Identity", [outer], [Value(name)]))
         return nodes[-1].outputs[0]
 
     def _nodes(
-        self, protos: Sequence[onnx.NodeProto], scope: dict[str, ir.Value], captured: dict[ir.Value, None]
-    ) -> list[ir.Node]:
+        self, protos: Sequence[onnx.NodeProto], scope: dict[str, Value], captured: dict[Value, None]
+    ) -> list[Node]:
         protos = list(protos)
-        outputs = [[self._define(scope, n) if n else quick.Value(name="") for n in proto.output] for proto in protos]
+        outputs = [[self._define(scope, n) if n else Value() for n in proto.output] for proto in protos]
         waiting = {value for values in outputs for value in values}
         self.scopes.append(scope)
-        reads: dict[ir.Node, list[ir.Value]] = {}
+        reads: dict[Node, list[Value]] = {}
         in_order = True
         for proto, results in zip(protos, outputs, strict=True):
-            op_type = _text(proto.op_type)
+            op_type = sys.intern(_text(proto.op_type))
             inputs = [
                 (scope.get(name) or self._find(name, f"{op_type} node {proto.name!r}")) if name else None
                 for name in proto.input
             ]
-            inner: dict[ir.Value, None] = {}
+            inner: dict[Value, None] = {}
             attributes = [self._attribute(attribute, inner) for attribute in proto.attribute]
-            domain, name = _text(proto.domain), _text(proto.name)
-            node = quick.Node(domain, op_type, inputs, attributes, overload=proto.overload, outputs=results, name=name)
-            self.model.node_protos[node] = proto
+            domain, name = plain_domain(_text(proto.domain)), _text(proto.name)
+            node = Node(op_type, inputs, results, attributes, domain=domain, overload=proto.overload, name=name)
+            node.proto = proto
             if op_type == "Constant" and not node.domain and len(attributes) == len(results) == 1:
-                set_weight(results[0], constant_weight(attributes[0]))
+                results[0].weight = constant_weight(attributes[0])
             reads[node] = read = [*filter(None, inputs), *inner]
             in_order = in_order and waiting.isdisjoint(read)
             waiting.difference_update(results)
@@ -178,7 +173,7 @@ class _Decoder:
             captured.update((value, None) for read in reads.values() for value in read)
         return list(reads) if in_order else _sorted(reads)
 
-    def _attribute(self, proto: onnx.AttributeProto, captured: dict[ir.Value, None]) -> ir.Attr:
+    def _attribute(self, proto: onnx.AttributeProto, captured: dict[Value, None]) -> Attr:
         kind = _KINDS[proto.type]
         if kind not in _SHARED or len(serialized := proto.SerializeToString()) > _MOST_SHARED_BYTES:
             return self._new_attribute(proto, kind, captured)
@@ -186,64 +181,46 @@ class _Decoder:
             self._small[serialized] = self._new_attribute(proto, kind, captured)
         return self._small[serialized]
 
-    def _new_attribute(self, proto: onnx.AttributeProto, kind: _Kind, captured: dict[ir.Value, None]) -> ir.Attr:
+    def _new_attribute(self, proto: onnx.AttributeProto, kind: AttributeType, captured: dict[Value, None]) -> Attr:
         if proto.ref_attr_name:
-            return quick.Attr(proto.name, kind, None, proto.ref_attr_name)
+            return Attr(proto.name, kind, None, proto.ref_attr_name)
         value: Any
-        if kind == _Kind.INT:
+        if kind == AttributeType.INT:
             value = proto.i
-        elif kind == _Kind.INTS:
-            value = proto.ints
-        elif kind == _Kind.TENSOR:
+        elif kind == AttributeType.INTS:
+            value = tuple(proto.ints)
+        elif kind == AttributeType.TENSOR:
             value = Weight.from_proto(proto.t, self.model.payloads)
-        elif kind == _Kind.FLOAT:
+        elif kind == AttributeType.FLOAT:
             value = proto.f
-        elif kind == _Kind.FLOATS:
-            value = proto.floats
-        elif kind == _Kind.STRING:
+        elif kind == AttributeType.FLOATS:
+            value = tuple(proto.floats)
+        elif kind == AttributeType.STRING:
             value = proto.s.decode(errors="surrogateescape")
-        elif kind == _Kind.STRINGS:
-            value = [item.decode(errors="surrogateescape") for item in proto.strings]
-        elif kind == _Kind.GRAPH:
+        elif kind == AttributeType.STRINGS:
+            value = tuple(item.decode(errors="surrogateescape") for item in proto.strings)
+        elif kind == AttributeType.GRAPH:
             value = self.graph(proto.g, captured)
-        elif kind == _Kind.GRAPHS:
-            value = [self.graph(graph, captured) for graph in proto.graphs]
+        elif kind == AttributeType.GRAPHS:
+            value = tuple(self.graph(graph, captured) for graph in proto.graphs)
         else:
-            kind, value = _Kind.UNDEFINED, proto  # No pass looks inside the rarer kinds.
-        return quick.Attr(_text(proto.name), kind, value)
+            kind, value = AttributeType.UNDEFINED, proto  # No pass looks inside the rarer kinds.
+        return Attr(_text(proto.name), kind, value)
 
 
-def constant_weight(attribute: ir.Attr) -> Weight | None:
-    """Return the tensor that a Constant node with this attribute gives, if it is dense and known."""
-    if isinstance(attribute.value, Weight):
-        return attribute.value
-    value = attribute.value
-    if value is None or attribute.type not in (*_LITERALS, _Kind.STRING, _Kind.STRINGS):
-        return None
-    dims, items = ([len(value)], value) if isinstance(value, tuple) else ([], [value])
-    kind = _LITERALS.get(attribute.type, "string")
-    proto = onnx.TensorProto(data_type=ir.DataType[kind.upper()].value, dims=dims)
-    getattr(proto, f"{kind}_data").extend(i.encode(errors="surrogateescape") if kind == "string" else i for i in items)
-    return Weight.from_proto(proto, [])
-
-
-def _sorted(reads: dict[ir.Node, list[ir.Value]]) -> list[ir.Node]:
+def _sorted(reads: dict[Node, list[Value]]) -> list[Node]:
     """Order nodes so that each follows what it reads, moving as few as possible."""
-    done: dict[ir.Node, None] = {}
-    for root in reads:
-        path = {} if root in done else {root: iter(reads[root])}
-        while path:
-            node = next(reversed(path))
-            for value in path[node]:
-                producer = value.producer()
-                if producer in path:
-                    raise TracefoldError(f"its graph has a cycle through {value.name!r}", hint=_EXPORT_AGAIN)
-                if producer is not None and producer in reads and producer not in done:
-                    path[producer] = iter(reads[producer])
-                    break
-            else:
-                done[path.popitem()[0]] = None
-    return list(done)
+
+    def producers(node: Node) -> list[Node]:
+        return [value.producer for value in reads[node] if value.producer is not None and value.producer in reads]
+
+    order = depth_first(reads, lambda node: node, producers)
+    place = {node: index for index, node in enumerate(order)}
+    for node in order:
+        late = [value for value in reads[node] if value.producer and place.get(value.producer, -1) >= place[node]]
+        if late:
+            raise TracefoldError(f"its graph has a cycle through {late[0].name!r}", hint=_EXPORT_AGAIN)
+    return order
 
 
 def _named_elsewhere(graph: onnx.GraphProto, header: onnx.ModelProto, main: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Turns a `Model` back into a skeleton."""
+"""Turns a `Model` back into a `LazyProto`."""
 
 from __future__ import annotations
 
@@ -6,21 +6,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
-from tracefold.storage.model import Model, plain_domain, subgraphs, weight_of
-from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.spans import Payload
-from tracefold.storage.weights import Weight
-
-_Kind = ir.AttributeType
+from tracefold.ir.graph import Attr, AttributeType, Graph, Node, Value
+from tracefold.ir.model import Model, plain_domain
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.weights.spans import Payload
+from tracefold.weights.weight import Weight
 
 
-def encode(model: Model) -> Skeleton:
+def encode(model: Model) -> LazyProto:
     encoder = Encoder(model)
     proto = encoder.header()
     encoder.graph(model.graph, proto.graph)
-    return Skeleton(proto, encoder.payloads, model.external)
+    return LazyProto(proto, encoder.payloads, model.external)
 
 
 class Encoder:
@@ -29,7 +27,7 @@ class Encoder:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.payloads = list(model.payloads)
-        self.names: dict[ir.Value, str] = {}
+        self.names: dict[Value, str] = {}
         self._taken: list[set[str]] = [set()]
         self._suffixes: dict[str, int] = {}
 
@@ -46,7 +44,7 @@ class Encoder:
             self._function(function.graph, target)
         return proto
 
-    def name(self, values: Iterable[ir.Value]) -> None:
+    def name(self, values: Iterable[Value]) -> None:
         """Give each value that lacks one its name in the current scope."""
         clashes = []
         for value in values:
@@ -59,21 +57,21 @@ class Encoder:
                 self.names[value] = name or ""
                 self._taken[-1].add(name or "")
         for value in dict.fromkeys(clashes):
-            stem = name = value.name or ""
+            stem = name = value.name
             while any(name in scope for scope in self._taken):
                 self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
                 name = f"{stem}_{self._suffixes[stem]}"
             self.names[value] = name
             self._taken[-1].add(name)
 
-    def _enter(self, graph: ir.Graph) -> list[ir.Node]:
+    def _enter(self, graph: Graph) -> list[Node]:
         nodes = list(graph)
         self._taken.append(set())
         inner = [*graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
         self.name([*graph.inputs, *graph.outputs, *filter(self.model.pinned.__contains__, inner), *inner])
         return nodes
 
-    def graph(self, graph: ir.Graph, proto: onnx.GraphProto) -> None:
+    def graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
         model = self.model
         if graph in model.graph_headers:
             proto.CopyFrom(model.graph_headers[graph])
@@ -84,16 +82,16 @@ class Encoder:
             self._info(value, proto.input.add())
         old = model.header.ir_version < 4  # Then each initializer had to be an input too.
         for value in graph.initializers.values():
-            weight = weight_of(value)
+            weight = value.weight
             if weight is None:
                 sparse = proto.sparse_initializer.add()
                 sparse.CopyFrom(model.sparse[value])
                 sparse.values.name = self.names[value]
-            elif graph is not model.graph and not value.is_graph_input() and (old or value.is_graph_output()):
+            elif graph is not model.graph and not value.is_graph_input and (old or value.is_graph_output):
                 self._constant_node(value, weight, proto.node.add())
             else:
                 self.initializer(value, weight, proto)
-                if old and not value.is_graph_input():
+                if old and not value.is_graph_input:
                     proto.input.append(onnx.helper.make_tensor_value_info(self.names[value], weight.dtype, weight.dims))
         self._nodes(nodes, proto)
         for value in graph.outputs:
@@ -102,23 +100,23 @@ class Encoder:
             self._inner_info(value, proto)
         self._taken.pop()
 
-    def initializer(self, value: ir.Value, weight: Weight, proto: onnx.GraphProto) -> None:
+    def initializer(self, value: Value, weight: Weight, proto: onnx.GraphProto) -> None:
         tensor = proto.initializer.add()
         weight.write_into(tensor, self.payloads)
         tensor.name = self.names[value]
 
-    def _function(self, body: ir.Graph, proto: onnx.FunctionProto) -> None:
+    def _function(self, body: Graph, proto: onnx.FunctionProto) -> None:
         nodes = self._enter(body)
         proto.input.extend(self.names[value] for value in body.inputs)
         proto.output.extend(self.names[value] for value in body.outputs)
         for value in body.initializers.values():
-            weight = weight_of(value)
+            weight = value.weight
             assert weight is not None
             self._constant_node(value, weight, proto.node.add())
         self._nodes(nodes, proto)
         self._taken.pop()
 
-    def _nodes(self, nodes: list[ir.Node], proto: onnx.GraphProto | onnx.FunctionProto) -> None:
+    def _nodes(self, nodes: list[Node], proto: onnx.GraphProto | onnx.FunctionProto) -> None:
         node_names: set[str] = set()
         for index, node in enumerate(nodes):
             target = proto.node.add()
@@ -131,10 +129,10 @@ class Encoder:
             for value in node.outputs:
                 self._inner_info(value, proto)
 
-    def node(self, node: ir.Node, proto: onnx.NodeProto) -> None:
+    def node(self, node: Node, proto: onnx.NodeProto) -> None:
         """Write a node. A kept proto without an op type lends only its doc string and metadata."""
-        if node in self.model.node_protos:
-            proto.CopyFrom(self.model.node_protos[node])
+        if node.proto is not None:
+            proto.CopyFrom(node.proto)
             del proto.input[:], proto.output[:]
         proto.input.extend(["" if value is None else self.names[value] for value in node.inputs])
         proto.output.extend([self.names[value] for value in node.outputs])
@@ -144,18 +142,18 @@ class Encoder:
                 proto.domain = node.domain
             if node.overload:
                 proto.overload = node.overload
-        elif subgraphs(node):
+        elif node.subgraphs:
             del proto.attribute[:]
         else:
             return
         for attribute in node.attributes.values():
             self._attribute(attribute, proto.attribute.add())
 
-    def _attribute(self, attribute: ir.Attr, proto: onnx.AttributeProto) -> None:
+    def _attribute(self, attribute: Attr, proto: onnx.AttributeProto) -> None:
         value: Any = attribute.value
-        if attribute.type == _Kind.GRAPH and value is not None:
+        if attribute.type == AttributeType.GRAPH and value is not None:
             self.graph(value, proto.g)
-        elif attribute.type == _Kind.GRAPHS and value is not None:
+        elif attribute.type == AttributeType.GRAPHS and value is not None:
             for graph in value:
                 self.graph(graph, proto.graphs.add())
         else:
@@ -163,36 +161,42 @@ class Encoder:
             return
         proto.MergeFrom(onnx.AttributeProto(name=attribute.name, type=attribute.type.name))
 
-    def _constant_node(self, value: ir.Value, weight: Weight, proto: onnx.NodeProto) -> None:
+    def _constant_node(self, value: Value, weight: Weight, proto: onnx.NodeProto) -> None:
         proto.op_type = "Constant"
         proto.output.append(self.names[value])
-        write_attribute(ir.Attr("value", _Kind.TENSOR, weight), proto.attribute.add(), self.payloads)
+        write_attribute(Attr("value", AttributeType.TENSOR, weight), proto.attribute.add(), self.payloads)
 
-    def _info(self, value: ir.Value, proto: onnx.ValueInfoProto) -> None:
+    def _info(self, value: Value, proto: onnx.ValueInfoProto) -> None:
         if value in self.model.declared:
             proto.CopyFrom(self.model.declared[value])
         proto.name = self.names[value]
 
-    def _inner_info(self, value: ir.Value, proto: onnx.GraphProto | onnx.FunctionProto) -> None:
-        if value in self.model.declared and not value.is_graph_output() and not value.is_graph_input():
+    def _inner_info(self, value: Value, proto: onnx.GraphProto | onnx.FunctionProto) -> None:
+        if value in self.model.declared and not value.is_graph_output and not value.is_graph_input:
             self._info(value, proto.value_info.add())
 
 
-def write_attribute(attribute: ir.Attr, proto: onnx.AttributeProto, payloads: list[Payload] | None) -> None:
+def write_attribute(attribute: Attr, proto: onnx.AttributeProto, payloads: list[Payload] | None) -> None:
     """Write any attribute but a graph."""
     value: Any = attribute.value
     kind = attribute.type
     if attribute.ref_attr_name:
         proto.ref_attr_name = attribute.ref_attr_name
-    elif kind == _Kind.UNDEFINED:
+    elif kind == AttributeType.UNDEFINED:
         proto.CopyFrom(value)
-        kind = _Kind(proto.type)
-    elif kind == _Kind.TENSOR:
+        kind = AttributeType(proto.type)
+    elif kind == AttributeType.TENSOR:
         value.write_into(proto.t, payloads)
-    elif kind == _Kind.STRING:
+    elif kind == AttributeType.STRING:
         proto.s = value.encode(errors="surrogateescape")
-    elif kind == _Kind.STRINGS:
+    elif kind == AttributeType.STRINGS:
         proto.strings.extend(item.encode(errors="surrogateescape") for item in value)
+    elif kind == AttributeType.INT:
+        proto.i = value
+    elif kind == AttributeType.INTS:
+        proto.ints.extend(value)
+    elif kind == AttributeType.FLOAT:
+        proto.f = value
     else:
-        ir.serde.serialize_attribute_into(proto, attribute)
+        proto.floats.extend(value)
     proto.MergeFrom(onnx.AttributeProto(name=attribute.name, type=kind.name))

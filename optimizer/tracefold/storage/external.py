@@ -11,15 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import onnx
-import onnx_ir as ir
 
-from tracefold.errors import TracefoldError
-from tracefold.storage import spans, wire
-from tracefold.storage.failures import reading_hint
+from tracefold.errors import TracefoldError, reading_hint
+from tracefold.storage.lazy_proto import LazyProto, tensors
 from tracefold.storage.placement import movable_tensors
-from tracefold.storage.skeleton import Skeleton, tensors
-from tracefold.storage.spans import Source, Span
-from tracefold.storage.weights import tensor_bytes
+from tracefold.weights import markers, spans
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.spans import Source, Span
+from tracefold.weights.weight import tensor_bytes
 
 _RUNTIME_KEYS = {"location", "offset", "length", "checksum"}  # onnxruntime refuses any other, such as `basepath`.
 
@@ -31,12 +30,12 @@ class ExternalData:
     misplaced: bool = False  # whether some tensor in the files may be needed in the model file itself
 
 
-def attach_external_data(skeleton: Skeleton, folder_of: Callable[[str], Path]) -> ExternalData:
+def attach_external_data(lazy: LazyProto, folder_of: Callable[[str], Path]) -> ExternalData:
     """Replace each external tensor's entries with a marker."""
     found, sources = ExternalData([]), dict[str, Source]()
-    external = list(filter(_is_external, tensors(skeleton.proto)))
+    external = list(filter(_is_external, tensors(lazy.proto)))
     if external:
-        found.misplaced = sum(map(_is_external, movable_tensors(skeleton.proto))) < len(external)
+        found.misplaced = sum(map(_is_external, movable_tensors(lazy.proto))) < len(external)
     for tensor in external:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries["location"]
@@ -47,12 +46,12 @@ def attach_external_data(skeleton: Skeleton, folder_of: Callable[[str], Path]) -
         span = _span(tensor, entries, sources[location])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        if len(span) >= wire.LARGE:
-            tensor.raw_data = wire.mark(span, skeleton.payloads)
+        if len(span) >= markers.LARGE:
+            tensor.raw_data = markers.mark(span, lazy.payloads)
         else:  # like the scales of a Resize
             tensor.raw_data = bytes(spans.read(span))
             found.misplaced = True
-        skeleton.external = True
+        lazy.external = True
     found.files = list(dict.fromkeys(source.path for source in sources.values()))
     return found
 
@@ -105,7 +104,7 @@ def _open(location: str, folder: Path) -> Source:
 
 def _span(tensor: onnx.TensorProto, entries: dict[str, str], source: Source) -> Span:
     try:
-        needed = tensor_bytes(ir.DataType(tensor.data_type), math.prod(tensor.dims))
+        needed = tensor_bytes(DataType(tensor.data_type), math.prod(tensor.dims))
         offset = int(entries.get("offset") or 0)
         if min(offset, needed) < 0 or int(entries.get("length") or 0) not in (0, needed):
             raise ValueError

@@ -11,20 +11,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
-from tracefold.errors import TracefoldError, brief
+from tracefold.errors import TracefoldError, brief, unreadable, writing
 from tracefold.storage import wire
 from tracefold.storage.external import ExternalData, attach_external_data
-from tracefold.storage.failures import unreadable, writing
-from tracefold.storage.skeleton import INLINE_LIMIT, Skeleton, tensors
-from tracefold.storage.spans import Source
-from tracefold.storage.weights import Weight
+from tracefold.storage.lazy_proto import INLINE_LIMIT, LazyProto, tensors
+from tracefold.weights import markers
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.spans import Source
+from tracefold.weights.weight import Weight
 
-ModelLike = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+if TYPE_CHECKING:
+    import onnx_ir
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | onnx_ir.Model"
 
 TEXT_FORMATS = {
     **dict.fromkeys([".txtpb", ".textproto", ".prototxt", ".pbtxt"], "textproto"),
@@ -41,10 +45,10 @@ _WIDEST_ELEMENT = 16  # bytes of a complex128
 
 
 @dataclass
-class Stored:
+class ModelFile:
     """A model as it came."""
 
-    skeleton: Skeleton
+    lazy: LazyProto
     label: str  # the path as typed, or a description of an object
     files: list[Path] = field(default_factory=list)  # the model file, then its data files
     runnable: bool = False  # whether onnxruntime can open `files[0]` as it is
@@ -52,11 +56,11 @@ class Stored:
     borrowed: list[Path] = field(default_factory=list)  # the data files of a model in memory
 
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files) if self.files else self.skeleton.size()
+        return sum(file.stat().st_size for file in self.files) if self.files else self.lazy.size()
 
 
 @contextmanager
-def on_disk(stored: Stored) -> Iterator[Path]:
+def on_disk(stored: ModelFile) -> Iterator[Path]:
     """Yield a model's own file if onnxruntime can open that, and otherwise a temporary copy."""
     if stored.runnable:
         yield stored.files[0]
@@ -65,15 +69,17 @@ def on_disk(stored: Stored) -> Iterator[Path]:
         folder = tempfile.TemporaryDirectory(prefix="tracefold-", ignore_cleanup_errors=True)
     with folder:
         with writing(path := Path(folder.name, "model.onnx")):
-            stored.skeleton.write(path)
+            stored.lazy.write(path)
         yield path
 
 
-def read_model(model: ModelLike) -> Stored:
-    if isinstance(model, onnx.ModelProto | ir.Model):
-        return _from_memory(model)
+def read_model(model: ModelLike) -> ModelFile:
+    if isinstance(model, onnx.ModelProto):
+        return _from_memory(model, {})
     if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"expected a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
+        from tracefold.storage.from_onnx_ir import serialize
+
+        return _from_memory(*serialize(model))
     label = os.fspath(model)
     try:
         return _from_file(Path(label), label)
@@ -96,9 +102,8 @@ def peek(path: Path) -> onnx.ModelProto | None:
     return proto if proto.HasField("graph") else None
 
 
-def _from_memory(model: onnx.ModelProto | ir.Model) -> Stored:
-    folders: dict[str, Path] = {}
-    proto = model if isinstance(model, onnx.ModelProto) else _serialize(model, folders)
+def _from_memory(proto: onnx.ModelProto, folders: dict[str, Path]) -> ModelFile:
+    """`folders` says where each of the model's data files lies."""
     label = f"<{proto.graph.name or 'model'}>"
     if not proto.HasField("graph"):
         raise TracefoldError("the model has no graph", hint="Pass a loaded ONNX model or its path.")
@@ -109,12 +114,12 @@ def _from_memory(model: onnx.ModelProto | ir.Model) -> Stored:
             hint = "Pass the model's path instead, or load it with its external data."
             if tensor.data_location == tensor.EXTERNAL:
                 raise TracefoldError(f"the data of tensor {tensor.name!r} is not loaded", file=label, hint=hint)
-    stored = Stored(Skeleton(proto), label)
+    stored = ModelFile(LazyProto(proto), label)
     try:
         if folders:
-            stored.borrowed = attach_external_data(stored.skeleton, folders.__getitem__).files
+            stored.borrowed = attach_external_data(stored.lazy, folders.__getitem__).files
         if elements * _WIDEST_ELEMENT > INLINE_LIMIT and not _fits_one_message(proto):
-            stored.skeleton = _with_weights_apart(stored.skeleton)
+            stored.lazy = _with_weights_apart(stored.lazy)
     except TracefoldError as error:
         error.file = label
         raise
@@ -129,35 +134,21 @@ def _fits_one_message(proto: onnx.ModelProto) -> bool:
         return False
 
 
-def _with_weights_apart(skeleton: Skeleton) -> Skeleton:
+def _with_weights_apart(lazy: LazyProto) -> LazyProto:
     """Return a copy whose large tensors are references, since protobuf cannot serialize more than 2 GB."""
-    proto, payloads = onnx.ModelProto(), list(skeleton.payloads)
-    proto.CopyFrom(skeleton.proto)
+    proto, payloads = onnx.ModelProto(), list(lazy.payloads)
+    proto.CopyFrom(lazy.proto)
     for tensor in tensors(proto):
         weight = Weight.from_proto(tensor, payloads)
-        if weight.dtype != ir.DataType.STRING and weight.nbytes >= wire.LARGE:
+        if weight.dtype != DataType.STRING and weight.nbytes >= markers.LARGE:
             tensor.ClearField(onnx.helper.tensor_dtype_to_field(tensor.data_type))
-            tensor.raw_data = wire.mark(weight.raw(), payloads)
+            tensor.raw_data = markers.mark(weight.raw(), payloads)
     compact = onnx.ModelProto()
     compact.CopyFrom(proto)  # A message keeps the memory of the fields that it had.
-    return Skeleton(compact, payloads, skeleton.external)
+    return LazyProto(compact, payloads, lazy.external)
 
 
-def _serialize(model: ir.Model, folders: dict[str, Path]) -> onnx.ModelProto:
-    """Serialize an onnx-ir model, and note in `folders` where each of its data files lies."""
-    held = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    held += [attr.value for node in model.graph.all_nodes() for attr in node.attributes.values()]
-    names = [(tensor, tensor.name) for tensor in held if isinstance(tensor, ir.TensorProtocol)]
-    folders |= {os.fspath(t.location): Path(t.base_dir) for t in held if isinstance(t, ir.ExternalTensor)}
-    try:
-        return ir.serde.serialize_model(model)
-    finally:
-        for tensor, name in names:  # Serializing renames tensors after their values.
-            if tensor.name != name:
-                tensor.name = name
-
-
-def _from_file(path: Path, label: str) -> Stored:
+def _from_file(path: Path, label: str) -> ModelFile:
     if path.exists() and not path.is_file():
         what = "a folder" if path.is_dir() else "not a regular file"
         raise TracefoldError(f"is {what}", hint="Give the path of an .onnx file.")
@@ -166,32 +157,32 @@ def _from_file(path: Path, label: str) -> Stored:
         raise TracefoldError("is empty", hint="Export or download the model again.")
     text_format = TEXT_FORMATS.get(path.suffix.lower())
     try:
-        skeleton, has_locations = _parse_text(path, text_format) if text_format else _parse_binary(source)
-        if not skeleton.proto.HasField("graph") or skeleton.proto.ir_version < 1:
+        lazy, has_locations = _parse_text(path, text_format) if text_format else _parse_binary(source)
+        if not lazy.proto.HasField("graph") or lazy.proto.ir_version < 1:
             raise ValueError("it has no graph or no IR version")
-        if skeleton.proto.ir_version >= 3 and not skeleton.proto.opset_import:
+        if lazy.proto.ir_version >= 3 and not lazy.proto.opset_import:
             raise ValueError("it names no opset")
     except (ValueError, DecodeError) as error:
         raise _not_a_model(source, error) from error
-    data = attach_external_data(skeleton, lambda _: path.parent) if has_locations else ExternalData([])
+    data = attach_external_data(lazy, lambda _: path.parent) if has_locations else ExternalData([])
     linked = bool(data.files) and (path.is_symlink() or path.stat().st_nlink > 1)
     binary = not text_format and source.size <= INLINE_LIMIT and path.suffix.lower() != ".ort"
     opens = binary and data.plain and not linked
-    return Stored(skeleton, label, [path, *data.files], opens and not data.misplaced, opens and data.misplaced)
+    return ModelFile(lazy, label, [path, *data.files], opens and not data.misplaced, opens and data.misplaced)
 
 
-def _parse_binary(source: Source) -> tuple[Skeleton, bool]:
+def _parse_binary(source: Source) -> tuple[LazyProto, bool]:
     data, payloads = wire.strip(source)
-    return Skeleton(onnx.ModelProto.FromString(data), payloads), b"location" in data
+    return LazyProto(onnx.ModelProto.FromString(data), payloads), b"location" in data
 
 
-def _parse_text(path: Path, text_format: str) -> tuple[Skeleton, bool]:
+def _parse_text(path: Path, text_format: str) -> tuple[LazyProto, bool]:
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     try:
         with warnings.catch_warnings(action="ignore"):
             serializer = onnx.serialization.registry.get(text_format)
-            return Skeleton(serializer.deserialize_proto(text, onnx.ModelProto())), True
+            return LazyProto(serializer.deserialize_proto(text, onnx.ModelProto())), True
     except Exception as error:  # Each format's parser has exceptions of its own.
         detail = error.args[0] if error.args else error
         raise ValueError(detail.decode(errors="replace") if isinstance(detail, bytes) else detail) from error

@@ -12,10 +12,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tracefold.errors import TracefoldError
-from tracefold.storage.failures import writing as writing
+from tracefold.errors import TracefoldError, writing
 from tracefold.storage.locks import locked, try_lock, uninterrupted
-from tracefold.storage.spans import close_sources
+from tracefold.weights.spans import close_sources
 
 _PREFIX = ".tracefold-staging-"
 _SETTLED_SECONDS = 60

@@ -6,14 +6,12 @@ rest, so its rules for repeated, merged and unknown fields apply unchanged.
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tracefold.storage.spans import Payload, Source, Span
-
-LARGE = 1024  # Smaller tensors are not worth a reference.
+from tracefold.weights.markers import LARGE, MAGIC, mark, resolve
+from tracefold.weights.spans import Payload, Source, Span
 
 # Message -> field number -> message, for every path from a model to a tensor.
 _PATHS: dict[str, dict[int, str]] = {
@@ -33,8 +31,6 @@ _DATA_FIELDS = {4, 5, 6, 7, 9, 10, 11}
 _PACKED_AS_RAW = {4: (b"\x01", b"\x0e"), 10: (b"\x0b", b"\x0f")}
 _VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)
 _MOST_NESTED = 100  # protobuf's own limit
-_MAGIC = os.urandom(16)  # New in each process, so that no file can hold a marker.
-_MARKER_LENGTH = len(_MAGIC) + 4
 
 
 class WireError(ValueError):
@@ -50,29 +46,6 @@ class Field(NamedTuple):
 
 
 Read = Callable[[int, int], bytes]
-
-
-def mark(payload: Payload, payloads: list[Payload]) -> bytes:
-    """Add a payload to the list and return the marker that stands for it."""
-    payloads.append(payload)
-    return _MAGIC + (len(payloads) - 1).to_bytes(4, "little")
-
-
-def is_marker(raw_data: bytes) -> bool:
-    return len(raw_data) == _MARKER_LENGTH and raw_data.startswith(_MAGIC)
-
-
-def resolve(raw_data: bytes, payloads: list[Payload]) -> Payload:
-    """Return the payload that `raw_data` marks, or `raw_data` itself."""
-    if is_marker(raw_data):
-        return payloads[int.from_bytes(raw_data[-4:], "little")]
-    return raw_data
-
-
-def substitute(data: bytes, payloads: list[Payload], describe: Callable[[Payload], bytes]) -> bytes:
-    """Swap each marker in a serialized message for a description of its payload, which is fit for hashing."""
-    first, *rest = data.split(_MAGIC)
-    return first + b"".join(describe(payloads[int.from_bytes(part[:4], "little")]) + part[4:] for part in rest)
 
 
 def _varint(value: int) -> bytes:
@@ -187,9 +160,9 @@ def inline(payload: Payload) -> list[Payload]:
 
 def splice(data: bytes, payloads: list[Payload], place: Callable[[Payload], list[Payload]]) -> list[Payload]:
     """Return the pieces of a model file: `data`, with each marker's field swapped for what `place` gives."""
-    markers = [data.find(_MAGIC)]
+    markers = [data.find(MAGIC)]
     while markers[-1] >= 0:
-        markers.append(data.find(_MAGIC, markers[-1] + 1))
+        markers.append(data.find(MAGIC, markers[-1] + 1))
     markers[-1] = len(data)
 
     def message(kind: str, start: int, end: int) -> list[Payload]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, writing
 from tracefold.storage.arrays import read_arrays, write_arrays
-from tracefold.storage.blocks import Array
-from tracefold.storage.staging import Staging, writing
+from tracefold.storage.staging import Staging
+from tracefold.training.records import Epoch
+from tracefold.weights.blocks import Array
 
 VERSION = 1
 _RECORD, _LOSSES = "tracefold.checkpoint", "tracefold.losses"
@@ -24,12 +25,17 @@ class Checkpoint:
     settings: dict[str, Any]  # all that decides the course of the run
     state: Mapping[str, Array]
     losses: list[float] = field(default_factory=list)  # one for each step taken
-    epochs: list[dict[str, Any]] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
     parameters: list[str] | None = None  # None in the first release, whose globs could choose other parameters
 
     def save(self, path: Path) -> None:
         record = json.dumps(
-            {"version": VERSION, "settings": self.settings, "epochs": self.epochs, "parameters": self.parameters}
+            {
+                "version": VERSION,
+                "settings": self.settings,
+                "epochs": list(map(vars, self.epochs)),
+                "parameters": self.parameters,
+            }
         )
         with Staging() as staging, writing(path):
             write_arrays(staging.path(path), {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)})
@@ -43,7 +49,8 @@ class Checkpoint:
             if record["version"] > VERSION:
                 raise TracefoldError("is a checkpoint from a newer tracefold", file=path, hint="Upgrade tracefold.")
             losses = state.pop(_LOSSES).tolist()
-            return Checkpoint(dict(record["settings"]), state, losses, list(record["epochs"]), record.get("parameters"))
+            epochs = [Epoch(**entry) for entry in record["epochs"]]
+            return Checkpoint(dict(record["settings"]), state, losses, epochs, record.get("parameters"))
         except (KeyError, ValueError, TypeError) as error:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 

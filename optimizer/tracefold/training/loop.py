@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 
 from tracefold.errors import TracefoldError
+from tracefold.options import LoopOptions
 from tracefold.runtime.stepper import Stepper
-from tracefold.storage.blocks import Array
-from tracefold.storage.skeleton import Skeleton
-from tracefold.storage.weights import store_array
+from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.checkpoint import Checkpoint
-from tracefold.training.data import Data
-from tracefold.training.losses import IGNORED
-from tracefold.training.step import Step
+from tracefold.training.data.loading import TrainingData
+from tracefold.training.records import Epoch
+from tracefold.training.step.model import Step
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import store_array
 
 OnStep = Callable[[int, int, float], None]  # steps done, steps in all, the last loss
 
@@ -26,17 +27,12 @@ class DivergedError(TracefoldError):
 
 
 class Loop:
-    def __init__(
-        self, step: Step, start: Checkpoint, data: Data, validation: Data | None, batch_size: int, seed: int, label: str
-    ) -> None:
-        self.step, self.data, self.validation = step, data, validation
-        self.batch_size, self.seed, self.label = batch_size, seed, label
+    def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions, label: str) -> None:
+        self.step, self.data, self.options, self.label = step, data, options, label
         self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
-        self.per_epoch = data.batch_count(batch_size)
-        self.stepper = Stepper(start.state, step.names["outputs"], step.names["loss"], label)
+        self.stepper = Stepper(start.state, step.names.outputs, step.names.loss, label)
         self.first_step = len(self.losses)
-        self.bakes_rate = False
-        self._baked: float | None = None
+        self._baked_rate: float | None = None
 
     @property
     def _side(self) -> int:
@@ -47,21 +43,27 @@ class Loop:
     def state(self) -> Mapping[str, Array]:
         return self.stepper.sides[self._side]
 
-    def run(self, epochs: int, after_epoch: Callable[[], None], on_step: OnStep | None) -> None:
-        while len(self.epochs) < epochs:
-            epoch = len(self.epochs)
-            order = np.random.default_rng([self.seed, epoch]).permutation(self.data.count)
-            for batch in self.data.batches(self.batch_size, order, len(self.losses) - epoch * self.per_epoch):
-                loss = self._loss(batch, self.step.options.step_size(len(self.losses)), training=True)
-                if not math.isfinite(loss):
-                    raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
-                self.losses.append(loss)
-                if on_step is not None:
-                    on_step(len(self.losses), epochs * self.per_epoch, loss)
-            mean = float(np.mean(self.losses[epoch * self.per_epoch :]))
-            self.epochs.append({"epoch": epoch + 1, "loss": mean, "validation_loss": self._validation_loss()})
+    def run(self, after_epoch: Callable[[], None], on_step: OnStep | None) -> None:
+        while len(self.epochs) < self.options.epochs:
+            self._run_epoch(len(self.epochs), on_step)
             after_epoch()
         self._require_finite()
+
+    def _run_epoch(self, epoch: int, on_step: OnStep | None) -> None:
+        examples, per_epoch = self.data.training, self.data.steps_per_epoch
+        order = np.random.default_rng([self.options.seed, epoch]).permutation(examples.count)
+        for batch in examples.batches(self.data.batch_size, order, len(self.losses) - epoch * per_epoch):
+            loss = self._loss(batch, self.step.options.step_size(len(self.losses)), training=True)
+            if not math.isfinite(loss):
+                raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
+            self.losses.append(loss)
+            if on_step is not None:
+                on_step(len(self.losses), self.options.epochs * per_epoch, loss)
+        mean = float(np.mean(self.losses[epoch * per_epoch :]))
+        self.epochs.append(Epoch(epoch + 1, mean, self._validation_loss()))
+
+    def trained_weights(self) -> dict[str, Array]:
+        return {name: self.state[name] for name in self.step.gradients}
 
     def checkpoint(self) -> Checkpoint:
         self._require_finite()
@@ -77,33 +79,34 @@ class Loop:
         return DivergedError(f"training stopped: {cause}", file=self.label, hint=hint)
 
     def _loss(self, batch: dict[str, Array], rate: float, training: bool) -> float:
-        name = self.step.names["learning_rate"]
-        if not self.stepper.sessions or (self.bakes_rate and rate != self._baked):
-            self.stepper.compile(
-                _with_constant(self.step.skeleton, name, rate) if self.bakes_rate else self.step.skeleton
-            )
-            self._baked = rate
-        if not self.bakes_rate:
-            batch[name] = np.array(rate, np.float32)
-        return self.stepper.run(self._side, batch | self.step.noise.draw([self.seed, len(self.losses)], training))
+        name = self.step.names.learning_rate
+        assert name is not None
+        feed = batch | self.step.noise.draw([self.options.seed, len(self.losses)], training)
+        if self.options.promote:
+            feed[name] = np.array(rate, np.float32)
+            if not self.stepper.sessions:
+                self.stepper.compile(self.step.lazy)
+        elif rate != self._baked_rate:
+            self.stepper.compile(_with_constant(self.step.lazy, name, rate))
+            self._baked_rate = rate
+        return self.stepper.run(self._side, feed)
 
     def _validation_loss(self) -> float | None:
         """Run the step without Dropout and ignore its update, which spares a second compile."""
-        if self.validation is None:
+        examples = self.data.validation
+        if examples is None:
             return None
         total = weight = 0.0
-        [(name, axis), *_], target = self.validation.layout.axes.items(), self.step.names["target"]
-        for batch in self.validation.batches(self.batch_size, np.arange(self.validation.count)):
-            labelled = self.step.options.loss == "cross-entropy"
-            count = int((batch[target] != IGNORED).sum()) if labelled else batch[name].shape[axis]
-            total += count * self._loss(batch, self._baked or 0.0, training=False)
+        for batch in examples.batches(self.data.batch_size, np.arange(examples.count)):
+            count = examples.weight_of(batch)
+            total += count * self._loss(batch, self._baked_rate or 0.0, training=False)
             weight += count
         return total / weight if weight and math.isfinite(total) else None
 
 
-def _with_constant(step: Skeleton, name: str, value: float) -> Skeleton:
+def _with_constant(step: LazyProto, name: str, value: float) -> LazyProto:
     proto = onnx.ModelProto()
     proto.CopyFrom(step.proto)
     del proto.graph.input[[info.name for info in proto.graph.input].index(name)]
     store_array(proto.graph, name, np.float32(value))
-    return Skeleton(proto, step.payloads, step.external)
+    return LazyProto(proto, step.payloads, step.external)

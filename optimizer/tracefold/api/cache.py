@@ -1,0 +1,49 @@
+"""`TraceCache`: promotion inside a process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tracefold.compiler.sessions import SessionCache
+from tracefold.options import ArraysLike
+from tracefold.storage.arrays import read_arrays
+from tracefold.storage.reader import ModelLike
+
+
+class TraceCache:
+    """Runs models in onnxruntime, and makes inputs of the constants that it sees change. Threads may share one.
+
+    At most `max_sessions` sessions are kept; the one used least recently goes first.
+    """
+
+    def __init__(self, max_sessions: int = 32, *, promote: bool = True, providers: str | Sequence[str] | None = None):
+        self._promote = promote
+        self._cache = SessionCache(max_sessions, providers)
+
+    def run(self, model: ModelLike, inputs: ArraysLike | None = None) -> list[Any]:
+        """Return the outputs of a path, a `ModelProto` or an onnx-ir model, in the model's order."""
+        if inputs is None:
+            inputs = {}
+        elif not isinstance(inputs, Mapping):
+            inputs = read_arrays(inputs)
+        return self._cache.bind(model, self._promote).run(inputs)
+
+    @property
+    def compiles(self) -> int:
+        """How many sessions were created."""
+        return self._cache.compiles
+
+    @property
+    def hits(self) -> int:
+        """How many runs found their session."""
+        return self._cache.hits
+
+    @property
+    def sessions(self) -> int:
+        """How many sessions are held now."""
+        return len(self._cache.sessions)
+
+    def clear(self) -> None:
+        """Drop the sessions, forget what was seen, and set the counts to zero."""
+        self._cache.clear()

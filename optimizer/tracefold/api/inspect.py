@@ -1,0 +1,52 @@
+"""`tracefold inspect`: models as they are, but for promotion and for what training adds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from tracefold.compiler.compiler import Compiler
+from tracefold.dump import log, structured
+from tracefold.dump.trace import trace
+from tracefold.options import Options
+from tracefold.passes.contract import PassContext
+from tracefold.promotion.policy import PromotionPolicy
+from tracefold.storage.reader import ModelLike
+
+Format = Literal["log", "trace", "json", "dot"]
+
+
+class Inspection(NamedTuple):
+    lines: list[str]
+    notes: list[str]
+
+
+def inspect_models(models: Sequence[ModelLike], options: Options, form: Format, verbose: bool) -> Inspection:
+    """With promotion, each model knows only those before it."""
+    compiler, policy = Compiler(options), PromotionPolicy()
+    lines: list[str] = []
+    notes: list[str] = []
+    described = []
+    for model in models:
+        source = compiler.read(model)
+        context = compiler.transform(source, policy.decide(source.candidate, options.promotes_changes).promoted)
+        notes += [*source.notes, *context.notes]
+        if form == "json":
+            described.append(structured.as_json(context.view(verbose)))
+            continue
+        if form == "log" and len(models) > 1:
+            lines.append(log.heading(source.label))
+        lines += _text(context, form, verbose)
+    if form == "json":
+        lines = [json.dumps({"version": structured.JSON_VERSION, "models": described}, indent=2)]
+    return Inspection(lines, notes)
+
+
+def _text(context: PassContext, form: Format, verbose: bool) -> Iterable[str]:
+    view = context.view(verbose)
+    if form == "log":
+        return log.model_log(context.records, view)
+    if form == "trace":
+        return trace(view)
+    return structured.as_dot(view)

@@ -1,0 +1,1 @@
+"""From a source model, through the passes and verification, to output files."""

@@ -1,0 +1,47 @@
+"""The passes, in order. Each says itself which options ask for it."""
+
+from __future__ import annotations
+
+from tracefold.options import Options
+from tracefold.passes.canonicalize import canonicalize
+from tracefold.passes.contract import Pass
+from tracefold.passes.fix_shapes import declare_fixed_outputs, fix_input_shapes
+from tracefold.passes.fold import fold_constants
+from tracefold.passes.inline import inline_functions
+from tracefold.passes.insert_constants import check_ties, copy_shared_constants
+from tracefold.passes.promote import promote_constants
+from tracefold.training.passes import (
+    append_loss,
+    choose_parameters,
+    copy_shared_parameters,
+    order_backward,
+    pin_parameters,
+)
+
+# These make the model that the user asked for. It is numbered and fingerprinted after them.
+_PREPARATION = [
+    inline_functions,
+    fix_input_shapes,
+    choose_parameters,
+]
+# These run once it is decided what to promote.
+_OPTIMIZATION = [
+    promote_constants,
+    check_ties,
+    append_loss,
+    copy_shared_parameters,
+    pin_parameters,
+    canonicalize,
+    fold_constants,
+    declare_fixed_outputs,
+    order_backward,
+    copy_shared_constants,  # after folding, which would merge the copies again
+]
+
+
+def preparation_passes(options: Options) -> list[Pass]:
+    return [each for each in _PREPARATION if each.is_wanted(options)]
+
+
+def optimization_passes(options: Options) -> list[Pass]:
+    return [each for each in _OPTIMIZATION if each.is_wanted(options)]

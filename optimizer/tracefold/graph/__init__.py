@@ -1,1 +1,0 @@
-"""What passes need to know about graphs, and the means to build and edit them."""

@@ -1,0 +1,101 @@
+"""Linear orders of a graph's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.ir.query import reads
+from tracefold.ir.semantics import HARMLESS
+
+_Node = TypeVar("_Node")
+_Value = TypeVar("_Value")
+
+
+def depth_first(
+    values: Iterable[_Value],
+    producer: Callable[[_Value], _Node | None],
+    inputs: Callable[[_Node], Iterable[_Value]],
+    within: Callable[[_Node], bool] = lambda node: True,
+) -> list[_Node]:
+    """Return the producers behind `values`, each after those that it reads. Chains may be of any length."""
+    seen: set[_Node] = set()
+    order: list[_Node] = []
+    stack: list[tuple[_Node | None, Iterator[_Value]]] = [(None, iter(values))]
+    while stack:
+        for value in stack[-1][1]:
+            node = producer(value)
+            if node is not None and node not in seen and within(node):
+                seen.add(node)
+                stack.append((node, iter(inputs(node))))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return order
+
+
+def _producer(value: Value) -> Node | None:
+    return value.producer
+
+
+def ancestors(
+    values: Iterable[Value],
+    within: Callable[[Node], bool] = lambda node: True,
+    inputs: Callable[[Node], Iterable[Value]] = reads,
+) -> list[Node]:
+    """Return the nodes that compute `values`, as far as they are `within`."""
+    return depth_first(values, _producer, inputs, within)
+
+
+def canonical_order(graph: Graph) -> list[Node]:
+    """Return a graph's live nodes in an order that depends on their wiring alone.
+
+    Unknown ops that reach no output count as live, and come last in the order that they have.
+    """
+
+    def behind(values: Iterable[Value]) -> list[Node]:
+        return ancestors(values, lambda node: node.graph is graph and node not in order, _canonical_reads)
+
+    order: dict[Node, None] = {}
+    order.update(dict.fromkeys(behind(graph.outputs)))
+    for node in graph:
+        if node.domain not in HARMLESS and node not in order:
+            order.update(dict.fromkeys([*behind(_canonical_reads(node)), node]))
+    return list(order)
+
+
+def named_subgraphs(node: Node) -> list[Graph]:
+    """Return a node's subgraphs in the order of their attributes' names."""
+    graphs = list(node.subgraphs)
+    if len(graphs) < 2:
+        return graphs
+    values = (node.attributes[name].value for name in sorted(node.attributes))
+    return [g for value in values for g in (value if isinstance(value, tuple) else [value]) if isinstance(g, Graph)]
+
+
+def _canonical_reads(node: Node) -> list[Value]:
+    values = [value for value in node.inputs if value is not None]
+    for graph in named_subgraphs(node):
+        seen: set[Node] = set()
+        stack = list(reversed(graph.outputs))
+        while stack:
+            value = stack.pop()
+            producer = value.producer
+            if value.graph is not graph:
+                values.append(value)
+            elif producer is not None and producer not in seen:
+                seen.add(producer)
+                stack += reversed(_canonical_reads(producer))
+    return values
+
+
+def sort_canonically(graph: Graph) -> None:
+    """Put nodes and constants in canonical order, with those that reach no output last."""
+    nodes = dict.fromkeys([*canonical_order(graph), *graph])
+    graph.extend(nodes)  # This moves nodes that the graph already has.
+    for node in nodes:
+        for inner in node.subgraphs:
+            sort_canonically(inner)
+    graph.initializers = dict(sorted(graph.initializers.items()))

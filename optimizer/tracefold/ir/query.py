@@ -1,0 +1,60 @@
+"""Small questions about nodes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from tracefold.errors import TracefoldError, suggest
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model, all_graphs, all_nodes
+from tracefold.weights.weight import Weight
+
+
+def name_of(value: Value) -> str:
+    return value.name
+
+
+def constant(model: Model, value: Value | None) -> Weight | None:
+    """Return a value's tensor if nothing can change it: not an input's default, and not pinned."""
+    if value is None or value.weight is None or value.is_graph_input or value in model.pinned:
+        return None
+    return value.weight
+
+
+def is_constant_node(node: Node) -> bool:
+    return node.op_type == "Constant" and not node.domain
+
+
+def sole_user(value: Value) -> Node | None:
+    return value.readers()[0] if value.use_count == 1 and not value.is_graph_output else None
+
+
+def reads(node: Node) -> list[Value]:
+    """Return a node's inputs, and the outer values that its subgraphs read."""
+    values = [value for value in node.inputs if value is not None]
+    for graph in node.subgraphs:
+        inside = set(all_graphs(graph))
+        values += [v for n in all_nodes(graph) for v in n.inputs if v is not None and v.graph not in inside]
+    return values
+
+
+def op_counts(model: Model) -> dict[str, int]:
+    """Count the ops in a model's file, in subgraphs and function bodies too. Constants are not ops."""
+    counts: dict[str, int] = {}
+    for root in model.roots():
+        for node in all_nodes(root):
+            if not is_constant_node(node):
+                counts[node.op_type] = counts.get(node.op_type, 0) + 1
+    return dict(sorted(counts.items()))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Match a name against globs. A name also matches itself, whatever brackets it holds."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def require_matches(flag: str, patterns: Iterable[str], names: list[str], what: str, file: str) -> None:
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise TracefoldError(f"{flag} {pattern!r} matches no {what}", file=file, hint=suggest(pattern, names))

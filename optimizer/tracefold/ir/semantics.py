@@ -1,0 +1,180 @@
+"""Which nodes are standard, well-formed ops, and which of those always give the same result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import onnx
+
+from tracefold.ir.graph import Graph, Node, OpId
+from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.query import constant
+from tracefold.weights.datatypes import DataType
+
+RANDOM = frozenset(
+    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"]
+)
+QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
+# Backends recognize quantized layers by these nodes.
+QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
+OLDEST_OPSET = 7  # Before it, broadcasting followed other rules. Only ops that it left unchanged are understood.
+# An op that changed after these opsets is not understood, whatever the installed onnx package knows. Before raising
+# one, compare each changed op with its rules, shape rule, numpy kernel and gradient, and list the misfits below.
+NEWEST_REVIEWED = {"": 29, "ai.onnx.ml": 5}
+# Op -> the first of its versions that is not understood.
+UNHANDLED_SINCE = {"Gemm": 29}  # Its first input may have any rank from then on.
+_NEWEST_INSTALLED = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+HARMLESS = frozenset([*NEWEST_REVIEWED, "com.microsoft"])  # the domains whose ops have no side effects
+# Attributes that are 0 or 1. onnxruntime reads a 2 as true in some ops and as false in others.
+_FLAGS = frozenset(
+    ["allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes", "spatial", "training_mode"]
+)
+
+
+class OpSignature(NamedTuple):
+    schema: onnx.defs.OpSchema
+    required: tuple[int, ...]  # inputs that may not be left out
+    most_inputs: int
+    least_outputs: int
+    attribute_kinds: dict[str, int]
+    required_attributes: frozenset[str]
+    # For each output: the index of an input with its element type, or that type, or None.
+    output_types: tuple[int | DataType | None, ...]
+    first_input_types: frozenset[str]  # spelled like "tensor(float)"
+
+
+@lru_cache(maxsize=4096)
+def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
+    """Return what an op is at an opset, or None if that version of it is not understood."""
+    if version > _NEWEST_INSTALLED.get(domain, 0) or version < 1:
+        return None
+    try:
+        schema = onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+    if not _is_understood(schema, version):
+        return None
+    inputs, attributes = schema.inputs, schema.attributes
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    input_types = [formal.type_str for formal in inputs]
+    output_types: list[int | DataType | None] = []
+    for formal in schema.outputs:
+        only = allowed[0] if len(allowed := _allowed_types(schema, formal.type_str)) == 1 else ""
+        if only.startswith("tensor("):
+            output_types.append(DataType[only[7:-1].upper()])
+        else:
+            same = formal.is_homogeneous and formal.type_str in input_types
+            output_types.append(input_types.index(formal.type_str) if same else None)
+    return OpSignature(
+        schema,
+        tuple(index for index, formal in enumerate(inputs[: schema.min_input]) if formal.option != optional),
+        schema.max_input,
+        schema.min_output,
+        {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
+        frozenset(name for name, attribute in attributes.items() if attribute.required),
+        tuple(output_types),
+        frozenset(_allowed_types(schema, input_types[0]) if inputs else []),
+    )
+
+
+def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
+    if schema.since_version > NEWEST_REVIEWED[schema.domain]:
+        return False
+    if schema.name in UNHANDLED_SINCE and schema.since_version >= UNHANDLED_SINCE[schema.name]:
+        return False
+    if not schema.domain and opset < OLDEST_OPSET:
+        return onnx.defs.get_schema(schema.name, OLDEST_OPSET).since_version == schema.since_version
+    return True
+
+
+def _allowed_types(schema: onnx.defs.OpSchema, type_str: str) -> list[str]:
+    """`FormalParameter.types` would say the same, but raises in some releases of onnx."""
+    constraints = (c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == type_str)
+    return list(next(constraints, [type_str]))
+
+
+class OpSemantics:
+    """Judges the nodes of one root graph, whose opsets may differ from the model's."""
+
+    def __init__(self, model: Model, root: Graph | None = None) -> None:
+        self.model = model
+        self.opsets = model.opsets if root is None or root is model.graph else root.opset_imports
+        self.opset = self.opsets.get("", 0)
+        self._signatures: dict[Node, OpSignature | None] = {}
+        self._calls: dict[OpId, tuple[bool, bool]] = {}
+
+    def signature(self, node: Node) -> OpSignature | None:
+        """Return the node's signature if it is a standard op that follows it, and None for any other node."""
+        if node not in self._signatures:
+            self._signatures[node] = self._check(node)
+        return self._signatures[node]
+
+    def _check(self, node: Node) -> OpSignature | None:
+        found = signature(node.op_type, node.domain, self.opsets.get(node.domain, 0))
+        if found is None or (self.model.functions and node.op_id in self.model.functions):
+            return None
+        inputs, attributes = node.inputs, node.attributes
+        if len(inputs) > found.most_inputs or len(node.outputs) < max(found.least_outputs, 1):
+            return None
+        for index in found.required:
+            if index >= len(inputs) or inputs[index] is None:
+                return None
+        for name, attribute in attributes.items():
+            kind = attribute.type or attribute.value.type  # The rarer kinds are held as their protos.
+            if attribute.ref_attr_name or found.attribute_kinds.get(name) != kind:
+                return None
+            if name in _FLAGS and attribute.value not in (0, 1):
+                return None
+        return found if attributes.keys() >= found.required_attributes else None
+
+    def is_random(self, node: Node) -> bool:
+        if node.domain:
+            return False
+        if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+            training = constant(self.model, node.inputs[2])
+            return training is None or bool(training.numpy().any())
+        return node.op_type in RANDOM
+
+    def is_pure(self, node: Node) -> bool:
+        """Return whether a node may be computed ahead of time, or merged with its twin."""
+        if self.model.functions and node.op_id in self.model.functions:
+            given = not any(attribute.ref_attr_name for attribute in node.attributes.values())
+            return given and not node.subgraphs and self._called(node)[1]
+        if self.signature(node) is None or not self._is_repeatable(node):
+            return False
+        return all(self.is_pure(inner) for graph in node.subgraphs for inner in graph)
+
+    def _is_repeatable(self, node: Node) -> bool:
+        sparse = node.op_type == "Constant" and "sparse_value" in node.attributes
+        return not sparse and node.op_type not in QUANTIZATION and not self.is_random(node)
+
+    def is_removable(self, node: Node) -> bool:
+        """Return whether a node does nothing but give its outputs. An unknown op might."""
+        functions = self.model.functions
+        return all(
+            self._called(inner)[0] if functions and inner.op_id in functions else inner.domain in HARMLESS
+            for inner in all_nodes([node])
+        )
+
+    def _called(self, call: Node) -> tuple[bool, bool]:
+        """Return whether all that a call of a function runs is removable, and whether it is pure."""
+        identifier = call.op_id
+        if identifier not in self._calls:
+            ops = list(called_ops(self.model, identifier))
+            known = all(signature(n.op_type, n.domain, self.model.opsets.get(n.domain, self.opset)) for n in ops)
+            pure = known and all(map(self._is_repeatable, ops))
+            self._calls[identifier] = (all(node.domain in HARMLESS for node in ops), pure)
+        return self._calls[identifier]
+
+
+def called_ops(model: Model, function: OpId) -> Iterator[Node]:
+    """Yield the nodes of a function and of those that it calls, each once, without the calls themselves."""
+    called = [function]
+    for identifier in called:
+        for node in all_nodes(model.functions[identifier].graph):
+            if node.op_id not in model.functions:
+                yield node
+            elif node.op_id not in called:
+                called.append(node.op_id)

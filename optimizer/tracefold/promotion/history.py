@@ -1,0 +1,233 @@
+"""A `PromotionPolicy` kept in a SQLite file that parallel runs can share."""
+
+from __future__ import annotations
+
+import json
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracefold.errors import TracefoldError, brief, unreadable, writing
+from tracefold.promotion.outline import Outline
+from tracefold.promotion.policy import COMPARED, PromotionPolicy, StructureRecord
+from tracefold.storage.locks import SLICE_SECONDS, Wait
+
+VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"TrFo", "big")
+_WAIT_SECONDS = 3600
+_TABLES = [
+    """CREATE TABLE structures (fingerprint TEXT PRIMARY KEY, frame TEXT NOT NULL, family TEXT NOT NULL,
+       outline BLOB NOT NULL, promoted TEXT NOT NULL, models INTEGER NOT NULL, seen TEXT NOT NULL)""",
+    "CREATE INDEX structures_by_frame ON structures (frame)",
+    "CREATE INDEX structures_by_family ON structures (family)",
+    """CREATE TABLE programs (digest TEXT PRIMARY KEY, structure TEXT NOT NULL, source TEXT NOT NULL,
+       reason TEXT NOT NULL, seen TEXT NOT NULL)""",
+]
+# A history of version 1 may lack this table, and a release that does not know it leaves it alone.
+_FILES = "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))"
+_RECORDS = "SELECT outline, promoted, models FROM structures"
+_START_OVER = "Restore it, or delete it to start a new history."
+
+
+class NewProgram(NamedTuple):
+    digest: str
+    structure: str
+    source: str
+    reason: str
+
+
+class History(PromotionPolicy):
+    """Reads on demand and writes only in `save`. A missing or empty file is an empty history."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.path = Path(path)
+        self._held: sqlite3.Connection | None = None
+        self._wait = Wait(self.path)
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Forget what was observed but not saved, and judge the file as it is now."""
+        self.records.clear()
+        self._check_header()
+        if (verdict := self._query("PRAGMA quick_check(1)")) not in ([], [("ok",)]):
+            raise self._corrupt(verdict[0][0])
+
+    def _check_header(self) -> None:
+        """Judge the file before SQLite opens it for writing, which could change it."""
+        try:
+            if self.path.is_file() and not self.path.stat().st_size:
+                return
+            if not self.path.exists():
+                return
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        application, version = self._header()
+        if application != _APPLICATION_ID:
+            raise TracefoldError("is not a tracefold history", file=self.path, hint="Name another file.")
+        if version > VERSION:
+            cause = f"is a history of version {version}, from a newer tracefold"
+            raise TracefoldError(cause, file=self.path, hint="Upgrade tracefold, or name another file.")
+
+    def _header(self) -> tuple[int, int]:
+        """Return the application's id and the version, or zeros for what is not a database.
+
+        Only SQLite may open the file: closing any other descriptor of it would drop all of this process's locks.
+        An immutable database is neither locked, nor recovered, nor given a journal.
+        """
+        if not self.path.is_file():
+            return 0, 0
+        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable=1"
+        with self._translated(), closing(sqlite3.connect(address, uri=True)) as connection:
+            try:
+                connection.execute("PRAGMA writable_schema=ON")  # Accept a file that a commit has yet to fill.
+                [application] = connection.execute("PRAGMA application_id").fetchone()
+                [version] = connection.execute("PRAGMA user_version").fetchone()
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorname == "SQLITE_NOTADB":
+                    return 0, 0
+                raise
+        return application, version
+
+    def _corrupt(self, detail: object) -> TracefoldError:
+        return TracefoldError(f"the history is corrupt ({brief(detail)})", file=self.path, hint=_START_OVER)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname == "SQLITE_ERROR":
+                raise self._corrupt(error) from error
+            hint = "Check that it and its folder can be written, and that the disk has room."
+            raise TracefoldError(f"the history cannot be used: {error}", file=self.path, hint=hint) from error
+        except sqlite3.DatabaseError as error:
+            raise self._corrupt(error) from error
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with self._translated():
+            if self._held is not None:
+                yield self._held
+                return
+            with closing(sqlite3.connect(self.path.absolute(), timeout=SLICE_SECONDS, isolation_level=None)) as new:
+                yield new
+
+    def _execute(self, connection: sqlite3.Connection, statement: str, *arguments: object) -> list[Any]:
+        """Wait for a lock in short slices, as Python handles no signal during a call into SQLite."""
+        start = time.monotonic()
+        while time.monotonic() - start < _WAIT_SECONDS:
+            try:
+                return connection.execute(statement, arguments).fetchall()
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise
+            self._wait.has_lasted(time.monotonic() - start)
+        cause = f"the history was locked for {_WAIT_SECONDS:,} seconds"
+        raise TracefoldError(cause, file=self.path, hint="End the run or the program that holds it, and run again.")
+
+    def _query(self, statement: str, *arguments: object) -> list[Any]:
+        if self._held is None and not self.path.exists():
+            return []
+        with self._connection() as connection:
+            if self._execute(connection, "PRAGMA user_version") == [(0,)]:
+                return []
+            return self._execute(connection, statement, *arguments)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. What is saved inside counts only if the block ends without an error."""
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._connection() as connection:
+            self._execute(connection, "PRAGMA cache_spill=OFF")  # Then only the commit has to wait for readers.
+            self._execute(connection, "BEGIN IMMEDIATE")
+            if not connection.execute("PRAGMA user_version").fetchone()[0]:
+                for statement in [
+                    *_TABLES,
+                    f"PRAGMA application_id={_APPLICATION_ID}",
+                    f"PRAGMA user_version={VERSION}",
+                ]:
+                    connection.execute(statement)
+            connection.execute(_FILES)
+            self._held = connection
+            try:
+                yield
+                self._execute(connection, "COMMIT")
+            finally:
+                self._held = None
+
+    def _record(self, row: tuple[bytes, str, int]) -> StructureRecord:
+        try:
+            promoted = {int(slot): str(name) for slot, name in json.loads(row[1]).items()}
+            return StructureRecord(Outline.unpack(row[0]), promoted, row[2])
+        except (zlib.error, ValueError, TypeError, AttributeError) as error:
+            raise self._corrupt(error) from error
+
+    def find(self, structure: str) -> StructureRecord | None:
+        if record := super().find(structure):
+            return record
+        rows = self._query(f"{_RECORDS} WHERE fingerprint = ?", structure)
+        return self._record(rows[0]) if rows else None
+
+    def relatives(self, outline: Outline) -> Iterable[Outline]:
+        rows = self._query(
+            f"{_RECORDS} WHERE frame = ? OR family = ? ORDER BY rowid DESC LIMIT ?",
+            *(outline.frame, outline.family, COMPARED),
+        )
+        return [*super().relatives(outline), *(self._record(row).outline for row in rows)]
+
+    def knows(self, program: str) -> bool:
+        return bool(self._query("SELECT 1 FROM programs WHERE digest = ?", program))
+
+    def save(self, programs: Iterable[NewProgram]) -> None:
+        """Under `locked`, write what was observed, and the new programs."""
+        assert self._held is not None
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        for structure, record in self.records.items():
+            outline = record.outline
+            row = (structure, outline.frame, outline.family, outline.pack(), json.dumps(record.promoted), record.models)
+            self._held.execute("INSERT OR REPLACE INTO structures VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now))
+        for program in programs:
+            texts = [text.encode(errors="replace").decode() for text in program]
+            self._held.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
+
+    def layouts(self, program: str) -> set[str]:
+        """Under `locked`, return a digest for each distinct file that a program has been written as."""
+        return {layout for (layout,) in self._query("SELECT layout FROM files WHERE program = ?", program)}
+
+    def save_layout(self, program: str, layout: str) -> None:
+        assert self._held is not None
+        self._held.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (program, layout))
+
+    def contents(self) -> list[dict[str, Any]]:
+        """Describe each structure and its programs, the oldest first."""
+        programs: dict[str, list[dict[str, str]]] = {}
+        for structure, *rest in self._query(
+            "SELECT structure, digest, source, reason, seen FROM programs ORDER BY rowid"
+        ):
+            programs.setdefault(structure, []).append(
+                dict(zip(("program", "source", "reason", "seen"), rest, strict=True))
+            )
+        records = map(self._record, self._query(f"{_RECORDS} ORDER BY rowid"))
+        return [
+            {
+                "structure": record.outline.structure,
+                "models": record.models,
+                "promoted": [name for _, name in sorted(record.promoted.items())],
+                "programs": programs.get(record.outline.structure, []),
+            }
+            for record in records
+        ]
+
+    def clear(self) -> None:
+        with self.locked():
+            self._query("DELETE FROM structures")
+            self._query("DELETE FROM programs")
+            self._query("DELETE FROM files")

@@ -1,0 +1,1 @@
+"""What a run did, as typed records. JSON and Markdown are views of them."""

@@ -1,0 +1,139 @@
+"""The reports. Each field is a key of the JSON, in the same order."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, TypeVar
+
+from tracefold.dump.events import NotFolded
+from tracefold.training.records import Epoch, ModuleSize, StepNames
+from tracefold.verify.verdict import Status
+
+VERSION = 1
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class BeforeAfter(Generic[_T]):
+    before: _T
+    after: _T
+
+
+@dataclass(frozen=True)
+class Compiles:
+    before: int
+    after: int
+    promotion_would_save: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingEntry:
+    step: str | None
+    state: str | None
+    parameters: list[str]
+    output: str
+    loss: str
+    optimizer: str
+    learning_rate: float
+    lr_decay: float
+    steps: int
+    names: StepNames | None
+    modules: list[ModuleSize]
+    untied: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelEntry:
+    source: str
+    output: str | None
+    feeds: str | None
+    program: str
+    compiled: bool
+    reason: str
+    promoted: list[str]
+    inserted: list[str]
+    nodes: BeforeAfter[int]
+    bytes: BeforeAfter[int]
+    verified: Status
+    verification: str
+    ops: BeforeAfter[dict[str, int]]
+    rules: dict[str, int]
+    left: list[NotFolded]
+    notes: list[str]
+    producer: str
+    training: TrainingEntry | None
+    metadata: dict[str, str] | None  # The JSON has this key only if the program's file has another model's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeReport:
+    version: int = VERSION
+    compiles: Compiles
+    models: list[ModelEntry]
+    training: TrainingEntry | None
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainReport:
+    version: int = VERSION
+    source: str
+    output: str | None
+    sessions: int
+    compiles: BeforeAfter[int]
+    loss: str
+    optimizer: str
+    examples: int
+    batch_size: int
+    dropped_per_epoch: int
+    steps: int
+    resumed_at: int
+    seconds: float
+    verified: Status
+    verification: str
+    epochs: list[Epoch]
+    losses: list[float]
+    parameters: list[str]
+    modules: list[ModuleSize]
+    untied: list[str]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEntry:
+    source: str
+    structure: str
+    compiled: bool
+    reason: str | None
+    promoted: list[str]
+    compile_seconds: float
+    run_seconds: float
+    outputs: str | None
+
+
+@dataclass(frozen=True)
+class PromotionCost:
+    structure: str
+    baked_seconds: float
+    promoted_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunReport:
+    version: int = VERSION
+    sessions: int
+    hits: int
+    compile_seconds: float
+    run_seconds: float
+    promotion_cost: list[PromotionCost]
+    models: list[RunEntry]
+
+
+def as_json(report: OptimizeReport | TrainReport | RunReport) -> dict[str, Any]:
+    """Return a report as plain dicts and lists."""
+    result = asdict(report)
+    if isinstance(report, OptimizeReport):
+        for entry in result["models"]:
+            if entry["metadata"] is None:
+                del entry["metadata"]
+    return result

@@ -1,0 +1,105 @@
+"""Keeps account of how much folding has grown the file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from tracefold.ir.graph import Attr, AttributeType, Graph, Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.query import reads
+from tracefold.ir.semantics import OpSemantics
+from tracefold.weights.weight import Weight
+
+SLACK = 1024  # what one chain of constants may store beyond what it frees
+
+
+def name_bytes(value: Value | None) -> int:
+    return 2 if value is None else 2 + len(value.name.encode())
+
+
+def respelling_bytes(old: Value, new: Value | None) -> int:
+    """Return what it adds if every reader of one value names another."""
+    return (name_bytes(new) - name_bytes(old)) * old.use_count
+
+
+def constant_bytes(value: Value) -> int:
+    weight = value.weight
+    return name_bytes(value) + (0 if weight is None else _tensor_bytes(weight))
+
+
+def _tensor_bytes(weight: Weight) -> int:
+    return 6 + 2 * len(weight.dims) + weight.stored_bytes
+
+
+def node_bytes(node: Node) -> int:
+    """Estimate a node's size in a file, without its doc string and metadata."""
+    size = 4 + len(node.op_type) + len(node.name) + sum(map(name_bytes, (*node.inputs, *node.outputs)))
+    return size + sum(map(attribute_bytes, node.attributes.values()))
+
+
+def attribute_bytes(attribute: Attr) -> int:
+    value, size = attribute.value, 7 + len(attribute.name)
+    if isinstance(value, Weight):
+        return size + _tensor_bytes(value)
+    if attribute.type == AttributeType.GRAPH and value is not None:
+        return size + graph_bytes(value)
+    return size + (2 * len(value) if isinstance(value, tuple) else len(value) if isinstance(value, str) else 2)
+
+
+def graph_bytes(graph: Graph) -> int:
+    return sum(map(node_bytes, graph)) + sum(map(constant_bytes, graph.initializers.values()))
+
+
+@dataclass
+class Released:
+    """What nothing would read any more."""
+
+    nodes: dict[Node, None] = field(default_factory=dict)
+    constants: list[Value] = field(default_factory=list)
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(weight.stored_bytes for value in self.constants if (weight := value.weight))
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(node_bytes, self.nodes)) + sum(map(constant_bytes, self.constants))
+
+
+def released(semantics: OpSemantics, replaced: Iterable[Value], kept: Collection[Value] = ()) -> Released:
+    """Work out what would go if `replaced` lost all their readers, and `kept` stayed whatever happens."""
+    pinned, result = semantics.model.pinned, Released()
+    left = dict.fromkeys(replaced, 0)
+    stack = list(left)
+
+    def needed(value: Value) -> bool:
+        return value in kept or value in pinned or left.get(value, value.use_count) > 0
+
+    while stack:
+        value = stack.pop()
+        node = value.producer
+        if node is None:
+            if value.is_initializer and not value.is_graph_input and not needed(value):
+                result.constants.append(value)
+        elif node not in result.nodes and not any(map(needed, node.outputs)) and semantics.is_removable(node):
+            result.nodes[node] = None
+            for operand in reads(node):
+                left[operand] = left.get(operand, operand.use_count) - 1
+                if not left[operand]:
+                    stack.append(operand)
+    return result
+
+
+class SizeBudget:
+    def __init__(self, model: Model, max_growth: int) -> None:
+        self.max_growth = max_growth
+        self.growth = 0
+        self._listed = model.header.ir_version < 4  # Each initializer is then declared as an input too.
+
+    def cost(self, nodes: Iterable[Node], constants: Iterable[Value]) -> int:
+        extra = sum(name_bytes(value) + 24 if self._listed else 2 for value in constants)
+        return sum(map(node_bytes, nodes)) + sum(map(constant_bytes, constants)) + extra
+
+    def affords(self, growth: int) -> bool:
+        return growth <= 0 or self.growth + growth <= self.max_growth

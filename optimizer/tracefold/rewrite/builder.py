@@ -1,0 +1,75 @@
+"""What a rule has to look at a graph and to build its replacement."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import numpy as np
+
+from tracefold.ir.graph import Node, Value
+from tracefold.rewrite.twins import NodeIndex
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.builder import Builder
+from tracefold.shapes.facts import PLAIN, Op, known
+from tracefold.weights import spans
+from tracefold.weights.blocks import Array
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
+
+
+class Rewrite(Builder):
+    """A builder whose nodes are discarded unless the rule's result is accepted."""
+
+    def __init__(self, shapes: ShapeAnalysis, size_vectors: NodeIndex, skip_ops: Container[str], pool: bool) -> None:
+        super().__init__(shapes)
+        self.skip_ops = skip_ops
+        self.pool = pool
+        self.derived: dict[Node, None] = {}  # the nodes that constants alone decide
+        self.copies: set[Node] = set()  # those of `nodes` that the model had already, in another graph
+        self.size_vectors = size_vectors
+
+    def is_off_limits(self, node: Node) -> bool:
+        return node.op_type in self.skip_ops or not self.model.pinned.isdisjoint(node.outputs)
+
+    def view(self, node: Node | None) -> Op | None:
+        """Return a node as an op that rules may change."""
+        if node is None or self.is_off_limits(node):
+            return None
+        return self.shapes.op(node)
+
+    def find(self, value: Value | None, op_types: Container[str], reader: Op | None = None) -> Op | None:
+        """Return the op that gives a value. With `reader`, only if that op, in the same graph, alone reads it."""
+        node = None if value is None else value.producer
+        if value is None or node is None or value is not node.outputs[0]:
+            return None
+        if node.op_type != op_types if isinstance(op_types, str) else node.op_type not in op_types:
+            return None
+        if reader is not None and (value.use_count != 1 or node.graph is not reader.node.graph):
+            return None
+        return self.view(node)
+
+    def source(self, value: Value, op_types: Container[str], reader: Op | None = None) -> Op:
+        return known(self.find(value, op_types, reader))
+
+    def fill(self, value: Value) -> Array | None:
+        """Return the one element that a constant or a fill holds everywhere, as an array without axes."""
+        if op := self.find(value, "ConstantOfShape"):
+            element = op.attr("value")
+            return np.zeros((), np.float32) if element is None else _uniform(element)
+        if op := self.find(value, "Expand"):
+            value = op[0]
+        weight = self.shapes.constant(value)
+        return None if weight is None else _uniform(weight)
+
+
+def _uniform(weight: Weight) -> Array | None:
+    if not weight.size or (weight.dtype not in PLAIN and weight.dtype != DataType.BFLOAT16):
+        return None
+    width, sample = weight.dtype.bitwidth // 8, weight.sample()[-1]
+    first = sample[:width]
+    if sample != first * (len(sample) // width):
+        return None
+    for part in () if weight.is_own_sample else spans.chunks(weight.raw()):
+        if bytes(part) != first * (len(part) // width):
+            return None
+    return np.frombuffer(first, weight.dtype.numpy()).reshape(())

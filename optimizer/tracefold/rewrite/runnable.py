@@ -1,0 +1,101 @@
+"""Whether onnxruntime can still load a graph after a change.
+
+Folding does not import onnxruntime, which is slow to load. So the types of its CPU kernels are listed here, for the
+ops that rules introduce, and the tests compare the list with real runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+
+from tracefold.ir.graph import Node, Value
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import MOST_VALUES, PLAIN, TRACKED, Facts, Op
+from tracefold.shapes.fallback import infer_with_onnx
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
+
+_ORDINARY = PLAIN | {DataType.BFLOAT16, DataType.STRING}
+_FLOAT8 = frozenset([DataType.FLOAT8E4M3FN, DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2, DataType.FLOAT8E5M2FNUZ])
+_PACKED = frozenset([DataType.INT4, DataType.UINT4])
+# Op -> the element types of its first input that onnxruntime runs, at every opset whose schema allows them.
+KERNEL_TYPES: dict[str, frozenset[DataType]] = {
+    "Cast": _ORDINARY | _FLOAT8 | _PACKED,
+    "Concat": _ORDINARY,
+    "Expand": _ORDINARY - {DataType.BFLOAT16},
+    "Gather": _ORDINARY,
+    "Gelu": frozenset([DataType.FLOAT, DataType.FLOAT16]),
+    "Gemm": frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16]),
+    "Identity": _ORDINARY | _FLOAT8,
+    "LayerNormalization": frozenset([DataType.FLOAT]),
+    "RMSNormalization": frozenset([DataType.FLOAT]),
+    "Reshape": _ORDINARY,
+    "SequenceConstruct": _ORDINARY - {DataType.BFLOAT16},
+    "Shape": _ORDINARY,
+    "Split": _ORDINARY,
+    "Squeeze": _ORDINARY,
+    "Unsqueeze": _ORDINARY,
+}
+# These run every ordinary type that the ops they replace can take.
+_FOR_UNKNOWN_TYPES = {op for op, types in KERNEL_TYPES.items() if types >= _ORDINARY} | {"SequenceConstruct"}
+
+
+def can_run(shapes: ShapeAnalysis, node: Node, replaced: Iterable[Node]) -> bool:
+    """Return whether a new node is valid at the graph's opset, and runs wherever the `replaced` nodes did."""
+    found = shapes.semantics.signature(node)
+    if found is None or shapes.op(node) is None:
+        return False
+    operand = _first_operand(shapes, node)
+    for old in replaced:
+        if old.op_id == node.op_id and _first_operand(shapes, old).dtype == operand.dtype:
+            return True
+    if operand.container is not None:
+        return _type_name(onnx.TypeProto.FromString(operand.container)) in found.first_input_types
+    if operand.dtype == DataType.UNDEFINED:  # as in a function, which may be called with any type
+        return node.op_type in _FOR_UNKNOWN_TYPES
+    has_kernel = operand.dtype in KERNEL_TYPES.get(node.op_type, ())
+    return has_kernel and f"tensor({operand.dtype.name.lower()})" in found.first_input_types
+
+
+def _first_operand(shapes: ShapeAnalysis, node: Node) -> Facts:
+    if not node.inputs or node.inputs[0] is None:
+        return Facts()
+    return shapes[node.inputs[0]]
+
+
+def _type_name(proto: onnx.TypeProto) -> str:
+    """Spell a type as schemas do. Maps and sparse tensors, which no new node may read, get no name."""
+    if proto.HasField("sequence_type"):
+        return f"seq({_type_name(proto.sequence_type.elem_type)})"
+    if proto.HasField("optional_type"):
+        return f"optional({_type_name(proto.optional_type.elem_type)})"
+    if proto.tensor_type.elem_type in _ORDINARY:
+        return f"tensor({DataType(proto.tensor_type.elem_type).name.lower()})"
+    return ""
+
+
+def fails_as_constant(shapes: ShapeAnalysis, value: Value, weight: Weight) -> bool:
+    """Return whether loading would fail on one of a value's readers, once it can see that the value is `weight`.
+
+    Loading infers shapes from constants. That rejects an invalid node in a branch that is never taken, and a Reshape
+    of an empty tensor to a target with 0 and -1, which onnxruntime runs.
+    """
+    if weight.dtype not in TRACKED or weight.size > MOST_VALUES:
+        return False
+
+    def constant_of(operand: Value) -> Weight | None:
+        return weight if operand is value else shapes.constant(operand)
+
+    for reader in value.readers():
+        in_subgraph = reader.graph is not shapes.root
+        if not in_subgraph and not (reader.op_type == "Reshape" and {0, -1} <= set(weight.numpy().flat)):
+            continue
+        if reader.domain or reader.subgraphs or shapes.semantics.signature(reader) is None:
+            continue
+        before = Op(reader, shapes.opset, shapes.__getitem__, shapes.constant)
+        after = Op(reader, shapes.opset, shapes.__getitem__, constant_of)
+        if not infer_with_onnx(after, shapes.opset) and infer_with_onnx(before, shapes.opset):
+            return True
+    return False

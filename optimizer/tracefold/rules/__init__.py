@@ -1,0 +1,34 @@
+"""The rewrite rules, one file for each family, and the sets that they are gathered in."""
+
+from tracefold.rewrite.rule import RuleSet
+from tracefold.rules import (
+    branches,
+    casts,
+    composites,
+    constants,
+    convolution,
+    dead_code,
+    elementwise,
+    fills,
+    functions,
+    linear,
+    noops,
+    sequences,
+    sharing,
+    sizes,
+    slices,
+    static_sizes,
+    transposes,
+    views,
+)
+
+# These hold for every op.
+GENERAL_RULES = RuleSet.of_modules(functions, dead_code, static_sizes, constants, sharing)
+# These remove nodes, or move less data.
+SIMPLIFYING_RULES = RuleSet.of_modules(
+    noops, branches, sequences, sizes, views, transposes, slices, casts, fills, elementwise
+)
+# These make one node of several.
+FUSING_RULES = RuleSet.of_modules(linear, convolution, composites)
+
+STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES

@@ -1,0 +1,183 @@
+"""Standard ops that exporters spell out in parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracefold.ir.graph import Value
+from tracefold.ir.query import sole_user
+from tracefold.rewrite.builder import Rewrite
+from tracefold.rewrite.rule import Result, require, rule
+from tracefold.shapes import dims, families
+from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.weights.datatypes import DataType
+
+_MOST_FACTORS = 8
+
+
+def _number(op: Op, value: Value, like: Value) -> float | None:
+    """Return a constant with one element that does not add axes to `like`."""
+    weight = op.constant_of(value)
+    if weight is None or weight.size != 1 or (weight.dims and len(weight.dims) > op.rank(like)):
+        return None
+    return float(op.scalar(value))
+
+
+def _other(op: Op, value: Value) -> Value:
+    require(value in op.inputs)
+    return op[1] if op[0] is value else op[0]
+
+
+def _reader(b: Rewrite, op: Op, *op_types: str) -> Op | None:
+    reader = b.view(sole_user(op.out))
+    return reader if reader is not None and reader.type in op_types and reader.node.graph is op.node.graph else None
+
+
+def _orders(op: Op) -> Iterator[tuple[Value, Value]]:
+    yield from ((op[0], op[1]), (op[1], op[0]))
+
+
+def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
+    """Multiply out a tree of Mul, Div by a number and small powers: return its number and its other factors."""
+    number, factors, pending = 1.0, [], [op]
+    for part in pending:
+        operands = part.inputs
+        if part.type != "Mul":
+            constant = known(_number(part, part[1], part[0]))
+            require(constant in (2, 3) if part.type == "Pow" else constant)
+            operands = [part[0]] * int(constant) if part.type == "Pow" else [part[0]]
+            number /= 1 if part.type == "Pow" else constant
+        for value in operands:
+            inner = b.find(value, ("Mul", "Div", "Pow"), reader=part) if part.type != "Pow" else None
+            scalar = _number(part, value, _other(part, value)) if part.type == "Mul" else None
+            if scalar is not None:
+                number *= scalar
+            elif inner is not None and (inner.type == "Mul" or _number(inner, inner[1], inner[0])):
+                pending.append(inner)
+            else:
+                factors.append(value)
+        require(len(pending) <= _MOST_FACTORS)
+    return number, factors
+
+
+def _is_close(op: Op, number: float | None, expected: float) -> bool:
+    """Return whether a constant is `expected` but for the rounding of its type, or of a literal of 7 digits."""
+    tolerance = 1e-3 if op.dtype() == DataType.FLOAT16 else 1e-6
+    return number is not None and math.isclose(number, expected, rel_tol=tolerance)
+
+
+def _scaled(b: Rewrite, reader: Op, value: Value, expected: float) -> Value:
+    """Return x from `expected` * x."""
+    op = b.source(value, ("Mul", "Div"), reader)
+    for x, constant in _orders(op) if op.type == "Mul" else [(op[0], op[1])]:
+        if _is_close(op, _number(op, constant, x), expected if op.type == "Mul" else 1 / expected):
+            return x
+    raise UnknownError
+
+
+def _tanh_argument(b: Rewrite, op: Op) -> Value:
+    """Return x from sqrt(2 / pi) * (x + 0.044715 * x ** 3)."""
+    total = b.source(_scaled(b, op, op[0], math.sqrt(2 / math.pi)), "Add")
+    for x, term in _orders(total):
+        if cubic := b.find(term, "Mul", reader=total):
+            number, factors = _product(b, cubic)
+            if _is_close(op, number, 0.044715) and factors == [x] * 3:
+                return x
+    raise UnknownError
+
+
+@rule("Erf Tanh", exact=False, late=True)
+def fuse_gelu(op: Op, b: Rewrite) -> Result:
+    """0.5 * x * (1 + Erf(x / sqrt(2))), or its approximation with Tanh -> Gelu(x), from opset 20"""
+    require(op.opset >= 20 and op.dtype() in (DataType.FLOAT, DataType.FLOAT16))
+    x = _scaled(b, op, op[0], math.sqrt(0.5)) if op.type == "Erf" else _tanh_argument(b, op)
+    last = gate = known(_reader(b, op, "Add"))
+    require(_number(gate, _other(gate, op.out), x) == 1)
+    for _ in range(2):
+        last = known(_reader(b, last, "Mul", "Div"))
+        number, factors = _product(b, last)
+        if number == 0.5 and factors in ([x, gate.out], [gate.out, x]):
+            return {last.out: b.Gelu(x, approximate="tanh" if op.type == "Tanh" else None)}
+    raise UnknownError
+
+
+def _trailing_mean(b: Rewrite, value: Value) -> tuple[Op, int]:
+    """Return a ReduceMean over the last axes, and the first of those."""
+    mean = b.source(value, "ReduceMean")
+    axes = sorted(families.reduced_axes(mean))
+    require(mean.attr("keepdims", 1) and axes and axes == list(range(axes[0], mean.rank())))
+    return mean, axes[0]
+
+
+def _deviation(b: Rewrite, root: Op) -> tuple[Value, int, float]:
+    """Return d, the first axis and epsilon from Sqrt(ReduceMean(d ** 2) + epsilon)."""
+    total = b.source(root[0], "Add", reader=root)
+    variance, small = (total[1], total[0]) if total.constant_of(total[0]) else (total[0], total[1])
+    epsilon = known(_number(total, small, variance))
+    mean, axis = _trailing_mean(b, variance)
+    square = b.source(mean[0], ("Pow", "Mul"), reader=mean)
+    require(square[0] is square[1] if square.type == "Mul" else _number(square, square[1], square[0]) == 2)
+    require(variance.use_count == 1 and epsilon > 0 and math.isclose(np.float32(epsilon), epsilon, rel_tol=1e-12))
+    return square[0], axis, epsilon
+
+
+def _quotient(b: Rewrite, root: Op) -> tuple[Op, Value]:
+    """Return the node that divides by a square root, and what it divides."""
+    last = known(_reader(b, root, "Div", "Reciprocal"))
+    require(last.inputs[-1] is root.out)
+    if last.type == "Div" and _number(last, last[0], root.out) != 1:
+        return last, last[0]
+    product = known(_reader(b, last, "Mul"))
+    return product, _other(product, last.out)
+
+
+def _affine(b: Rewrite, last: Op, op_type: str, shape: dims.Shape) -> tuple[Op, Value | None]:
+    """Take in a following Mul or Add with one value for each normalized element."""
+    reader = _reader(b, last, op_type)
+    if reader is None:
+        return last, None
+    operand = _other(reader, last.out)
+    given = reader.facts_of(operand).shape
+    if operand.producer is not None or given is None or len(given) > last.rank(last.out):
+        return last, None
+    if given == shape:
+        return reader, operand
+    weight = reader.constant_of(operand)
+    if weight is not None and given == dims.padded(shape, len(given)):
+        return reader, b.const(weight.reshaped(known(dims.static(shape))))
+    return last, None
+
+
+@rule("Sqrt", exact=False, late=True)
+def fuse_layer_norm(op: Op, b: Rewrite) -> Result:
+    """(x - mean) / Sqrt(variance + epsilon) * scale + bias -> LayerNormalization(x), from opset 17"""
+    require(op.opset >= 17 and op.dtype() == DataType.FLOAT)  # The op computes in float32.
+    centred, axis, epsilon = _deviation(b, op)
+    last, numerator = _quotient(b, op)
+    require(numerator is centred)
+    difference = b.source(centred, "Sub")
+    mean, mean_axis = _trailing_mean(b, difference[1])
+    x = difference[0]
+    require(mean[0] is x and mean_axis == axis)
+    shape = op.shape(x)[axis:]
+    require(0 not in shape)
+    last, scale = _affine(b, last, "Mul", shape)
+    last, bias = _affine(b, last, "Add", shape)
+    if scale is None:
+        require(math.prod(known(dims.static(shape))) <= 1 << 16)
+        scale = b.const(np.ones(known(dims.static(shape)), np.float32))
+    return {last.out: b.LayerNormalization(x, scale, bias, axis=axis - op.rank(x), epsilon=epsilon)}
+
+
+@rule("Sqrt", exact=False, late=True)
+def fuse_rms_norm(op: Op, b: Rewrite) -> Result:
+    """x / Sqrt(ReduceMean(x ** 2) + epsilon) * scale -> RMSNormalization(x), from opset 23"""
+    require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
+    x, axis, epsilon = _deviation(b, op)
+    last, numerator = _quotient(b, op)
+    require(numerator is x and 0 not in op.shape(x)[axis:])
+    last, scale = _affine(b, last, "Mul", op.shape(x)[axis:])
+    return {last.out: b.RMSNormalization(x, known(scale), axis=axis - op.rank(x), epsilon=epsilon)}

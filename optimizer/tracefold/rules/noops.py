@@ -1,0 +1,122 @@
+"""Nodes that provably give their input back."""
+
+from __future__ import annotations
+
+from tracefold.rewrite.builder import Rewrite
+from tracefold.rewrite.rule import Result, require, rule
+from tracefold.shapes import families
+from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.shapes.rules import bound
+
+# Op -> its neutral element, and the inputs where that may stand.
+_NEUTRAL = {
+    **dict.fromkeys(["Add", "Or", "Xor", "BitwiseOr", "BitwiseXor"], (0, (1, 0))),
+    **dict.fromkeys(["Mul", "And"], (1, (1, 0))),
+    **dict.fromkeys(["Sub", "BitShift"], (0, (1,))),
+    **dict.fromkeys(["Div", "Pow"], (1, (1,))),
+}
+
+
+def keeps_shape(op: Op, index: int) -> bool:
+    """Return whether broadcasting against the other inputs leaves one input's shape as it is."""
+    others = (value for position, value in enumerate(op.inputs) if position != index)
+    return all(op.facts_of(value).shape == () for value in others) or op.shape(index) == op.shape(op.out)
+
+
+@rule("Identity", early=True, any_opset=True)
+def identity(op: Op, b: Rewrite) -> Result:
+    """Identity(x) -> x"""
+    return op[0]
+
+
+@rule("Dropout")
+def inference_dropout(op: Op, b: Rewrite) -> Result:
+    """Dropout(x) -> x, outside training mode and if nothing reads the mask"""
+    require(not b.shapes.semantics.is_random(op.node) and not any(value.use_count for value in op.node.outputs[1:]))
+    return op[0]
+
+
+@rule("Concat Sum Mean Min Max")
+def single_input(op: Op, b: Rewrite) -> Result:
+    """Concat(x) -> x, and likewise Sum, Mean, Min and Max"""
+    require(len(op.node.inputs) == 1)
+    return op[0]
+
+
+@rule([*families.VIEWS, "Expand", "Tile", "Split"])
+def same_shape(op: Op, b: Rewrite) -> Result:
+    """Reshape, Flatten, Squeeze, Expand, Tile or Split of x to the shape that it has -> x"""
+    require(len(op.node.outputs) == 1)
+    if op.type == "Tile":
+        require(set(known(op.ints(1))) <= {1})
+        return op[0]
+    measured = b.find(op[1], "Shape") if op.type in ("Reshape", "Expand") else None
+    if measured and measured[0] is op[0] and not measured.node.attributes:
+        return op[0]
+    require(op.shape() == op.shape(op.out))
+    return op[0]
+
+
+@rule("Pad")
+def zero_padding(op: Op, b: Rewrite) -> Result:
+    """Pad(x, zeros) -> x"""
+    require(not any(known(op.ints(1, "pads"))))
+    return op[0]
+
+
+@rule("Slice")
+def whole_slice(op: Op, b: Rewrite) -> Result:
+    """Slice(x) over all of each axis -> x"""
+    shape = op.shape()
+    for axis, start, end, step in families.cuts(op):
+        single = shape[axis] == 1 and op.shape(op.out)[axis] == 1
+        require(single or (step == 1 and bound(start, shape[axis]) == 0 and bound(end, shape[axis]) == shape[axis]))
+    return op[0]
+
+
+@rule("Gather")
+def whole_gather(op: Op, b: Rewrite) -> Result:
+    """Gather(x, [0, 1, ..., n - 1]) over an axis of size n -> x"""
+    size = op.shape()[op.axis()]
+    require(op.shape(1) == (size,))
+    if counted := b.find(op[1], "Range"):
+        require(counted.ints(0) == (0,) and counted.ints(2) == (1,))
+        return op[0]
+    indices = known(op.ints(1))
+    require(indices == tuple(range(len(indices))))
+    return op[0]
+
+
+@rule(_NEUTRAL)
+def neutral_operand(op: Op, b: Rewrite) -> Result:
+    """x + 0, x - 0, x * 1, x / 1, x ** 1, x and true, x or false -> x, if x has the result's shape"""
+    neutral, positions = _NEUTRAL[op.type]
+    require(op.type != "Pow" or op.dtype().is_floating_point())  # Integer powers pass through a double.
+    for position in positions:
+        element = b.fill(op[position])
+        if element is not None and element == neutral and keeps_shape(op, 1 - position):
+            return op[1 - position]
+    raise UnknownError
+
+
+@rule("Where")
+def decided_where(op: Op, b: Rewrite) -> Result:
+    """Where(true, x, y) -> x, Where(false, x, y) -> y and Where(c, x, x) -> x, if that has the result's shape"""
+    condition = b.fill(op[0])
+    chosen = 1 if op[1] is op[2] or known(condition) else 2
+    require(keeps_shape(op, chosen))
+    return op[chosen]
+
+
+@rule("Clip")
+def unbounded_clip(op: Op, b: Rewrite) -> Result:
+    """Clip(x, -inf, inf) -> x"""
+    require(op.scalar(1) == -float("inf") and op.scalar(2) == float("inf"))
+    return op[0]
+
+
+@rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd")
+def empty_reduction(op: Op, b: Rewrite) -> Result:
+    """A sum, mean, product or extreme over no axes -> x"""
+    require(op.attr("noop_with_empty_axes") and not op.ints(1, "axes"))
+    return op[0]

@@ -1,0 +1,191 @@
+"""Tells from their contents whose the files are that already lie where a run is about to write."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from tracefold.errors import TracefoldError, unreadable
+from tracefold.storage.external import locations
+from tracefold.storage.reader import peek
+
+Identity = tuple[int, int]
+FOLDER_REPORT = "report.json"
+
+
+class SideFiles(NamedTuple):
+    feeds: Path
+    step: Path
+    state: Path
+
+    @staticmethod
+    def around(stem: Path) -> SideFiles:
+        return SideFiles(Path(f"{stem}.feeds.npz"), Path(f"{stem}.step.onnx"), Path(f"{stem}.state.npz"))
+
+
+class ModelSummary(NamedTuple):
+    """What ties a model to the files around it."""
+
+    path: Path
+    needed: set[str]  # the inputs that have no default
+    is_step: bool
+    data: set[str]
+
+    @staticmethod
+    def describe(path: Path, proto: onnx.ModelProto, data: Collection[str] = ()) -> ModelSummary:
+        needed = {info.name for info in proto.graph.input} - {tensor.name for tensor in proto.graph.initializer}
+        is_step = any(entry.key == "tracefold.step" for entry in proto.metadata_props)
+        return ModelSummary(path, needed, is_step, set(data))
+
+    def side_files(self) -> Iterator[SideFiles]:
+        """Yield the names that its side files may have: beside it, and beside the file that it is a link to."""
+        for path in (self.path, self.path.resolve()):
+            stem = stem_of(path)
+            yield SideFiles.around(stem)
+            if stem.suffix == ".step":
+                yield SideFiles.around(stem.with_suffix(""))
+
+    def is_fed_by(self, feeds: Path) -> bool:
+        return not self.needed.isdisjoint(array_names(feeds))
+
+
+def stem_of(model: Path) -> Path:
+    return model.with_suffix("") if model.suffix.lower() == ".onnx" else model
+
+
+def identity(path: Path) -> Identity | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    found = identity(first)
+    return found is not None and found == identity(second)
+
+
+def data_name(model: Path, number: int = 0) -> str:
+    """Return one of the names that a model's data file may get. `onnx.load` refuses any with two dots in a row."""
+    name = f"{model.name}.{number}.data" if number else f"{model.name}.data"
+    return re.sub(r"\.\.+", ".", name)
+
+
+def array_names(path: Path) -> set[str]:
+    """Return the arrays of a feeds or state file that tracefold wrote, and none for any other file."""
+    if not os.path.isfile(path):
+        return set()
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.removesuffix(".npy") for name in archive.namelist()}
+            if archive.comment.startswith(b"tracefold ") and "tracefold.checkpoint" not in names:
+                return names
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, FileNotFoundError, PermissionError):
+        pass
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return set()
+
+
+def read_report(path: Path) -> dict[str, Any] | None:
+    """Return a JSON report that tracefold wrote, and None for any other file."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        report = json.loads(path.read_bytes())
+    except (ValueError, RecursionError, FileNotFoundError, PermissionError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if isinstance(report, dict) and {"version", "compiles"} <= report.keys():
+        return report
+    return None
+
+
+class Survey:
+    """One look at an output folder. Each file is read when it is first asked about, and only once."""
+
+    def __init__(self, folder: Path, unopened: Collection[Path]) -> None:
+        """A history belongs in `unopened`, as closing a database would drop this process's locks on it."""
+        self._folder = folder
+        self._unopened = unopened
+        self._models: dict[Path, ModelSummary | None] = {}
+
+    def model(self, path: Path) -> ModelSummary | None:
+        if path not in self._models:
+            self._models[path] = self._read_model(path)
+        return self._models[path]
+
+    def _read_model(self, path: Path) -> ModelSummary | None:
+        if not os.path.isfile(path) or any(is_same_file(path, other) for other in self._unopened):
+            return None
+        try:
+            proto = peek(path)
+        except (FileNotFoundError, PermissionError, TracefoldError):  # The last if it is being written just now.
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return None if proto is None else ModelSummary.describe(path, proto, locations(proto))
+
+    def is_ours(self, side_file: Path) -> bool:
+        if side_file.suffix == ".npz":
+            return bool(array_names(side_file))
+        model = self.model(side_file)
+        return model is not None and model.is_step
+
+    def belongs_to(self, side_file: Path, model: ModelSummary) -> bool:
+        """Return whether a file is the feeds of a model, its step or its state."""
+        for files in model.side_files():
+            if is_same_file(side_file, files.feeds):
+                return model.is_fed_by(side_file)
+            if is_same_file(side_file, files.step) or is_same_file(side_file, files.state):
+                return model.is_step or side_file.name not in self.listed
+        return False
+
+    @cached_property
+    def listed(self) -> set[str]:
+        """The side files of the last run that had this folder as its output."""
+        report = read_report(self._folder / FOLDER_REPORT) or {}
+        names = set()
+        try:
+            for entry in report.get("models", ()):
+                training = entry["training"] or {}
+                names |= {entry["feeds"], training.get("step"), training.get("state")}
+        except (KeyError, TypeError, AttributeError):  # It was edited.
+            return set()
+        return {name for name in names if name is not None}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except OSError:  # Then no data file counts as a model's own.
+            return []
+
+    def own_data(self, path: Path) -> list[Path]:
+        """Return the data files that are named after a model, and that it uses and no model beside it does."""
+        pattern = re.escape(data_name(path).removesuffix("data")) + r"(\d+\.)?data"
+        names = {name for name in self._names if name.endswith(".data") and re.fullmatch(pattern, name)}
+        model = self.model(path) if names else None
+        if model is None:
+            return []
+        files = [self._folder / name for name in sorted(names & model.data)]
+        return [file for file in files if self._data_users.get(identity(file), set()) <= {path.name}]
+
+    @cached_property
+    def _data_users(self) -> dict[Identity | None, set[str]]:
+        users: dict[Identity | None, set[str]] = {}
+        for name in self._names:
+            if ".onnx" in name.lower() and not name.endswith(".data") and (model := self.model(self._folder / name)):
+                for location in model.data:
+                    users.setdefault(identity(self._folder / location), set()).add(name)
+        return users

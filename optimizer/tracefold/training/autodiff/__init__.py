@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: a small engine, and a rule for each op."""

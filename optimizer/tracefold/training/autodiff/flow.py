@@ -1,0 +1,52 @@
+"""Where data and gradients flow in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.query import reads
+from tracefold.ir.semantics import QUANTIZATION
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.weights.datatypes import DataType
+
+_QUANTIZED = QUANTIZATION | {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+
+
+def data_inputs(node: Node) -> list[Value]:
+    """Return what a node reads for more than its type or shape."""
+    if node.domain or node.op_type not in families.SHAPE_READS:
+        return reads(node)
+    measured = families.SHAPE_READS[node.op_type]
+    return [value for index, value in enumerate(node.inputs) if value is not None and index not in measured]
+
+
+def carries_gradient(shapes: ShapeAnalysis, value: Value) -> bool:
+    """Integers and booleans do not, unless they are quantized floats, whose gradient must not vanish unnoticed."""
+    dtype, producer = shapes[value].dtype, value.producer
+    if dtype == DataType.UNDEFINED or dtype.is_floating_point():
+        return True
+    return producer is not None and producer.op_type in _QUANTIZED
+
+
+def varying_values(shapes: ShapeAnalysis, nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+    """Return `sources` and the values that have a gradient with respect to them."""
+    varying = set(sources)
+    for node in nodes:
+        if (node.subgraphs or not varying.isdisjoint(node.inputs)) and not varying.isdisjoint(data_inputs(node)):
+            varying.update(value for value in node.outputs if carries_gradient(shapes, value))
+    return varying
+
+
+def backward_order(nodes: Sequence[Node], varying: Collection[Value], ends: Iterable[Value]) -> list[Node]:
+    """Return the nodes between the sources of `varying` and `ends`, the last first."""
+    wanted = {value for value in ends if value in varying}
+    order = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            operands = [value for value in data_inputs(node) if value in varying]
+            wanted.update(operands)
+            if operands:
+                order.append(node)
+    return order

@@ -1,0 +1,161 @@
+"""Finds the axis along which each array holds its examples.
+
+Shapes often allow several: [time, examples, features] looks like [examples, time, features]. The model settles it,
+since an example's output must not depend on which others are in its batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import islice, product
+
+import numpy as np
+
+from tracefold.weights.blocks import Array
+
+DeclaredShape = Sequence[int | str | None]
+Forward = Callable[[dict[str, Array]], Array | None]  # a batch -> the model's output, or None if it does not run
+_MOST_LAYOUTS = 8
+_PROBED_EXAMPLES = 3
+# How far examples may influence each other, as a share of the spread between them.
+ROUNDING_LEEWAY, DYNAMIC_QUANTIZATION_LEEWAY = 0.02, 0.4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the examples lie. Every batch gets the arrays that are not in `axes` whole."""
+
+    axes: dict[str, int]
+    count: int
+    fixed_batch: int | None
+
+    def take(self, arrays: Mapping[str, Array], rows: Array) -> dict[str, Array]:
+        batch = dict(arrays)
+        for name, axis in self.axes.items():
+            batch[name] = arrays[name].take(rows, axis)
+        return batch
+
+    def sample_rows(self) -> Array:
+        """Return a few examples from all over the data, as many as the model takes."""
+        size = self.fixed_batch or min(_PROBED_EXAMPLES, self.count)
+        return np.linspace(0, self.count - 1, size).astype(np.int64)
+
+
+class Layouts:
+    """The layouts that fit some arrays to the shapes that a model declares for them."""
+
+    def __init__(
+        self, declared: Mapping[str, DeclaredShape | None], arrays: Mapping[str, Array], target: str | None
+    ) -> None:
+        self.target = target
+        self.sizes = {name: array.shape for name, array in arrays.items() if name in declared and array.ndim}
+        self.declared: dict[str, DeclaredShape] = {}
+        for name, sizes in self.sizes.items():
+            shape = declared[name]
+            self.declared[name] = (None,) * len(sizes) if shape is None else shape
+
+    def usual_axes(self) -> dict[str, int]:
+        """Return each array's first axis, or the one named like `batch`, whether or not that fits."""
+        counted = [name for name in self.sizes if self.declared[name] and not self._may_be_whole(name)]
+        return {name: self._named_batch(name) or 0 for name in counted}
+
+    def fitting(self) -> list[Layout]:
+        """Return the layouts under which all shapes agree, the likeliest first."""
+        return list(islice(self._fitting(), _MOST_LAYOUTS))
+
+    def is_usual(self, layout: Layout) -> bool:
+        """Return whether examples lie only along first or dynamic axes, which needs no proof."""
+        return all(axis == 0 or self._is_dynamic(name, axis) for name, axis in layout.axes.items())
+
+    def is_named(self, layout: Layout) -> bool:
+        return any(self._named_batch(name) == axis for name, axis in layout.axes.items())
+
+    def _fitting(self) -> Iterator[Layout]:
+        if not self.sizes or any(len(self.declared[name]) != len(self.sizes[name]) for name in self.sizes):
+            return
+        leader = self._leader()
+        for axis in self._possible_axes(leader):
+            count = self.sizes[leader][axis]
+            choices = [self._matching_axes(name, leader, axis) for name in self.sizes]
+            for chosen in product(*choices) if count else ():
+                axes = {name: axis for name, axis in zip(self.sizes, chosen, strict=True) if axis is not None}
+                yield Layout(axes, count, self._fixed_batch(axes))
+
+    def _leader(self) -> str:
+        """Return an array that is sure to hold examples."""
+        if self.target in self.sizes:
+            return self.target
+        counted = [name for name in self.sizes if not self._may_be_whole(name)]
+        return counted[0] if counted else list(self.sizes)[-1]
+
+    def _possible_axes(self, name: str) -> list[int]:
+        """Only the examples' axis may differ from a static size. Dynamic axes are likelier than static ones."""
+        axes = range(len(self.sizes[name]))
+        misfits = [axis for axis in axes if self._misfits(name, axis)]
+        if len(misfits) > 1:
+            return []
+        if (named := self._named_batch(name)) is not None:
+            return [] if misfits else [named]
+        return misfits or sorted(axes, key=lambda axis: not self._is_dynamic(name, axis))
+
+    def _matching_axes(self, name: str, leader: str, leading_axis: int) -> list[int | None]:
+        """Return the axes of one array that go with an axis of the leader. None stands for the whole array."""
+        if name == leader:
+            return [leading_axis]
+        label, count = self.declared[leader][leading_axis], self.sizes[leader][leading_axis]
+        axes = [
+            axis
+            for axis in self._possible_axes(name)
+            if self.sizes[name][axis] == count
+            and (self._is_dynamic(name, axis) or self._misfits(name, axis) or self.declared[name][axis] == label)
+        ]
+        if not axes and self._may_be_whole(name):
+            return [None]
+        return [*sorted(axes, key=lambda axis: label is None or self.declared[name][axis] != label)]
+
+    def _fixed_batch(self, axes: Mapping[str, int]) -> int | None:
+        sizes = (self.declared[name][axis] for name, axis in axes.items())
+        return next((size for size in sizes if isinstance(size, int)), None)
+
+    def _named_batch(self, name: str) -> int | None:
+        return next((axis for axis, size in enumerate(self.declared[name]) if "batch" in str(size).lower()), None)
+
+    def _is_dynamic(self, name: str, axis: int) -> bool:
+        return not isinstance(self.declared[name][axis], int)
+
+    def _misfits(self, name: str, axis: int) -> bool:
+        return not self._is_dynamic(name, axis) and self.declared[name][axis] != self.sizes[name][axis]
+
+    def _may_be_whole(self, name: str) -> bool:
+        """An input that is wholly static, and that its array fits exactly, may be a setting. A target never is."""
+        return name != self.target and tuple(self.declared[name]) == self.sizes[name]
+
+
+class Independence(Enum):
+    SHOWN = "shown"
+    REFUTED = "refuted"
+    UNKNOWN = "unknown"
+
+
+def independence(
+    layout: Layout, arrays: Mapping[str, Array], first: Array, output_axis: int, forward: Forward, leeway: float
+) -> Independence:
+    """`first` is the output for the layout's sample. Run those examples in another order and company, and compare."""
+    rows = layout.sample_rows()
+    if len(rows) < 2:
+        return Independence.UNKNOWN
+    last = len(rows) - 1
+    reordered = np.array([last, last, *range(last - 1)])
+    second = forward(layout.take(arrays, rows[reordered]))
+    if second is None or first.shape != second.shape or not np.isfinite(first).all():
+        return Independence.UNKNOWN
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    spread = np.ptp(first, axis=output_axis).max(initial=0)
+    allowed = leeway * spread + 1e-5 * np.abs(first).max(initial=0)
+    if np.abs(second - first.take(reordered, output_axis)).max(initial=0) <= allowed:
+        return Independence.SHOWN
+    again = forward(layout.take(arrays, rows))
+    is_random = again is None or not np.array_equal(again, first)
+    return Independence.UNKNOWN if is_random else Independence.REFUTED

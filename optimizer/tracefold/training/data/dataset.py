@@ -1,0 +1,226 @@
+"""Training data: checked against what the model takes and gives before the first step, then cut into batches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import NoReturn
+
+import numpy as np
+import onnx
+import xxhash
+
+from tracefold.errors import TracefoldError
+from tracefold.options import ArraysLike
+from tracefold.runtime.feeds import conform, required
+from tracefold.shapes.fallback import read_type
+from tracefold.storage.arrays import read_arrays
+from tracefold.training.data.batch_axis import (
+    DYNAMIC_QUANTIZATION_LEEWAY,
+    ROUNDING_LEEWAY,
+    Forward,
+    Independence,
+    Layout,
+    Layouts,
+    independence,
+)
+from tracefold.training.step.model import Step
+from tracefold.training.target import IGNORED
+from tracefold.verify.inputs import index_limits
+from tracefold.weights.blocks import Array
+
+_NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one named `batch`."
+
+
+class Dataset:
+    """Nothing is reshaped or repeated to make it fit. `notes` has what the user should check."""
+
+    def __init__(self, source: ArraysLike, step: Step, forward: Forward, like: Dataset | None = None) -> None:
+        """`forward` runs the model as it came. Validation data is laid out `like` the training data."""
+        self.label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the data"
+        self.notes: list[str] = []
+        self._step, self._forward = step, forward
+        self._sample_outputs: dict[tuple[tuple[str, int], ...], Array | None] = {}
+        self._target: str | None = step.names.target
+        self._infos = {info.name: info for info in step.data_inputs()}
+        given = read_arrays(source)
+        declared = {name: read_type(info.type).shape for name, info in self._infos.items()}
+        self._layouts = Layouts(declared, given, self._target)
+        candidates = [layout for layout in self._layouts.fitting() if like is None or layout.axes == like.layout.axes]
+        if not candidates:
+            self._refuse_shapes(given, self._layouts.usual_axes() if like is None else like.layout.axes)
+        self.arrays = self._conform(given, candidates[0].axes)
+        self._check_indices()
+        self._check_labels(step.classes)
+        self.layout: Layout = candidates[0] if like else self._choose_layout(candidates)
+        self._check_target()
+        self._check_whole_arrays()
+
+    @property
+    def count(self) -> int:
+        return self.layout.count
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.layout.fixed_batch
+
+    def digest(self) -> str:
+        state = xxhash.xxh3_128()
+        for name, array in sorted(self.arrays.items()):
+            state.update(f"{name}{array.shape}".encode())
+            if array.dtype == object:  # Its bytes would be the addresses of its strings.
+                array = array.astype(str)
+            state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return state.hexdigest()
+
+    def batch_count(self, size: int) -> int:
+        """A model with a fixed batch size cannot take the last, smaller batch."""
+        return self.count // size if self.fixed_batch else -(-self.count // size)
+
+    def batches(self, size: int, order: Array, first: int = 0) -> Iterator[dict[str, Array]]:
+        for index in range(first, self.batch_count(size)):
+            yield self.layout.take(self.arrays, order[index * size : (index + 1) * size])
+
+    def weight_of(self, batch: Mapping[str, Array]) -> int:
+        """Return how much a batch counts in a mean over batches: its labels, or else its examples."""
+        if self._target is not None and self._step.options.loss == "cross-entropy":
+            return int((batch[self._target] != IGNORED).sum())
+        name, axis = next(iter(self.layout.axes.items()))
+        return int(batch[name].shape[axis])
+
+    def _error(self, cause: str, hint: str) -> TracefoldError:
+        return TracefoldError(cause, file=self.label, hint=hint)
+
+    def _conform(self, given: Mapping[str, Array], axes: Mapping[str, int]) -> dict[str, Array]:
+        """Check names, types, and shapes apart from the number of examples."""
+        needed = [info.name for info in required(self._step.lazy.proto.graph) if info.name in self._infos]
+        accepted = [_with_any_count(info, axes.get(name)) for name, info in self._infos.items()]
+        return conform(given, accepted, needed, self.label)
+
+    def _refuse_shapes(self, given: Mapping[str, Array], axes: Mapping[str, int]) -> NoReturn:
+        """Say why the arrays do not fit if their examples lie along `axes`."""
+        arrays = self._conform(given, axes)
+        counts = {name: arrays[name].shape[axis] for name, axis in axes.items() if name in arrays}
+        first = next(iter(counts), "")
+        others = [name for name in counts if counts[name] != counts[first]]
+        if others:
+            cause = f"{others[0]!r} has {counts[others[0]]:,} examples, and {first!r} has {counts[first]:,}"
+            raise self._error(cause, "Match them.")
+        if not counts.get(first):
+            raise self._error("has no examples", "Put them along the first axis of each array.")
+        raise self._error("its arrays hold their examples along other axes than the model's", _NAME_THE_AXIS)
+
+    def _choose_layout(self, candidates: list[Layout]) -> Layout:
+        """Take the first layout under which examples are shown not to mix, or else the likeliest that may be right."""
+        possible, mixing = [], []
+        for layout in candidates:
+            outcome = self._independence(layout)
+            if outcome is Independence.SHOWN:
+                return layout
+            if outcome is Independence.REFUTED:
+                mixing.append(layout)
+            elif outcome is Independence.UNKNOWN:
+                possible.append(layout)
+        possible = list(filter(self._layouts.is_usual, possible))
+        mixing = list(filter(self._layouts.is_usual, mixing))
+        if possible:
+            if len(possible) > 1 and not self._layouts.is_named(possible[0]):
+                self.notes.append(f"examples are taken along {_describe(possible[0])}. {_NAME_THE_AXIS}")
+            return possible[0]
+        if mixing:
+            problem = "but the model mixes what lies along it, so shuffling changes its outputs"
+            self.notes.append(f"examples are taken along {_describe(mixing[0])}, {problem}. {_NAME_THE_AXIS}")
+            return mixing[0]
+        if not self._layouts.is_usual(candidates[0]):
+            self._refuse_shapes(self.arrays, self._layouts.usual_axes())
+        return candidates[0]  # Its target does not fit the output, which the next check explains.
+
+    def _independence(self, layout: Layout) -> Independence | None:
+        """Return None if the target does not even fit the output under this layout."""
+        if self._target not in layout.axes:
+            return Independence.UNKNOWN
+        output = self._sample_output(layout)
+        if output is None:
+            return Independence.UNKNOWN
+        if layout.take(self.arrays, layout.sample_rows())[self._target].shape != self._target_shape(output):
+            return None
+        leeway = ROUNDING_LEEWAY
+        if any(node.op_type.startswith("DynamicQuantize") for node in self._step.lazy.proto.graph.node):
+            leeway = DYNAMIC_QUANTIZATION_LEEWAY  # It finds one scale for the whole batch.
+        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, leeway)
+
+    def _sample_output(self, layout: Layout) -> Array | None:
+        key = tuple(layout.axes.items())
+        if key not in self._sample_outputs:
+            self._sample_outputs[key] = self._forward(layout.take(self.arrays, layout.sample_rows()))
+        return self._sample_outputs[key]
+
+    def _target_shape(self, output: Array) -> tuple[int, ...]:
+        return output.shape[:-1] if self._step.options.loss == "cross-entropy" else output.shape
+
+    def _check_target(self) -> None:
+        """Compare the target with what the model really gives, as its declared sizes may be dynamic or wrong."""
+        rows = self.layout.sample_rows()
+        batch = self.layout.take(self.arrays, rows)
+        if self._target is None or (output := self._sample_output(self.layout)) is None:
+            return
+        wanted, given = self._target_shape(output), batch[self._target].shape
+        if given != wanted:
+            cause = (
+                f"for {len(rows)} examples {self._target!r} has the shape {list(given)}, "
+                f"and the model's output {self._step.output!r} of shape {list(output.shape)} needs {list(wanted)}"
+            )
+            raise self._error(cause, "Give one target for each position of the output.")
+        if output.ndim:
+            self._check_labels(output.shape[-1])
+
+    def _check_whole_arrays(self) -> None:
+        """An array with one batch's worth of rows would be used again for every batch."""
+        for name, array in self.arrays.items():
+            is_one_batch = name not in self.layout.axes and array.shape[:1] == (self.fixed_batch,)
+            if not is_one_batch or array.size == 1 or self.count == self.fixed_batch:
+                continue
+            if self.fixed_batch == 1:
+                self.notes.append(f"{name!r} has one row, which all {self.count:,} examples get")
+            else:
+                cause = f"{name!r} has {len(array):,} rows, as one batch does, and there are {self.count:,} examples"
+                raise self._error(cause, "Give it a row for each example.")
+
+    def _check_indices(self) -> None:
+        for name, limit in index_limits(self._step.lazy.proto.graph).items():
+            array = self.arrays.get(name)
+            if array is None or array.dtype.kind not in "iu":
+                continue
+            outside = array[(array >= limit) | (array.astype(np.int64, copy=False) < -limit)]
+            if outside.size:
+                cause = f"{name!r} holds {outside[0]}, and indexes a table of {limit:,} rows"
+                raise self._error(cause, "Use the model's own vocabulary.")
+
+    def _check_labels(self, classes: int | None) -> None:
+        if self._target is None:
+            return
+        target, loss = self.arrays[self._target], self._step.options.loss
+        if loss == "cross-entropy":
+            wrong = target[((target < 0) & (target != IGNORED)) | (target >= (classes or np.inf))]
+            allowed = f"0 to {classes - 1}" if classes else "0 and up"
+            hint = f"Classes are {allowed}, and {IGNORED} is ignored."
+        elif loss == "bce":
+            wrong, hint = target[~((target >= 0) & (target <= 1))], "Targets for bce lie between 0 and 1."
+        else:
+            wrong, hint = target[~np.isfinite(target)], "Remove NaN and infinite targets."
+        if wrong.size:
+            raise self._error(f"{self._target!r} holds the label {wrong[0]}, which is out of range", hint)
+
+
+def _describe(layout: Layout) -> str:
+    name, axis = next(iter(layout.axes.items()))
+    return f"axis {axis} of {name!r}"
+
+
+def _with_any_count(info: onnx.ValueInfoProto, axis: int | None) -> onnx.ValueInfoProto:
+    copy = onnx.ValueInfoProto()
+    copy.CopyFrom(info)
+    if axis is not None and copy.type.HasField("tensor_type") and copy.type.tensor_type.shape.dim:
+        dim = copy.type.tensor_type.shape.dim[axis]
+        dim.dim_param = dim.dim_param or "examples"
+    return copy

@@ -1,0 +1,101 @@
+"""The names by which users know a weight.
+
+Exporters call a matrix `onnx::MatMul_787` or `val_12`. Its module's name survives only in the node that reads it,
+and in the bias beside it.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tracefold.ir.graph import Node, Value
+from tracefold.passes.insert_constants import aliases
+from tracefold.shapes import families
+
+_SCOPES = "pkg.torch.onnx.name_scopes"  # "['', 'encoder', 'encoder.dense', 'linear']"
+_DOTTED_NAME = re.compile(r"(?P<module>[^/:]+?)\.(?P<leaf>[A-Za-z_]\w*)")
+
+
+class WeightNames:
+    """Spells each of some weights in all the ways that a glob may mean it."""
+
+    def __init__(self, weights: Iterable[Value]) -> None:
+        self._prefixes: dict[str, str] = {}  # the first part of a path -> what weights' own names put before it
+        for weight in weights:
+            self._learn_prefix(weight)
+
+    def of(self, weight: Value, name: str) -> list[str]:
+        """Return the other names of a weight known by `name`: as a module's attribute, and those of its readers."""
+        names = []
+        for node, index in _uses(weight):
+            leaf = _leaf(name, node, index)
+            names += [f"{module}.{leaf}" for module in self._modules(node)]
+            if node.name:
+                names.append(node.name)
+        return list(dict.fromkeys(names))
+
+    def module(self, weight: Value, name: str) -> str:
+        """Return the module that a weight known by `name` belongs to, or its own name if there is none."""
+        if own := _DOTTED_NAME.fullmatch(name):
+            return own["module"]
+        return next((module for node, _ in _uses(weight) for module in self._modules(node)), weight.name)
+
+    def _modules(self, node: Node) -> list[str]:
+        modules = [_module_of_bias(node)]
+        if path := self._path(node):
+            modules += [self._prefixes.get(path.partition(".")[0], "") + path, path]
+        return [module for module in modules if module]
+
+    def _learn_prefix(self, weight: Value) -> None:
+        """A module whose `forward` was called directly is in the names of weights, but not in those of nodes."""
+        own = _DOTTED_NAME.fullmatch(weight.name)
+        if own is None:
+            return
+        for node in weight.readers():
+            path = self._path(node)
+            if path and f".{own['module']}".endswith(f".{path}"):
+                self._prefixes.setdefault(path.partition(".")[0], own["module"].removesuffix(path))
+
+    def _path(self, node: Node) -> str:
+        """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
+        proto = node.proto
+        scopes = [entry.value for entry in proto.metadata_props if entry.key == _SCOPES] if proto else []
+        with suppress(ValueError, SyntaxError, TypeError, LookupError):
+            return str(ast.literal_eval(scopes[0])[-2])
+        parts: list[str] = []
+        for scope in (node.name).strip("/").split("/")[:-1]:
+            if parts and scope.startswith(f"{parts[-1]}."):  # A Sequential's items repeat its name: layer1/layer1.0
+                parts.pop()
+            parts.append(scope)
+        return ".".join(parts)
+
+
+def _uses(weight: Value) -> list[tuple[Node, int]]:
+    """Return where a weight is read, looking through the nodes that only lay it out."""
+    uses = [(node, index) for alias in aliases(weight) for node, index in alias.uses() if node.op_type != "Identity"]
+    for node, index in uses:
+        if index == 0 and (node.op_type in families.VIEWS or node.op_type in ("Transpose", "Cast")):
+            uses += node.outputs[0].uses()
+    return uses
+
+
+def _leaf(name: str, reader: Node, index: int) -> str:
+    if own := _DOTTED_NAME.fullmatch(name):
+        return own["leaf"]
+    takes_bias = reader.op_type in ("Conv", "ConvTranspose", "Gemm") or reader.op_type in families.NORMALIZATIONS
+    return "bias" if reader.op_type == "Add" or (takes_bias and index == 2) else "weight"
+
+
+def _module_of_bias(node: Node) -> str:
+    """Return the module of the bias that is added to a product, if that has kept its name."""
+    if node.op_type not in ("MatMul", "Gemm"):
+        return ""
+    adders = [reader for reader in node.successors() if reader.op_type == "Add"]
+    for operand in (value for reader in (node, *adders) for value in reader.inputs if value is not None):
+        own = _DOTTED_NAME.fullmatch(operand.name)
+        if own and own["leaf"] == "bias":
+            return own["module"]
+    return ""

@@ -1,0 +1,43 @@
+"""Finds the scales of quantized weights. They are floats beside a layer, and one step of Adam would wreck them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from tracefold.ir.graph import Node, Value
+from tracefold.shapes import families
+
+# Ops that take scales as inputs: the standard's, and onnxruntime's own.
+_QUANTIZED_OP = re.compile(r"Quant|Dequant|^Q[A-Z]|Integer|NBits|Bnb4")
+_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+_KEEPS_INTEGERS = families.VIEWS | {"Cast", "Gather", "Identity", "Sub", "Transpose"}
+
+
+def quantization_scales(nodes: Iterable[Node]) -> set[Value]:
+    """Return the operands of quantized ops, and the factors that turn quantized integers back into floats."""
+    scales: set[Value] = set()
+    integers: set[Value] = set()  # perhaps held as floats, but not yet scaled
+    measured: set[Value] = set()  # the scales that dynamic quantization finds
+    for node in nodes:
+        operands = [value for value in node.inputs if value is not None]
+        integers.update(filter(_is_quantized_weight, operands))
+        if node.op_type == "DynamicQuantizeLinear":
+            measured.update(node.outputs[1:2])
+        elif node.op_type in _INTEGER_PRODUCTS:
+            integers.update(node.outputs)
+        elif _QUANTIZED_OP.search(node.op_type):
+            scales.update(operands[1:])
+        elif node.op_type in _KEEPS_INTEGERS and operands and operands[0] in integers:
+            integers.update(node.outputs)
+            scales.update(operands[1:])  # a zero point
+        elif node.op_type in ("Mul", "Div") and not (integers.isdisjoint(operands) and measured.isdisjoint(operands)):
+            scales.update(operands)
+            if all(value in integers or value in measured for value in operands):
+                integers.update(node.outputs)
+    return scales
+
+
+def _is_quantized_weight(value: Value) -> bool:
+    weight = value.weight
+    return weight is not None and weight.dtype.is_integer() and weight.dtype.bitwidth <= 8 and weight.size > 1

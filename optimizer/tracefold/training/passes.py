@@ -1,0 +1,183 @@
+"""The passes that prepare a model for training: its parameters, its loss and its backward order."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from tracefold.dump.events import Changed, Copied
+from tracefold.dump.text import facts_text
+from tracefold.errors import TracefoldError, suggest
+from tracefold.ir.edit import lift_constant, move_initializer, remove_dead
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.query import matches, require_matches
+from tracefold.ir.semantics import OpSemantics
+from tracefold.options import Options, listed
+from tracefold.passes.contract import PassContext, TrainingPlan, compiler_pass
+from tracefold.passes.insert_constants import alias_names, copied_events, insert_constants, separate_statistics
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import FLOATS, Facts
+from tracefold.training.autodiff import flow
+from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.weights import float_constants, weights_among
+from tracefold.training.target import target_facts
+
+_LOSS_OPS = {"mse": "MeanSquaredErrorLoss", "cross-entropy": "SoftmaxCrossEntropyLoss", "bce": "BinaryCrossEntropyLoss"}
+_CANDIDATE = "float constant that reaches the loss"
+
+
+def _trains(options: Options) -> bool:
+    return options.train
+
+
+def _plan(context: PassContext) -> TrainingPlan:
+    assert context.plan is not None
+    return context.plan
+
+
+@compiler_pass("ParameterChoicePass", when=_trains, keeps_shapes=True)
+def choose_parameters(context: PassContext) -> list[Changed]:
+    """Pick the output and the parameters, without changing the model."""
+    model, trainable = context.model, listed(context.options.trainable)
+    index = _output_index(model, context.options.output_name)
+    spellings = {value: alias_names(value) for value in float_constants(model, model.graph.outputs[index])}
+    own_names = set(chain(*spellings.values()))
+    weights = weights_among(model, list(spellings))
+    paths = WeightNames(weights)
+    for value in weights:
+        spellings[value] += paths.of(value, value.name)
+    require_matches("--trainable", trainable, list(chain(*spellings.values())), _CANDIDATE, model.label)
+    chosen = set() if trainable else set(weights)
+    for pattern in trainable:
+        # A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant.
+        hits = {value for value, names in spellings.items() if any(matches(name, [pattern]) for name in names)}
+        if pattern not in own_names and not hits.isdisjoint(weights):
+            hits.intersection_update(weights)
+        chosen |= hits
+    context.plan = TrainingPlan(index, [value for value in spellings if value in chosen])
+    return []
+
+
+def _output_index(model: Model, wanted: str | None) -> int:
+    names = [value.name for value in model.graph.outputs]
+    wanted = wanted or next(iter(names), "")
+    if wanted not in names:
+        raise TracefoldError(f"it has no output {wanted!r}", file=model.label, hint=suggest(wanted, names))
+    index = names.index(wanted)
+    if ShapeAnalysis(model).declared(model.graph.outputs[index]).dtype not in FLOATS:
+        hint = f"Pick a float output with --output-name; the outputs are {', '.join(map(repr, names[:8]))}."
+        raise TracefoldError(f"the output {wanted!r} is not a float tensor", file=model.label, hint=hint)
+    return index
+
+
+@compiler_pass("LossPass", when=_trains)
+def append_loss(context: PassContext) -> list[Changed]:
+    """Number the loss, which only the logs show as one node, and keep what is not trained apart from what is."""
+    model, numbering, plan = context.model, context.numbering, _plan(context)
+    if context.options.loss != "output":
+        target, loss = Value("target"), Value("loss")
+        plan.view.loss = Node(_LOSS_OPS[context.options.loss], [None, target], [loss], name="loss")
+        numbering.value(target)
+        numbering.value(loss)
+        numbering.node(plan.view.loss)
+    removed = remove_dead(model, OpSemantics(model), model.graph)
+    plan.parameters = [value for value in plan.parameters if value.weight]  # Some may have been promoted.
+    plan.own_names = {value: alias_names(value) for value in plan.parameters}
+    for value in _copyable(plan):
+        separate_statistics(model, numbering, value, listed(context.options.trainable))
+    return [Changed("dead nodes removed", removed)] if removed else []
+
+
+def _copyable(plan: TrainingPlan) -> list[Value]:
+    """A copy of an input's default could not be overridden."""
+    return [value for value in plan.parameters if not value.is_graph_input]
+
+
+@compiler_pass(
+    "ConstantInsertionPass",
+    when=lambda options: options.train and options.inserts,
+    log_tag="ConstInsertPass",
+    logged_when_idle=True,
+)
+def copy_shared_parameters(context: PassContext) -> list[Copied]:
+    plan = _plan(context)
+    tied = listed(context.options.keep_tied)
+    plan.copies = insert_constants(context.shapes(), context.numbering, _copyable(plan), tied)
+    return copied_events(plan.copies, context.numbering, "train")
+
+
+@compiler_pass("ParameterPinningPass", when=_trains)
+def pin_parameters(context: PassContext) -> list[Changed]:
+    """Apply the globs to parameters and copies, and pin those that are trained so that nothing folds through them."""
+    model, plan = context.model, _plan(context)
+    freeze, trainable = listed(context.options.freeze), listed(context.options.trainable)
+    reaching = float_constants(model, plan.output(model))
+    _name_constants(plan, reaching)
+    known = list(chain(*plan.spellings.values(), *plan.own_names.values()))
+    require_matches("--freeze", freeze, known, _CANDIDATE, model.label)
+
+    def is_trained(value: Value) -> bool:
+        names = plan.spellings[value]
+        if any(matches(name, freeze) for name in names):
+            return False
+        return not trainable or any(matches(name, trainable) for name in names)
+
+    candidates = {*plan.parameters, *(copy.value for copy in plan.copies)}
+    plan.parameters = [value for value in reaching if value in candidates and is_trained(value)]
+    plan.parameters.sort(key=context.numbering.value)
+    for value in plan.parameters:
+        lift_constant(model, value)
+        if value.graph is not None and value.graph is not model.graph and not value.is_graph_output:
+            move_initializer(model, value, model.graph)
+    model.pinned.update(plan.parameters)
+    return [Changed("parameters pinned", len(plan.parameters))]
+
+
+def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
+    """Note the names by which a glob reaches each constant. A copy also answers to that of what it stands for."""
+    stands_for = {copy.value: copy.stands_for for copy in plan.copies if copy.stands_for}
+    paths = WeightNames([value for value in constants if value not in stands_for])
+    for value in constants:
+        name = stands_for.get(value, value.name)
+        plan.spellings[value] = list(dict.fromkeys([*alias_names(value), name, *paths.of(value, name)]))
+        plan.modules[value] = paths.module(value, name)
+
+
+@compiler_pass("BackwardOrderPass", when=_trains, keeps_shapes=True)
+def order_backward(context: PassContext) -> list[Changed]:
+    """After folding, drop the parameters that were in dead branches, and find the nodes that gradients pass."""
+    model, plan, shapes = context.model, _plan(context), context.shapes()
+    output = plan.output(model)
+    dropped = _drop_unreachable_parameters(model, plan, shapes.semantics)
+    if not plan.parameters:
+        hint = "Freeze less." if context.options.freeze else "Name the constants to train with --trainable."
+        raise TracefoldError(f"no parameter reaches the output {output.name!r}", file=model.label, hint=hint)
+    nodes = list(model.graph)
+    plan.view.parameters = plan.parameters
+    plan.view.backward = flow.backward_order(nodes, flow.varying_values(shapes, nodes, plan.parameters), [output])
+    if plan.view.loss is not None:
+        _connect_loss(context, plan.view.loss, shapes[output])
+    return [Changed("parameters dropped", dropped)] if dropped else []
+
+
+def _drop_unreachable_parameters(model: Model, plan: TrainingPlan, semantics: OpSemantics) -> int:
+    before = len(plan.parameters)
+    model.pinned.difference_update(plan.parameters)
+    reaching = set(float_constants(model, plan.output(model)))
+    plan.parameters = [value for value in plan.parameters if value in reaching]
+    remove_dead(model, semantics, model.graph)
+    model.pinned.update(plan.parameters)
+    return before - len(plan.parameters)
+
+
+def _connect_loss(context: PassContext, loss: Node, facts: Facts) -> None:
+    plan, kind = _plan(context), context.options.loss
+    output, target = plan.output(context.model), loss.inputs[1]
+    assert target is not None
+    if kind == "cross-entropy" and facts.shape == ():
+        cause = f"cross-entropy needs an axis of classes, and {output.name!r} is {facts_text(facts)}"
+        raise TracefoldError(cause, file=context.model.label, hint="Choose another --loss or --output-name.")
+    loss.stop_reading()  # It names its inputs without becoming a reader that passes would see.
+    loss.inputs = (output, target)
+    plan.view.backward.insert(0, loss)
+    plan.view.added = {target: target_facts(kind, facts), loss.outputs[0]: Facts(facts.dtype, ())}

@@ -1,0 +1,84 @@
+"""Where a run starts: from the model's own weights, or from a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+
+from tracefold.errors import TracefoldError
+from tracefold.ir.model import all_values
+from tracefold.options import LoopOptions, PathLike, TrainingOptions, check, flag
+from tracefold.storage.decode import decode
+from tracefold.storage.reader import ModelFile
+from tracefold.training.checkpoint import Checkpoint
+from tracefold.training.data.loading import TrainingData
+from tracefold.training.step.model import Step
+
+_CHOSEN = ("trainable", "freeze")  # A checkpoint shows these in the names of its state.
+
+
+@dataclass
+class StartingPoint:
+    path: Path | None  # of the checkpoint
+    is_named: bool  # by the user
+    resume: bool
+    earlier: Checkpoint | None  # what lies at `path`
+
+    @staticmethod
+    def find(checkpoint: PathLike | None, output: PathLike | None, resume: bool) -> StartingPoint:
+        path = None
+        if checkpoint is not None:
+            path = Path(checkpoint)
+        elif output is not None:
+            path = Path(f"{os.fspath(output).removesuffix('.onnx')}.checkpoint.npz")
+        check(path is not None or not resume, "--resume needs --checkpoint")
+        earlier = None
+        if path is not None and path.exists():
+            earlier = Checkpoint.load(path)  # Even without `resume`: no other kind of file may be overwritten.
+        elif resume:
+            cause = "does not exist, so there is nothing to resume"
+            raise TracefoldError(cause, file=path, hint="Run without --resume.")
+        return StartingPoint(path, checkpoint is not None, resume, earlier)
+
+    @property
+    def may_overwrite(self) -> bool:
+        return self.is_named or self.resume
+
+    @property
+    def notes(self) -> list[str]:
+        if self.earlier is None or self.resume or not self.is_named:
+            return []
+        return [f"this run starts over and will replace {self.path}. Stop it and add --resume to go on from there"]
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """The globs of that release could choose other parameters."""
+        return self.resume and self.earlier is not None and self.earlier.parameters is None
+
+    def other_parameters(self, model: ModelFile, chosen: Collection[str]) -> list[str]:
+        """Return the constants that the checkpoint trains, if those are not the `chosen` ones."""
+        assert self.earlier is not None
+        constants = {value.name for value in all_values(decode(model.lazy).graph)}
+        held = [name for name in self.earlier.state if name in constants]
+        return [] if set(held) == constants.intersection(chosen) else held
+
+    def checkpoint_for(self, step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> Checkpoint:
+        """Return the state and the progress that the loop starts from."""
+        names = [each.name for each in fields(TrainingOptions) if each.name not in _CHOSEN]
+        settings: dict[str, object] = {flag(name): getattr(step.options, name) for name in names}
+        settings["--batch-size"] = data.batch_size
+        settings["--seed"] = options.seed
+        settings["model"] = model_digest
+        settings["data set"] = data.training.digest()
+        fresh = Checkpoint(settings, {name: np.array(array, order="C") for name, array in step.arrays()})
+        if not self.resume or self.earlier is None or self.path is None:
+            return fresh
+        self.earlier.require_fit(fresh, self.path)
+        taken = len(self.earlier.losses)
+        if taken > options.epochs * data.steps_per_epoch:
+            raise TracefoldError(f"is {taken:,} steps in, past the end", file=self.path, hint="Raise --epochs.")
+        return self.earlier

@@ -1,0 +1,175 @@
+"""Builds one training step as a model of its own: forward, loss, backward and update."""
+
+from __future__ import annotations
+
+from tracefold.errors import TracefoldError
+from tracefold.ir.edit import make_input, remove_dead
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.semantics import OpSemantics
+from tracefold.passes.contract import PassContext, TrainingPlan
+from tracefold.passes.fold import chosen_rules, fold
+from tracefold.promotion.fingerprint import Fingerprint
+from tracefold.rewrite.workspace import ModelRewrite
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import UnknownError, known
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.training.autodiff import flow
+from tracefold.training.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
+from tracefold.training.autodiff.advice import blocking_node, freezing_advice
+from tracefold.training.autodiff.builder import GradientBuilder, NoGradientError
+from tracefold.training.autodiff.engine import backpropagate
+from tracefold.training.autodiff.gradients.elementwise import STAIRCASES
+from tracefold.training.autodiff.lower import lower
+from tracefold.training.step.captures import pass_outer_values_as_states
+from tracefold.training.step.interface import StepInterface
+from tracefold.training.step.logits import expose_logits
+from tracefold.training.step.misjudged import hide_misjudged_sizes
+from tracefold.training.step.model import Step
+from tracefold.training.step.noise import Noise, feed_noise
+from tracefold.training.step.probe import settle_types
+from tracefold.training.step.upgrade import upgrade
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import Weight
+
+FORMAT_VERSION = 1
+_MOST_LOWERINGS = 8  # Bodies use other ops that have bodies, but not without end.
+
+
+def build_step(context: PassContext, repeatable: bool) -> Step:
+    """In a `repeatable` step, random nodes read their randomness from further inputs."""
+    assert context.plan is not None
+    try:
+        return _StepBuilder(context, context.plan, repeatable).build()
+    except UnknownError as error:
+        cause = "its training step needs a type or a shape that neither tracefold nor onnxruntime can infer"
+        hint = "Declare the types of what its custom ops give, or export it with standard ops."
+        raise TracefoldError(cause, file=context.model.label, hint=hint) from error
+
+
+class _StepBuilder:
+    def __init__(self, context: PassContext, plan: TrainingPlan, repeatable: bool) -> None:
+        self.context, self.plan, self.options = context, plan, context.options
+        self.state: dict[str, Array | Weight] = {value.name: known(value.weight) for value in plan.parameters}
+        self.labels = {value.name: context.numbering.label(n) for n in context.model.graph for value in n.outputs}
+        forward = _forward(context.model, plan)
+        self.ending = expose_logits(forward, self.options.loss)
+        self.model = upgrade(forward)
+        self.parameters = [value for value in self.model.graph.inputs if value.name in self.state]
+        self.noise = feed_noise(self.model) if repeatable else Noise()
+
+    def build(self) -> Step:
+        try:
+            shapes = self._differentiable_graph()
+            interface = StepInterface(shapes, self.options, self.state)
+            output = self.model.graph.outputs[0]
+            self.model.graph.set_outputs([])
+            loss = interface.loss(output)
+            interface.b.move_into(self.model.graph)
+            is_smooth = _is_smooth(shapes, self.parameters)
+            gradients = self._gradients(interface.b, loss)
+        except NoGradientError as error:
+            raise self._explained(error) from error
+        interface.finish(loss, gradients)
+        self._make_portable(self._fold())
+        gradient_names = interface.release_gradients()
+        if self.ending.note:
+            self.context.notes.append(self.ending.note)
+        [last_size] = (shapes[output].shape or [None])[-1:]
+        return Step(
+            lazy=encode(self.model),
+            digest=Fingerprint(self.model).program_digest(),
+            state=self.state,
+            names=interface.names,
+            options=self.options,
+            output=self.plan.output(self.context.model).name,
+            output_kind=self.ending.kind,
+            noise=self.noise,
+            classes=last_size if isinstance(last_size, int) else None,
+            gradients=gradient_names,
+            is_smooth=is_smooth,
+        )
+
+    def _fold(self) -> ShapeAnalysis:
+        rewrite = ModelRewrite(self.model)
+        shapes = fold(rewrite, chosen_rules(self.options))
+        self.context.notes += [note for note in rewrite.record.notes if note not in self.context.notes]
+        return shapes
+
+    def _differentiable_graph(self) -> ShapeAnalysis:
+        """Make all types known, and spell out the ops that have no gradient rule in those that do."""
+        is_folded = self.model.opset == self.context.model.opset and self.options.fold
+        shapes = ShapeAnalysis(self.model).infer_all() if is_folded else self._fold()
+        if settle_types(shapes, self.parameters, self.state):
+            shapes = self._fold()
+        for _ in range(_MOST_LOWERINGS):
+            if not lower(shapes, self.parameters, self.labels):
+                break
+            shapes = self._fold()
+        return shapes
+
+    def _gradients(self, b: GradientBuilder, loss: Value) -> dict[Value, Value]:
+        found = backpropagate(b, list(self.model.graph), [(loss, b.like(loss, 1))], self.parameters, self._label)
+        missing = [parameter for parameter in self.parameters if parameter not in found]
+        if not missing:
+            return {parameter: found[parameter] for parameter in self.parameters}
+        if node := blocking_node(b.shapes, missing[0], loss):
+            raise NoGradientError("its result does not vary smoothly", node)
+        flags = " ".join(f"--freeze {value.name!r}" for value in missing)
+        cause = "a parameter has no effect on the loss"
+        raise TracefoldError(cause, file=self.model.label, hint=f"Leave it out with {flags}.")
+
+    def _make_portable(self, shapes: ShapeAnalysis) -> None:
+        """Avoid what onnxruntime or OpenVINO would refuse to load."""
+        hide_misjudged_sizes(shapes, self.parameters[0])
+        pass_outer_values_as_states(shapes)
+
+    def _label(self, node: Node) -> str:
+        """Return the label of the node in the log that one in the step came from."""
+        return next((self.labels[value.name] for value in node.outputs if value.name in self.labels), node.op_type)
+
+    def _explained(self, error: NoGradientError) -> TracefoldError:
+        node = known(error.node)
+        described = f"{self._label(node)} ({node.name!r})" if node.name else self._label(node)
+        cause = f"{described} lies on the way to the loss and has no gradient: {error}"
+        spellings = {value.name: self.plan.spellings[value] for value in self.plan.parameters}
+        return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, spellings))
+
+
+def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
+    """Return whether nothing that the parameters decide is rounded, compared or picked by rank."""
+    nodes = list(shapes.model.graph)
+    varying = flow.varying_values(shapes, nodes, parameters)
+    for node in nodes:
+        if not varying.isdisjoint(flow.data_inputs(node)):
+            rounds = node.op_type in STAIRCASES or node.op_type == "Mod"
+            if rounds or any(value.use_count and value not in varying for value in node.outputs):
+                return False
+    return True
+
+
+def _forward(original: Model, plan: TrainingPlan) -> Model:
+    """Return a copy of the model that computes only the chosen output, with its parameters as inputs."""
+    model = decode(encode(original), original.label)
+    graph, header = model.graph, model.header
+    output = graph.outputs[plan.output_index]
+    graph.set_outputs([output])
+    header.ir_version = max(header.ir_version, 4)
+    for name in ("training_info", "metadata_props", "doc_string"):
+        header.ClearField(name)
+    header.metadata_props.add(key="tracefold.step", value=str(FORMAT_VERSION))
+    model.pinned.clear()
+    model.graph_headers.pop(graph)
+    for parameter in plan.parameters:
+        value = graph.initializers[parameter.name]
+        weight = known(value.weight)
+        make_input(model, value)
+        model.declare(value, weight.dtype, weight.dims)
+    remove_dead(model, OpSemantics(model), graph)
+    shapes = ShapeAnalysis(model)
+    for value in [value for value in model.declared if value.graph is graph and not value.is_graph_input]:
+        declared = shapes.declared(value)  # A stale shape would mislead onnxruntime's planning.
+        if declared.dtype:
+            model.declare(value, declared.dtype, None)
+    return model

@@ -1,0 +1,105 @@
+"""Checks a new training step: its loss against one computed from the original's output, and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tracefold.runtime.sandbox import RunError, opened
+from tracefold.storage.reader import ModelFile
+from tracefold.training.step.derivative import GradientCheck, check_gradient
+from tracefold.training.step.model import Step
+from tracefold.verify.comparison import Tolerance
+from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.weights.blocks import Array
+
+_LOSS_BYTES = 8
+_LEAST_PROBABILITY = 1e-4  # Nearer to 0 or 1, a rounded probability no longer tells its logit.
+
+
+def check_step(
+    step: Step, stored: ModelFile, verdict: Verdict, feeds: Mapping[str, Any], tolerance: Tolerance
+) -> Verdict:
+    """`verdict` is that of the optimized model, and has the inputs and outputs of the original's runs."""
+    given, outputs = verdict.runs[0]
+    output: Array = outputs[step.output]
+    target = _random_target(step, output)
+    optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
+    extra = {name: value for name, value in optional.items() if name is not None}
+    feed = {**feeds, **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
+    try:
+        with opened(stored) as session:
+            loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names.loss])
+        expected = _expected_loss(step, output, target) if verdict.steady else np.nan
+        if np.isfinite(expected) and not _is_close(loss, expected, output, tolerance):
+            return Verdict(FAILED, f"the training step gives a loss of {loss:.6g}, expected {expected:.6g}")
+        is_repeatable = verdict.steady or bool(step.noise.distributions)
+        gradient = check_gradient(step, feed, stored.label) if is_repeatable else GradientCheck()
+    except RunError as error:
+        if error.limit:
+            detail = f"the model passed, but the training step was not run to its end: {error}"
+            return Verdict(NOT_VERIFIED, detail)
+        return Verdict(FAILED, f"the training step does not run: {error}")
+    if gradient.fault:
+        return Verdict(FAILED, f"the training step has a wrong gradient: {gradient.fault}")
+    detail = f"{verdict.detail}; the training step {_what_was_shown(bool(np.isfinite(expected)), gradient.agrees)}"
+    return Verdict(PASSED, detail, notes=[*_probability_notes(step, output), *gradient.notes])
+
+
+def _what_was_shown(loss: bool, gradient: bool) -> str:
+    if loss and gradient:
+        return "gives the expected loss and gradient"
+    if loss:
+        return "gives the expected loss"
+    if gradient:
+        return "runs, and its gradient fits its loss"
+    return "runs"
+
+
+def _is_close(loss: float, expected: float, output: Array, tolerance: Tolerance) -> bool:
+    rtol = max(tolerance.rtol or 0, 1e-3 if output.dtype.itemsize > 2 else 5e-2)
+    return abs(loss - expected) <= rtol * max(abs(expected), float(np.abs(output).mean())) + tolerance.atol
+
+
+def _random_target(step: Step, output: Array) -> Array | None:
+    rng = np.random.default_rng(0)
+    if step.options.loss == "output":
+        return None
+    if step.options.loss == "cross-entropy":
+        return np.asarray(rng.integers(0, max(output.shape[-1], 1), output.shape[:-1], np.int64))
+    return np.asarray(rng.random(output.shape), output.dtype)
+
+
+def _expected_loss(step: Step, output: Array, target: Array | None) -> float:
+    """Return NaN where the output does not tell."""
+    y, kind = output.astype(np.float64), step.options.loss
+    if not y.size:
+        return np.nan
+    with np.errstate(all="ignore"):
+        if target is None:
+            return float(y.mean())
+        if kind == "mse":
+            return float(np.mean((y - target) ** 2))
+        least = max(_LEAST_PROBABILITY, 50 * float(np.finfo(output.dtype).eps))
+        if kind == "bce":
+            if step.output_kind == "probabilities":
+                y = np.where(np.minimum(y, 1 - y) < least, np.nan, np.log(y / (1 - y)))
+            return float(np.mean(np.logaddexp(0, y) - y * target))
+        picked = np.take_along_axis(y, target[..., None], -1)[..., 0]
+        if step.output_kind == "probabilities":
+            return float(-np.log(np.where(picked < np.finfo(output.dtype).tiny, np.nan, picked)).mean())
+        return float((np.logaddexp.reduce(y, -1) - picked).mean())
+
+
+def _probability_notes(step: Step, output: Array) -> list[str]:
+    """A softmax that is spelled out in other ops, or averaged, shows only in the values."""
+    if step.options.loss != "cross-entropy" or step.output_kind != "logits" or output.size < 2:
+        return []
+    if output.min() < 0 or not np.allclose(output.sum(-1, np.float64), 1, atol=1e-3):
+        return []
+    return [
+        f"the output {step.output!r} holds probabilities, though no Softmax node gives them, and cross-entropy "
+        "applies a softmax again. Export the logits, and name them with --output-name"
+    ]

@@ -1,0 +1,133 @@
+"""Checks a step's gradient against the change in its loss along that gradient, and finds gradients that vanish."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tracefold.errors import some
+from tracefold.ir.edit import remove_dead
+from tracefold.ir.model import all_values
+from tracefold.ir.semantics import OpSemantics
+from tracefold.runtime.sandbox import Session, opened
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.reader import ModelFile
+from tracefold.training.step.model import Step
+from tracefold.weights.blocks import Array
+
+_LOSS_BYTES = 8
+_LOSS_CHANGES = (3e-3, 3e-4, 3e-2, 3e-5)  # shares of the loss. Small ones meet rounding, and large ones curvature.
+_AGREES, _CONSISTENT = 0.05, 0.02
+_RANDOM_POINTS = 3
+
+
+@dataclass
+class GradientCheck:
+    agrees: bool = False  # Where it does not and there is no fault, the loss was too rough to tell.
+    fault: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientCheck:
+    """`feed` holds all that the step takes, with the parameters at their first values."""
+    stored = _without_update(step, label)
+    taken = {info.name for info in stored.lazy.proto.graph.input}
+    with opened(stored) as session:
+        probe = _Probe(step, session, {name: value for name, value in feed.items() if name in taken})
+        loss, gradients = probe.gradients({})
+        if not math.isfinite(loss):
+            return GradientCheck()
+        broken = [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]
+        if broken:
+            return GradientCheck(notes=[f"the loss is finite, but the gradient of {some(broken)} is not"])
+        result = _judge(probe.slope_ratios(loss, gradients), step.is_smooth)
+        if vanishing := probe.vanishing(gradients):
+            cause = "as after a straight-through estimator, whose detach an export leaves out"
+            result.notes.append(f"the gradient of {some(vanishing)} is always zero, {cause}. Training cannot fit it")
+    return result
+
+
+def _judge(ratios: list[float], is_smooth: bool) -> GradientCheck:
+    """A gradient is wrong only if moves of two sizes agree with each other, and none with the gradient."""
+    if any(abs(ratio - 1) <= _AGREES for ratio in ratios):
+        return GradientCheck(agrees=True)
+    for lower, higher in pairwise(sorted(ratios)):
+        if is_smooth and lower and higher - lower <= _CONSISTENT * abs(higher):
+            return GradientCheck(fault=f"the loss changes {higher:.3g} times as much as the step's gradient says")
+    return GradientCheck()
+
+
+def _without_update(step: Step, label: str) -> ModelFile:
+    """Return the part of a step that computes the loss and the gradients."""
+    model = decode(step.lazy, label)
+    graph = model.graph
+    values = {value.name: value for value in all_values(graph) if value.graph is graph}
+    graph.set_outputs([values[name] for name in dict.fromkeys([step.names.loss, *step.gradients.values()])])
+    remove_dead(model, OpSemantics(model), graph)
+    graph.set_inputs([value for value in graph.inputs if value.use_count or value.name in step.gradients])
+    return ModelFile(encode(model), label)
+
+
+class _Probe:
+    """Runs the loss and the gradients at parameters that are moved from their first values."""
+
+    def __init__(self, step: Step, session: Session, feed: dict[str, Any]) -> None:
+        self.step, self.session, self.feed = step, session, feed
+
+    def gradients(self, moved: Mapping[str, Array]) -> tuple[float, dict[str, Array]]:
+        outputs = self.session.run({**self.feed, **moved})
+        gradients = {name: outputs[value] for name, value in self.step.gradients.items()}
+        return float(outputs[self.step.names.loss]), gradients
+
+    def slope_ratios(self, loss: float, gradients: Mapping[str, Array]) -> list[float]:
+        """Return how the loss changes over what the gradient predicts, for moves of several sizes until one agrees."""
+        square = sum(_dot(gradient, gradient) for gradient in gradients.values())
+        ratios: list[float] = []
+        for share in _LOSS_CHANGES if square and loss else ():
+            distance = share * abs(loss) / square
+            (above, rise), (below, fall) = self._move(gradients, distance), self._move(gradients, -distance)
+            if rise > 0 > fall and math.isfinite(above - below):
+                ratios.append((above - below) / (rise - fall))
+                one_sided = [(above - loss) / rise, (below - loss) / fall]
+                if min(one_sided) <= 1 <= max(one_sided) and abs(ratios[-1] - 1) > _AGREES:
+                    ratios.pop()  # At a kink, any slope between those of its sides is right.
+                elif abs(ratios[-1] - 1) <= _AGREES:
+                    break
+        return ratios
+
+    def _move(self, gradients: Mapping[str, Array], distance: float) -> tuple[float, float]:
+        """Return the loss at a distance along the gradient, and the change that the gradient predicts there."""
+        moved, predicted = {}, 0.0
+        for name, gradient in gradients.items():
+            start = self.feed[name]
+            with np.errstate(all="ignore"):
+                moved[name] = np.asarray(start + distance * gradient.astype(np.float64), start.dtype)
+                predicted += _dot(moved[name] - start, gradient)  # as rounded
+        outputs = self.session.run({**self.feed, **moved}, most_bytes=_LOSS_BYTES)
+        return float(outputs[self.step.names.loss]), predicted
+
+    def vanishing(self, gradients: Mapping[str, Array]) -> list[str]:
+        """Return the parameters whose gradient is zero at random points too, not just as a factor starts at 0."""
+        names = [name for name, gradient in gradients.items() if not gradient.any()]
+        for seed in range(_RANDOM_POINTS):
+            if not names:
+                break
+            rng = np.random.default_rng(seed)
+            _, elsewhere = self.gradients({name: _shaken(self.feed[name], rng) for name in gradients})
+            names = [name for name in names if not elsewhere[name].any()]
+        return names
+
+
+def _dot(a: Array, b: Array) -> float:
+    return float(np.multiply(a, b, dtype=np.float64).sum())
+
+
+def _shaken(array: Array, rng: np.random.Generator) -> Array:
+    size = float(np.abs(array).mean()) or 0.1
+    return np.asarray(array + 2 * size * rng.standard_normal(array.shape, np.float32), array.dtype)

@@ -1,0 +1,117 @@
+"""Finds the logits of a model that ends in Softmax or Sigmoid, since cross-entropy and bce apply those themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tracefold.ir.edit import remove_node, take_over
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.options import Loss
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.dims import product
+from tracefold.shapes.facts import Op, UnknownError, normal_axis
+
+OutputKind = Literal["logits", "probabilities"]  # Log-probabilities are logits too.
+_EXPECTED = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
+_ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
+_PASSING = families.VIEWS | {"Identity", "Cast", "Transpose", "Gather", "Slice", "Log"}
+
+
+@dataclass
+class Ending:
+    """What a model's output holds, and a warning if the loss cannot make sense of that."""
+
+    kind: OutputKind = "logits"
+    note: str | None = None
+
+
+def expose_logits(model: Model, loss: Loss) -> Ending:
+    """Take a final activation out of a model with one output, if the loss applies the same one."""
+    chain = _final_nodes(model.graph.outputs[0]) if loss in _EXPECTED else []
+    if not chain:
+        return Ending()
+    activation, *after = chain
+    logarithms = [node for node in after if node.op_type == "Log"]
+    if loss == "bce":
+        fits = activation.op_type == "Sigmoid" and not logarithms
+    else:
+        fits = activation.op_type in _EXPECTED[loss] and _classes_end_last(ShapeAnalysis(model).infer_all(), chain)
+    if not fits:
+        expected = "logits, or a Sigmoid" if loss == "bce" else "logits, or a Softmax over the last axis"
+        return Ending(note=f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}")
+    for node in (activation, *logarithms):
+        _bypass(model, node)
+    is_logarithmic = bool(logarithms) or activation.op_type == "LogSoftmax"
+    return Ending("logits" if is_logarithmic else "probabilities")
+
+
+def _final_nodes(output: Value) -> list[Node]:
+    """Return the activation behind an output, and the nodes after it that only move its values or take their log."""
+    chain: list[Node] = []
+    node = output.producer
+    while node is not None and not node.domain and node.inputs and node.inputs[0] is not None:
+        chain.insert(0, node)
+        if node.op_type in _ACTIVATIONS:
+            return chain
+        if node.op_type not in _PASSING:
+            break
+        node = node.inputs[0].producer
+    return []
+
+
+def _classes_end_last(shapes: ShapeAnalysis, chain: list[Node]) -> bool:
+    """Return whether the axis that a Softmax normalizes is the last one of the output, and still whole."""
+    ops = [op for op in map(shapes.op, chain) if op is not None]
+    if len(ops) < len(chain):
+        return False
+    try:
+        axis = _normalized_axis(ops[0])
+        for op in ops[1:]:
+            axis = _follow_axis(op, axis)
+    except (UnknownError, ValueError):
+        return False
+    return axis == -1
+
+
+def _normalized_axis(softmax: Op) -> int:
+    """Return it counted from the end, so that the usual case needs no known rank."""
+    axis = softmax.attr("axis", -1 if softmax.opset >= 13 else 1)
+    if axis == -1:
+        return -1
+    shape = softmax.shape()
+    axis = normal_axis(axis, len(shape)) - len(shape)
+    if softmax.opset >= 13:
+        return axis
+    [only] = [later for later in range(axis, 0) if shape[later] != 1]  # It normalized all those axes as one.
+    return only
+
+
+def _follow_axis(op: Op, axis: int) -> int:
+    """Return where an axis of the op's input, counted from the end, is in its output."""
+    if op.type in ("Identity", "Cast", "Log"):
+        return axis
+    given, result = op.shape(), op.shape(op.out)
+    if op.type == "Transpose":
+        return families.permutation(op).index(axis + len(given)) - len(given)
+    if op.type == "Gather" and op.axis() < axis + len(given):
+        return axis
+    if op.type == "Slice" and all(cut.axis != axis + len(given) for cut in families.cuts(op)):
+        return axis
+    if op.type in families.VIEWS:
+        inner_size = product(given[axis:][1:])
+        for place in range(-len(result), 0):
+            if result[place] == given[axis] and product(result[place:][1:]) == inner_size:
+                return place
+    raise UnknownError
+
+
+def _bypass(model: Model, node: Node) -> None:
+    assert node.graph is not None
+    passed = Value()
+    node.graph.insert_before(node, [Node("Identity", node.inputs[:1], [passed])])
+    node.outputs[0].redirect_to(passed)
+    take_over(model, node.outputs[0], passed)
+    remove_node(node)

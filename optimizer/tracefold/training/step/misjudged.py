@@ -1,0 +1,96 @@
+"""Keeps onnxruntime from misjudging a step's sizes when it loads the step.
+
+It infers sizes with the onnx package, whose answer for some nodes is not what onnxruntime's kernel gives: 6 for a
+Resize of 10 by 0.7, where the kernel gives 7. A model often runs all the same. A step does not, as its backward half
+has the real sizes and reads those of the forward half. So such a node gets its input with the sizes hidden.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracefold.ir.graph import Value
+from tracefold.ir.model import all_nodes
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import Op, UnknownError
+from tracefold.shapes.fallback import RANK_TRUSTED
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.weights.datatypes import DataType
+
+_POOLS = families.names("AveragePool LpPool MaxPool")
+_ON_IMAGES = _POOLS | families.names("ConvTranspose MaxUnpool QLinearConv")
+_FINEST_EXACT_SCALE = 2**-6  # Its multiples give the same size in float32 and float64.
+
+
+def hide_misjudged_sizes(shapes: ShapeAnalysis, parameter: Value) -> None:
+    """`parameter` is any float input of the step. This comes last, as no rule is to simplify it."""
+    ops = filter(None, map(shapes.op, list(all_nodes(shapes.model.graph))))
+    for op in filter(_may_be_misjudged, ops):
+        b = GradientBuilder(shapes)
+        for index in range(len(op.node.inputs)) if op.type == "Einsum" else [0]:
+            if op.facts_of(op[index]).shape:
+                zero = _zero_at_run_time(b, parameter)
+                op.node.replace_input(index, _hidden(b, op[index], _axes_in_doubt(op, index), zero))
+        b.move_before(op.node)
+
+
+def _may_be_misjudged(op: Op) -> bool:
+    try:
+        if op.type in _POOLS:
+            return _is_odd_pool(op)
+        if op.type == "ConvTranspose":
+            return bool(op.attr("output_shape")) or families.window(op).auto_pad.startswith("SAME")
+        if op.type == "Resize":
+            return _is_odd_resize(op)
+        if op.type == "Einsum":  # It takes each size from the first operand that has the axis, even if that is 1.
+            return any(1 in op.shape(value) for value in op.inputs[:-1])
+    except (UnknownError, ValueError):
+        return False
+    return op.type in RANK_TRUSTED
+
+
+def _is_odd_pool(op: Op) -> bool:
+    """The kernel pads for SAME as if there were no dilation, and drops a last window that starts in the padding."""
+    window = families.window(op)
+    if window.auto_pad.startswith("SAME"):
+        return max(window.dilations) > 1 or bool(op.attr("ceil_mode"))
+    axes = zip(window.strides, window.after, window.spans, strict=True)
+    return bool(op.attr("ceil_mode")) and any(stride + after > span for stride, after, span in axes)
+
+
+def _is_odd_resize(op: Op) -> bool:
+    if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return True
+    if op.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return True
+    if op.get(3) is not None and op.facts_of(op[3]).shape != (0,):
+        return False
+    scales = op.constant_of(op[2])  # onnxruntime may fold into a constant what is none here.
+    return scales is None or bool(np.any(scales.numpy() % _FINEST_EXACT_SCALE))
+
+
+def _axes_in_doubt(op: Op, index: int) -> Sequence[int]:
+    """Compilers need to know the number of an image's channels, so it is not hidden without need."""
+    given, result = op.shape(index), op.facts_of(op.out).shape
+    if op.type in _ON_IMAGES:
+        return range(2, len(given))
+    if op.type == "Resize" and result is not None:
+        return [axis for axis, size in enumerate(given) if axis >= 2 or size != result[axis]]
+    return range(len(given))
+
+
+def _zero_at_run_time(b: GradientBuilder, parameter: Value) -> Value:
+    """Return [0], computed from an input, so that it is not known on loading."""
+    element = b.Slice(b.Reshape(parameter, [-1]), [0], [1])
+    return b.Cast(b.Less(element, element), to=DataType.INT64.value)
+
+
+def _hidden(b: GradientBuilder, value: Value, axes: Sequence[int], zero: Value) -> Value:
+    sizes = []
+    for axis in range(len(b.shape(value))):
+        size = b.size(value, axis)
+        sizes.append(b.Add(size, zero) if axis in axes else size)
+    return b.Reshape(value, b.Concat(*sizes, axis=0), allowzero=1)

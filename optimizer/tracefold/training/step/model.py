@@ -1,0 +1,40 @@
+"""A training step, with what is needed to run and to check it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx
+
+from tracefold.options import Options
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.training.records import StepNames
+from tracefold.training.step.logits import OutputKind
+from tracefold.training.step.noise import Noise
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import Weight
+
+
+@dataclass
+class Step:
+    lazy: LazyProto
+    digest: str
+    state: dict[str, Array | Weight]
+    names: StepNames
+    options: Options
+    output: str  # of the model
+    output_kind: OutputKind
+    noise: Noise
+    classes: int | None  # the size of the output's last axis
+    gradients: dict[str, str]  # parameter -> the value inside the step that is its gradient
+    is_smooth: bool  # false if the loss may jump as the parameters change
+
+    def data_inputs(self) -> list[onnx.ValueInfoProto]:
+        """Return the inputs that training data is for."""
+        ours = {*self.state, *self.noise.inputs, self.names.learning_rate}
+        return [info for info in self.lazy.proto.graph.input if info.name not in ours]
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        """Yield the initial state by name, for reading only."""
+        return ((name, value.numpy() if isinstance(value, Weight) else value) for name, value in self.state.items())

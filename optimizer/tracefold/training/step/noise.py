@@ -1,0 +1,91 @@
+"""Makes random nodes read their randomness from inputs.
+
+onnxruntime keeps a generator's state in its session, where no checkpoint can reach it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model, all_nodes
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import Op
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.weights.blocks import Array
+from tracefold.weights.datatypes import DataType
+
+PERIOD = 65521  # A larger tensor repeats its noise. A prime does not line up with its rows.
+
+
+@dataclass
+class Noise:
+    """The inputs from which a step's random nodes read."""
+
+    distributions: dict[str, str] = field(default_factory=dict)  # input -> `normal` or `uniform`
+    training_switch: str | None = None  # the boolean input that turns every Dropout off when it is false
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.distributions, *filter(None, [self.training_switch])]
+
+    def draw(self, seed: Sequence[int], training: bool) -> dict[str, Array]:
+        feed: dict[str, Array] = {}
+        for index, (name, distribution) in enumerate(self.distributions.items()):
+            rng = np.random.default_rng([*seed, index + 1])
+            sample = rng.standard_normal if distribution == "normal" else rng.random
+            feed[name] = sample(PERIOD, np.float32)
+        if self.training_switch is not None:
+            feed[self.training_switch] = np.array(training)
+        return feed
+
+
+def feed_noise(model: Model) -> Noise:
+    """Rewrite the main graph's random nodes, and put all Dropouts under one switch."""
+    shapes = ShapeAnalysis(model)
+    random = [node for node in all_nodes(model.graph) if shapes.semantics.is_random(node)]
+    noise = Noise(training_switch=_add_switch(model, [node for node in random if node.op_type == "Dropout"]))
+    nodes = [node for node in random if node.graph is model.graph and node.op_type != "Multinomial"]
+    if not nodes:
+        return noise
+    for op in filter(None, map(shapes.infer_all().op, nodes)):
+        b = GradientBuilder(shapes)
+        pool = model.declare(Value(model.fresh_name("noise")), DataType.FLOAT, [PERIOD])
+        model.graph.add_input(pool)
+        noise.distributions[pool.name] = "normal" if "Normal" in op.type else "uniform"
+        shape = b.Shape(op[0]) if op.inputs else b.const(op.attr("shape"), np.int64)
+        size = b.ReduceProd(b.Concat(shape, [1], axis=0))
+        repeated = b.Slice(b.Tile(pool, b.Add(b.Div(size, PERIOD), 1)), [0], size)
+        b.substitute(op.node, _outputs(op, b, b.Reshape(repeated, shape, allowzero=1)))
+    return noise
+
+
+def _add_switch(model: Model, dropouts: list[Node]) -> str | None:
+    if not dropouts:
+        return None
+    switch = model.declare(Value(model.fresh_name("training")), DataType.BOOL, [])
+    model.graph.add_input(switch)
+    for node in dropouts:
+        assert node.graph is not None
+        mode = Value(model.fresh_name("training_mode"))
+        node.graph.insert_before(node, [Node("And", [node.inputs[2], switch], [mode])])
+        node.replace_input(2, mode)
+    return switch.name
+
+
+def _outputs(op: Op, b: GradientBuilder, noise: Value) -> list[Value]:
+    if op.type == "Dropout":
+        ratio = b.gate(b.like(noise, 0.5) if op.get(1) is None else b.cast(op[1], noise), op[2])
+        kept = b.GreaterOrEqual(noise, ratio)
+        return [b.Mul(op[0], b.cast(b.gate(b.Reciprocal(b.Sub(1, ratio)), kept), op[0])), kept]
+    if op.type == "Bernoulli":
+        drawn = b.Less(noise, b.cast(op[0], noise))
+    elif "Normal" in op.type:
+        drawn = b.Add(b.Mul(noise, op.attr("scale", 1.0)), op.attr("mean", 0.0))
+    else:
+        low = op.attr("low", 0.0)
+        drawn = b.Add(b.Mul(noise, op.attr("high", 1.0) - low), low)
+    return [b.cast(drawn, op.out)]

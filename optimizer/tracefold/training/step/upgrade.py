@@ -1,0 +1,169 @@
+"""Brings a model to an opset that has the ops which gradients are written in.
+
+onnx's version converter does most of it. Nodes that it does not know, or whose meaning it changes, are set aside in
+a domain that it skips, and go through `translations` afterwards.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+
+from tracefold.errors import TracefoldError, brief
+from tracefold.ir.functions import inline_all
+from tracefold.ir.graph import Node
+from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.semantics import OLDEST_OPSET
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import Op, UnknownError
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.lazy_proto import LazyProto
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.step.translations import Translation, translation_of
+from tracefold.weights import markers
+
+LEAST_OPSET = 18
+_TARGET_OPSET, _TARGET_IR_VERSION = 20, 9  # It has Gelu.
+_ASIDE = "tracefold.aside"
+_EXPORT_NEWER = f"Export it at opset {LEAST_OPSET} or later."
+
+
+def upgrade(model: Model) -> Model:
+    """Return the model itself if its opset will do, and otherwise a new one that takes its place."""
+    _inline_functions(model)
+    if model.opset >= LEAST_OPSET:
+        return model
+    if model.functions:
+        cause = f"its functions are too large or too deeply nested to convert from opset {model.opset}"
+        raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER)
+    _set_aside(model, [node for node in all_nodes(model.graph) if _is_beyond_standard(node, model.opset)])
+    if model.opset < OLDEST_OPSET:
+        model = _converted(model, OLDEST_OPSET)
+    opset = model.opset
+    _set_aside(model, [node for node in all_nodes(model.graph) if not node.domain and translation_of(node, opset)])
+    model = _converted(model, _TARGET_OPSET)
+    _take_back(model, opset)
+    return model
+
+
+def _inline_functions(model: Model) -> None:
+    """onnxruntime reads a function's body at the model's opset, whichever the function names."""
+    for function in model.functions.values():
+        function.graph.opset_imports[""] = model.opset
+    inline_all(model)
+
+
+def _is_beyond_standard(node: Node, opset: int) -> bool:
+    """onnxruntime has ops of its own in the default domain, such as SimplifiedLayerNormalization."""
+    return not node.domain and not onnx.defs.has(node.op_type, opset)
+
+
+def _set_aside(model: Model, nodes: list[Node]) -> None:
+    model.opsets[_ASIDE] = 1
+    for node in nodes:
+        node.domain = _ASIDE
+        node.proto = None
+
+
+def _take_back(model: Model, opset: int) -> None:
+    """Return the nodes that were set aside to the default domain, with the meaning that they had at `opset`."""
+    del model.opsets[_ASIDE]
+    imports = model.header.opset_import
+    del imports[[entry.domain for entry in imports].index(_ASIDE)]
+    nodes = list(all_nodes(model.graph))
+    aside = {node for node in nodes if node.domain == _ASIDE}
+    if not aside:
+        return
+    for node in aside:
+        node.domain = ""
+        node.proto = None
+    shapes = ShapeAnalysis(model)
+    for node in nodes:
+        if node in aside and (translation := translation_of(node, opset)):
+            _translate(shapes, Op(node, opset, shapes.__getitem__, shapes.constant), translation)
+        else:
+            shapes.infer(node)
+
+
+def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
+    b = GradientBuilder(shapes)
+    try:
+        if (results := translation(op, b)) is None:
+            shapes.infer(op.node)
+        else:
+            b.substitute(op.node, results)
+    except (UnknownError, ValueError, IndexError) as error:
+        cause = f"the {op.type} that gives {op.out.name!r} cannot be converted from opset {op.opset} for training"
+        raise TracefoldError(cause, file=shapes.model.label, hint=_EXPORT_NEWER) from error
+
+
+def _converted(model: Model, target: int) -> Model:
+    lazy = encode(model)
+    proto, graph = lazy.proto, lazy.proto.graph
+    # The converter would read large and sparse weights, so it sees them as inputs. It writes shapes that may be wrong.
+    held = onnx.GraphProto(
+        sparse_initializer=graph.sparse_initializer, input=graph.input, output=graph.output, value_info=graph.value_info
+    )
+    small: list[onnx.TensorProto] = []
+    for tensor in graph.initializer:
+        is_marker = len(markers.resolve(tensor.raw_data, lazy.payloads)) != len(tensor.raw_data)
+        (held.initializer if is_marker else small).append(tensor)
+    stand_ins = [(t.name, t.data_type, t.dims) for t in held.initializer]
+    stand_ins += [(s.values.name, s.values.data_type, s.dims) for s in held.sparse_initializer]
+    inputs = {info.name for info in graph.input}
+    graph.input.extend(onnx.helper.make_tensor_value_info(*entry) for entry in stand_ins if entry[0] not in inputs)
+    for name in ("initializer", "sparse_initializer", "value_info"):
+        graph.ClearField(name)
+    graph.initializer.extend(small)
+    # onnxruntime's tools may leave its domain out of the imports, which the converter does not allow.
+    opsets = {node.domain: 1 for node in all_nodes(model.graph)} | model.opsets
+    try:
+        graph.CopyFrom(_converted_graph(graph, opsets, target))
+    except Exception as error:  # C++ exceptions of many classes
+        cause = f"its training step cannot be converted from opset {model.opset} to {target}: {brief(error)}"
+        raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER) from error
+    for name in ("input", "output", "value_info"):
+        graph.ClearField(name)
+    graph.MergeFrom(held)
+    proto.ir_version = max(proto.ir_version, _TARGET_IR_VERSION)
+    del proto.opset_import[:]
+    proto.opset_import.extend(_imports(model.opsets | {"": target}))
+    return decode(LazyProto(proto, lazy.payloads, lazy.external), model.label)
+
+
+def _imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+
+
+def _converted_graph(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> onnx.GraphProto:
+    """A subgraph is converted with the outer values that it reads as further inputs."""
+    proto = onnx.ModelProto(ir_version=_TARGET_IR_VERSION, opset_import=_imports(opsets), graph=graph)
+    proto.graph.input.extend(onnx.ValueInfoProto(name=name) for name in _outer_names(graph))
+    converted = onnx.version_converter.convert_version(proto, target).graph
+    del converted.input[len(graph.input) :]
+    _convert_skipped_subgraphs(converted, opsets, target)
+    return converted
+
+
+def _convert_skipped_subgraphs(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> None:
+    """The converter does not look into the nodes of other domains."""
+    for node in graph.node:
+        for inner in _subgraphs(node):
+            if node.domain in ("", "ai.onnx"):
+                _convert_skipped_subgraphs(inner, opsets, target)
+            else:
+                inner.CopyFrom(_converted_graph(inner, opsets, target))
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _outer_names(graph: onnx.GraphProto) -> list[str]:
+    own = {"", *(info.name for info in graph.input), *(tensor.name for tensor in graph.initializer)}
+    read: set[str] = set()
+    for node in graph.node:
+        own.update(node.output)
+        read.update(node.input, *map(_outer_names, _subgraphs(node)))
+    return sorted(read - own)

@@ -1,0 +1,1 @@
+"""Tensors whose bytes stay on disk until they are needed."""

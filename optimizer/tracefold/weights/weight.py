@@ -1,0 +1,184 @@
+"""The tensor type of every constant in a graph. Its bytes stay on disk until they are needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tracefold.errors import TracefoldError
+from tracefold.weights import markers, spans
+from tracefold.weights.blocks import LEAST_TILED, Array, raw_blocks
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.spans import Payload, Span, Spill, Transposed
+
+_SPILLED = 1 << 16
+_OWN_SAMPLE, _SAMPLE = 256, 32
+
+
+class Weight:
+    """An immutable tensor: a dtype, dims, and either raw bytes or a proto with typed fields."""
+
+    __slots__ = ("_array", "_digest", "_middle", "_proto", "dims", "dtype", "payload", "size")
+
+    def __init__(
+        self, dtype: DataType, dims: Sequence[int], payload: Payload | None, proto: onnx.TensorProto | None = None
+    ) -> None:
+        self.dtype = dtype
+        self.dims = tuple(dims)
+        self.size = math.prod(self.dims)
+        self.payload = payload
+        self._proto = proto  # Typed fields are kept because varints are smaller than raw bytes.
+        self._digest: str | None = None  # Spans remember theirs, but bytes and typed fields cannot.
+        self._middle: bytes | None = None
+        self._array: Array | None = None
+
+    @staticmethod
+    def from_proto(proto: onnx.TensorProto, payloads: list[Payload]) -> Weight:
+        try:
+            dtype = DataType(proto.data_type)
+        except ValueError:
+            dtype = DataType.UNDEFINED
+        dims = tuple(proto.dims)
+        if dtype == DataType.UNDEFINED:
+            raise _damaged(proto, f"has the unknown element type {proto.data_type}")
+        if min(dims, default=0) < 0:
+            raise _damaged(proto, f"has the impossible shape {list(dims)}")
+        if proto.data_location == proto.EXTERNAL:
+            raise _damaged(proto, "is external but names no file")
+        raw = proto.HasField("raw_data") and dtype != DataType.STRING
+        kept = None
+        if not raw or proto.doc_string or proto.metadata_props or len(UnknownFieldSet(proto)):
+            kept = onnx.TensorProto()
+            kept.CopyFrom(proto)
+            kept.ClearField("raw_data")
+        weight = Weight(dtype, dims, markers.resolve(proto.raw_data, payloads) if raw else None, kept)
+        if weight.payload is not None:
+            found, needed, unit = len(weight.payload), weight.nbytes, "bytes"
+        else:
+            found, unit = len(getattr(proto, onnx.helper.tensor_dtype_to_field(dtype))), "values"
+            packed = dtype != DataType.STRING and dtype.bitwidth in (2, 4)
+            needed = weight.nbytes if packed else weight.size * (2 if dtype.name.startswith("COMPLEX") else 1)
+        if found != needed:
+            raise _damaged(proto, f"has {found} {unit} where its shape {list(dims)} needs {needed}")
+        return weight
+
+    @staticmethod
+    def from_array(array: npt.ArrayLike, spill: Spill | None = None) -> Weight:
+        """Copy an array; a large one goes to `spill` if there is one."""
+        array = np.asarray(array)
+        if array.dtype.kind in "OUS":
+            strings = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
+            proto = onnx.TensorProto(data_type=onnx.TensorProto.STRING, string_data=strings)
+            return Weight(DataType.STRING, array.shape, None, proto)
+        dtype = DataType.from_numpy(array.dtype)
+        if dtype.bitwidth < 8:
+            return Weight(dtype, array.shape, onnx.numpy_helper.from_array(array).raw_data)
+        if spill is None or array.nbytes < _SPILLED:
+            return Weight(dtype, array.shape, array.tobytes())
+        return Weight(dtype, array.shape, spill.add(raw_blocks(array)))
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype == DataType.STRING:
+            return self.stored_bytes
+        return tensor_bytes(self.dtype, self.size)
+
+    @property
+    def stored_bytes(self) -> int:
+        """About how many bytes the data takes in a file."""
+        if self.payload is not None:
+            return len(self.payload)
+        assert self._proto is not None
+        return self._proto.ByteSize() - len(self._proto.name)
+
+    def numpy(self) -> Array:
+        """Return the values, for reading only. Strings come as bytes objects."""
+        if self._array is not None:
+            return self._array
+        array: Array
+        if self.payload is not None and self.dtype.bitwidth >= 8:
+            array = np.frombuffer(spans.read(self.payload), self.dtype.numpy()).reshape(self.dims)
+        elif self.dtype == DataType.STRING:
+            array = np.array(list(self.to_proto().string_data), object).reshape(self.dims)
+        else:
+            array = onnx.numpy_helper.to_array(self.to_proto())
+        if array.nbytes < markers.LARGE:
+            self._array = array
+        return array
+
+    def raw(self) -> Payload:
+        """Return the values as bytes that do not depend on how the file encoded them."""
+        if self.payload is not None:
+            return self.payload
+        if self.dtype == DataType.STRING:
+            return b"".join(len(item).to_bytes(8, "little") + item for item in self.numpy().flat)
+        return onnx.numpy_helper.from_array(self.numpy()).raw_data
+
+    @property
+    def is_own_sample(self) -> bool:
+        return self.nbytes <= _OWN_SAMPLE and self.dtype != DataType.STRING
+
+    def sample(self) -> tuple[DataType, tuple[int, ...], bytes]:
+        """Return a cheap key on which equal weights agree. Its bytes are whole elements."""
+        raw = self.raw()
+        if len(raw) <= _OWN_SAMPLE:
+            return (self.dtype, self.dims, raw if isinstance(raw, bytes) else bytes(spans.read(raw)))
+        if self._middle is None:  # Tables often start with a row of zeros.
+            self._middle = bytes(spans.read(raw, len(raw) // (2 * _SAMPLE) * _SAMPLE, _SAMPLE))
+        return (self.dtype, self.dims, self._middle)
+
+    def digest(self) -> str:
+        if self._digest is None:
+            self._digest = spans.digest(self.raw())
+        return self._digest
+
+    def reshaped(self, dims: Sequence[int]) -> Weight:
+        """Return the same bytes under other dims, without reading them."""
+        return Weight(self.dtype, dims, self.payload, self._proto)
+
+    def transposed(self) -> Weight | None:
+        """Return the transpose of a large matrix on disk without reading it, and None for any other tensor."""
+        if not isinstance(self.payload, Span) or len(self.dims) != 2 or min(self.dims) < LEAST_TILED:
+            return None
+        width = self.dtype.bitwidth / 8
+        if width not in (1, 2, 4, 8):
+            return None
+        return Weight(self.dtype, self.dims[::-1], Transposed(self.payload, self.dims[0], int(width)))
+
+    def to_proto(self) -> onnx.TensorProto:
+        proto = onnx.TensorProto()
+        self.write_into(proto, None)
+        return proto
+
+    def write_into(self, proto: onnx.TensorProto, payloads: list[Payload] | None) -> None:
+        """Fill an empty proto. Large data becomes a marker into `payloads`, if those are given."""
+        if self._proto is not None:
+            proto.CopyFrom(self._proto)
+            del proto.dims[:]
+            proto.ClearField("name")
+        proto.dims.extend(self.dims)
+        proto.data_type = self.dtype.value
+        if self.payload is not None:
+            if payloads is not None and len(self.payload) >= markers.LARGE:
+                proto.raw_data = markers.mark(self.payload, payloads)
+            else:
+                proto.raw_data = bytes(spans.read(self.payload))
+
+
+def store_array(graph: onnx.GraphProto, name: str, array: npt.ArrayLike) -> None:
+    """Add an initializer to a graph's proto."""
+    Weight.from_array(array).write_into(tensor := graph.initializer.add(), None)
+    tensor.name = name
+
+
+def tensor_bytes(dtype: DataType, size: int) -> int:
+    return (size * dtype.bitwidth + 7) // 8
+
+
+def _damaged(proto: onnx.TensorProto, problem: str) -> TracefoldError:
+    return TracefoldError(f"tensor {proto.name!r} {problem}", hint="Export the model again.")

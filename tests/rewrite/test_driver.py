@@ -1,0 +1,73 @@
+"""The driver applies whatever rules it is given, records each replacement, and hides no bug."""
+
+import pytest
+
+import tracefold
+from support import counts, entry, ops, parse, use_rules
+from tracefold.rewrite.driver import apply_rules
+from tracefold.rewrite.record import RuleBugError
+from tracefold.rewrite.rule import GraphRule, RuleSet, rule
+from tracefold.rewrite.workspace import ModelRewrite
+from tracefold.rules import STANDARD_RULES
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.lazy_proto import LazyProto
+
+LINEAR = parse("(float[N,3] x) => (float[N,2] y) { m = MatMul(x, w) a = Add(m, b) y = Tanh(a) }", w=(3, 2), b=(2,))
+
+
+def rewritten(model, rules):
+    rewrite = ModelRewrite(decode(LazyProto(model)))
+    apply_rules(rewrite, rules)
+    return rewrite
+
+
+@rule("Tanh")
+def drop_tanh(op, b):
+    return op[0]
+
+
+@rule("Tanh")
+def broken(op, b):
+    b.Neg(op[0])
+    return op.inputs[5]
+
+
+class BrokenEverywhere(GraphRule):
+    name = "broken"
+
+    def visit(self, node):
+        return node.inputs[5]
+
+
+@rule("Tanh")
+def endless(op, b):
+    return b.Tanh(op[0])
+
+
+def test_only_the_given_rules_apply():
+    result = encode(rewritten(LINEAR, RuleSet([drop_tanh])).model).proto
+    assert ops(result) == counts("MatMul Add")
+
+
+def test_a_replacement_has_its_rule_its_nodes_and_its_border():
+    [replacement] = rewritten(LINEAR, STANDARD_RULES).record.replacements
+    [(old, new)] = replacement.outputs.items()
+    assert replacement.rule == "gemm_bias"
+    assert [node.op_type for node in (*replacement.removed, *replacement.added)] == ["Add", "MatMul", "Gemm"]
+    assert sorted(value.name for value in replacement.inputs) == ["b", "w", "x"]
+    assert (old.producer, new.producer) == (replacement.removed[0], replacement.added[0])
+
+
+@pytest.mark.parametrize(
+    ("faulty", "words"),
+    [(broken, "rule broken failed"), (BrokenEverywhere, "rule broken failed"), (endless, "endless did not come")],
+)
+def test_a_bug_in_a_rule_raises_in_tests_and_is_a_note_for_users(monkeypatch, faulty, words):
+    use_rules(monkeypatch, RuleSet([faulty]))
+    with pytest.raises(RuleBugError, match=words):
+        tracefold.optimize(LINEAR)
+    monkeypatch.delenv("TRACEFOLD_DEBUG")
+    result = tracefold.optimize(LINEAR, verify=True)
+    assert [words in note for note in entry(result)["notes"]] == [True]
+    assert ops(result.model) == ops(LINEAR)
