@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from support import SAMPLES, shell
+from tracefold.compiler.compiler import Compiler
 
-MODEL = SAMPLES / "fixed_point.onnx"from tracefold.compiler.compiler import Compiler
+MODEL = SAMPLES / "fixed_point.onnx"
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
 
