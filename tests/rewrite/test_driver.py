@@ -52,7 +52,7 @@ def test_only_the_given_rules_apply():
 
 def test_a_replacement_has_its_rule_its_nodes_and_its_border():
     [replacement] = rewritten(LINEAR, STANDARD_RULES).record.replacements
-    [(old, new)] = replacement.outputs.items()
+    [old], [new] = replacement.old, replacement.new
     assert replacement.rule == "gemm_bias"
     assert [node.op_type for node in (*replacement.removed, *replacement.added)] == ["Add", "MatMul", "Gemm"]
     assert sorted(value.name for value in replacement.inputs) == ["b", "w", "x"]

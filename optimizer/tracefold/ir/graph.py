@@ -48,6 +48,7 @@ class Attr(NamedTuple):
 
 
 _NO_ATTRIBUTES: Mapping[str, Attr] = {}
+_FEW_READERS = 8
 
 
 class Value:
@@ -71,7 +72,8 @@ class Value:
         self.producer: Node | None = None
         self.is_graph_input = self.is_graph_output = self.is_initializer = False
         self._owner: Graph | None = None  # the graph that has it as an input, an output or an initializer
-        self._readers: dict[Node, None] = {}
+        # Most values have a reader or two, for which a tuple takes a quarter of the memory of a dict.
+        self._readers: tuple[Node, ...] | dict[Node, None] = ()
         self._reads = 0
 
     def __repr__(self) -> str:
@@ -98,14 +100,14 @@ class Value:
     def redirect_to(self, other: Value) -> None:
         """Make the nodes that read this value read another."""
         readers, reads = self._readers, self._reads
-        self._readers, self._reads = {}, 0
+        self._readers, self._reads = (), 0
         for node in readers:
             inputs, index = list(node.inputs), -1
             for _ in range(inputs.count(self)):  # A Concat may have thousands of inputs, so they are searched in C.
                 index = inputs.index(self, index + 1)
                 inputs[index] = other
             node.inputs = tuple(inputs)
-        other._readers.update(readers)
+            other._add_reader(node)
         other._reads += reads
 
     def rename(self, name: str) -> None:
@@ -114,6 +116,23 @@ class Value:
             assert self._owner is not None and name not in self._owner.initializers
             self._owner.initializers[name] = self._owner.initializers.pop(self.name)
         self.name = name
+
+    def _add_reader(self, node: Node) -> None:
+        readers = self._readers
+        if isinstance(readers, dict):
+            readers[node] = None
+        elif len(readers) >= _FEW_READERS:
+            self._readers = dict.fromkeys((*readers, node))
+        elif node not in readers:
+            self._readers = (*readers, node)
+
+    def _remove_reader(self, node: Node) -> None:
+        readers = self._readers
+        if isinstance(readers, dict):
+            readers.pop(node, None)
+        elif node in readers:
+            place = readers.index(node)
+            self._readers = readers[:place] + readers[place + 1 :]
 
     def _leave_owner(self) -> None:
         if not (self.is_graph_input or self.is_graph_output or self.is_initializer):
@@ -166,7 +185,7 @@ class Node:
             self._set_attributes(attributes)
         for value in self.inputs:
             if value is not None:
-                value._readers[self] = None
+                value._add_reader(self)
                 value._reads += 1
         for value in self.outputs:
             value.producer = self
@@ -187,9 +206,9 @@ class Node:
         if old is not None:
             old._reads -= 1
             if old not in self.inputs:
-                del old._readers[self]
+                old._remove_reader(self)
         if new is not None:
-            new._readers[self] = None
+            new._add_reader(self)
             new._reads += 1
 
     def extend_outputs(self, count: int) -> None:
@@ -214,7 +233,7 @@ class Node:
             self._is_reading = False
             for value in self.inputs:
                 if value is not None:
-                    value._readers.pop(self, None)
+                    value._remove_reader(self)
                     value._reads -= 1
 
     def _set_attributes(self, attributes: Sequence[Attr]) -> None:

@@ -2,46 +2,64 @@
 
 from __future__ import annotations
 
-from itertools import count
+from functools import cached_property
 
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 
 
 class Numbering:
-    """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number."""
+    """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number.
+
+    The order is noted at once. The tables take far more memory, so they are made when a number is first asked for.
+    """
 
     def __init__(self, model: Model, inputs_first: bool = True) -> None:
-        self._values: dict[Value, int] = {}
-        self._nodes: dict[Node, int] = {}
-        self._next_value, self._next_node = count(), count()
+        self._value_order: list[Value] = []
+        self._node_order: list[Node] = []
+        self._handed_over: list[tuple[Value, Value]] = []
         graphs = [model.graph]
         for graph in graphs:
-            for value in graph.inputs if inputs_first else ():
-                self.value(value)
+            if inputs_first:
+                self._value_order += graph.inputs
             for node in graph:
-                self.node(node)
-                for operand in (*node.inputs, *node.outputs):
-                    if operand is not None and operand.name:
-                        self.value(operand)
+                self._node_order.append(node)
+                self._value_order += [value for value in (*node.inputs, *node.outputs) if value and value.name]
                 graphs += node.subgraphs
-            for value in graph.outputs:
-                self.value(value)
+            self._value_order += graph.outputs
 
     def value(self, value: Value) -> int:
-        if value not in self._values:
-            self._values[value] = next(self._next_value)
-        return self._values[value]
+        numbers = self._value_numbers
+        if self._handed_over:
+            self._settle_handovers()
+        if value not in numbers:
+            numbers[value] = self._next_value
+            self._next_value += 1
+        return numbers[value]
 
     def node(self, node: Node) -> int:
-        if node not in self._nodes:
-            self._nodes[node] = next(self._next_node)
-        return self._nodes[node]
+        return self._node_numbers.setdefault(node, len(self._node_numbers))
 
     def label(self, node: Node) -> str:
         return f"@{self.node(node)}_{node.op_type}"
 
     def hand_over(self, old: Value, new: Value) -> None:
         """Let a new value that stands for an old one carry its number."""
-        if old in self._values and new not in self._values:
-            self._values[new] = self._values[old]
+        self._handed_over.append((old, new))
+
+    @cached_property
+    def _value_numbers(self) -> dict[Value, int]:
+        numbers = {value: number for number, value in enumerate(dict.fromkeys(self._value_order))}
+        self._next_value = len(numbers)
+        return numbers
+
+    @cached_property
+    def _node_numbers(self) -> dict[Node, int]:
+        return {node: number for number, node in enumerate(self._node_order)}
+
+    def _settle_handovers(self) -> None:
+        numbers = self._value_numbers
+        for old, new in self._handed_over:
+            if old in numbers and new not in numbers:
+                numbers[new] = numbers[old]
+        self._handed_over = []

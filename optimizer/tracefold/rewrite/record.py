@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tracefold.ir.graph import Node, Value
@@ -18,7 +17,8 @@ class Replacement:
     rule: str
     removed: tuple[Node, ...]
     added: tuple[Node, ...]
-    outputs: Mapping[Value, Value]  # each replaced value, with the one that its readers read now
+    old: tuple[Value, ...] = ()  # the values that were replaced
+    new: tuple[Value, ...] = ()  # those that their readers read now
 
     @property
     def inputs(self) -> list[Value]:

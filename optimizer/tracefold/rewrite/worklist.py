@@ -23,7 +23,7 @@ class Worklist:
         self._owners = owners
         self._unseen = list(reversed(self.position))  # the first last
         self._heap: list[tuple[Position, Node]] = []  # of nodes that were queued again, or are new
-        self._queued = dict.fromkeys(self.position, True)
+        self._queued = dict.fromkeys(self.position, True)  # whether anything near each has changed
         self._serial = count()
 
     @property

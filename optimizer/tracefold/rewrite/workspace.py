@@ -114,7 +114,8 @@ class Workspace:
             build.discard()
             return False
         self.budget.growth += growth
-        self.record.replacements.append(Replacement(rule, tuple(going.nodes), tuple(build.nodes), plan))
+        record = Replacement(rule, tuple(going.nodes), tuple(build.nodes), tuple(plan), tuple(plan.values()))
+        self.record.replacements.append(record)
         self.is_editing = True
         self._insert(plan)
         self._redirect(plan, renamed)
@@ -130,7 +131,7 @@ class Workspace:
             return
         self.budget.growth += growth
         if old.use_count:
-            self.record.replacements.append(Replacement(rule, (), (), {old: new}))
+            self.record.replacements.append(Replacement(rule, (), (), (old,), (new,)))
         if self.queue.has_started:
             self.queue.push_readers(old, levels=2)
         old.redirect_to(new)
@@ -148,7 +149,7 @@ class Workspace:
             return False
         self.budget.growth -= going.bytes
         if rule is not None and going.nodes:
-            self.record.replacements.append(Replacement(rule, tuple(going.nodes), (), {}))
+            self.record.replacements.append(Replacement(rule, tuple(going.nodes), ()))
         self._remove(going)
         return bool(going.nodes)
 

@@ -21,7 +21,8 @@ class InlineFunction(ModelRule):
 
     def apply(self, rewrite: ModelRewrite) -> bool:
         model, settings = rewrite.model, rewrite.settings
-        calls_of, changed = functions.calls_by_function(model), False
+        calls_of = functions.calls_by_function(model)
+        changed = False
         for identifier in reversed(functions.callees_first(model)):
             function, calls = model.functions[identifier], calls_of[identifier]
             if function.name in settings.skip_ops or (not calls and model.header.training_info):
@@ -31,14 +32,19 @@ class InlineFunction(ModelRule):
             is_small = len(calls) * len(function.graph) <= INLINED_NODES
             if is_cheap and is_small and functions.can_inline(model, function, calls):
                 for call, nodes, outputs in functions.inline(model, identifier, calls_of):
-                    rewrite.record.replacements.append(Replacement(self.name, (call,), tuple(nodes), outputs))
+                    record = Replacement(self.name, (call,), tuple(nodes), tuple(outputs), tuple(outputs.values()))
+                    rewrite.record.replacements.append(record)
                 rewrite.budget.growth += growth
                 changed = True
         return changed
 
 
 def _inlining_growth(function: Function, calls: list[Node]) -> int:
-    """Each copy of the body repeats its notes, spells out its call's names, and takes suffixes on its own."""
+    """Estimate the bytes that inlining adds.
+
+    Each copy of the body repeats its doc strings and metadata, and uses its call's names for the inputs and outputs.
+    Where there are several copies, their other names get suffixes.
+    """
     body = function.graph
     nodes = list(all_nodes(body))
     body_bytes = graph_bytes(body) + sum(map(_notes_bytes, nodes))
@@ -50,8 +56,8 @@ def _inlining_growth(function: Function, calls: list[Node]) -> int:
     for call in calls:
         pairs = [*zip(body.inputs, call.inputs, strict=False), *zip(body.outputs, call.outputs, strict=False)]
         names = sum(respelling_bytes(formal, given) for formal, given in pairs)
-        given = {**function.attributes, **call.attributes}
-        attributes = sum(attribute_bytes(given[name]) for name in referred if name in given)
+        arguments = {**function.attributes, **call.attributes}
+        attributes = sum(attribute_bytes(arguments[name]) for name in referred if name in arguments)
         growth += body_bytes + suffixes + names + attributes - node_bytes(call)
     return growth
 

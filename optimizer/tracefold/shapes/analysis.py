@@ -56,7 +56,6 @@ class ShapeAnalysis:
         self._mismatches: dict[Node, str] = {}
         self._facts: dict[Value, Facts] = {}
         self._unknowns: dict[tuple[Value, int], Sym] = {}
-        self._ops: dict[Node | None, Op] = {}
         self._invalid: set[Node] = set()
         self._answers: dict[Hashable, list[Facts]] = {}
         for node in all_nodes(self.root):
@@ -133,10 +132,9 @@ class ShapeAnalysis:
 
     def op(self, node: Node | None) -> Op | None:
         """Return a view of a node if it is a valid op of the default domain."""
-        op = self._ops.get(node)
-        if op is None and node is not None and not node.domain and self.semantics.signature(node) is not None:
-            op = self._ops[node] = Op(node, self.opset, self.__getitem__, self.constant)
-        return None if node in self._invalid else op
+        if node is None or node.domain or node in self._invalid or self.semantics.signature(node) is None:
+            return None
+        return Op(node, self.opset, self.__getitem__, self.constant)
 
     def declared(self, value: Value) -> Declared:
         info = self.model.declared.get(value)

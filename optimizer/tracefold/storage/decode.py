@@ -72,6 +72,7 @@ class _Decoder:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.scopes: list[dict[str, Value]] = []
+        self._captured: dict[Node, list[Value]] = {}  # what the subgraphs of a node read
         self._small: dict[bytes, Attr] = {}  # Exporters repeat a few attributes thousands of times.
 
     def graph(self, proto: onnx.GraphProto, captured: dict[Value, None]) -> Graph:
@@ -146,32 +147,44 @@ class _Decoder:
     def _nodes(
         self, protos: Sequence[onnx.NodeProto], scope: dict[str, Value], captured: dict[Value, None]
     ) -> list[Node]:
-        protos = list(protos)
-        outputs = [[self._define(scope, n) if n else Value() for n in proto.output] for proto in protos]
+        outputs = [tuple([self._define_output(scope, name) for name in proto.output]) for proto in protos]
         waiting = {value for values in outputs for value in values}
         self.scopes.append(scope)
-        reads: dict[Node, list[Value]] = {}
-        in_order = True
+        nodes, in_order = [], True
         for proto, results in zip(protos, outputs, strict=True):
-            op_type = sys.intern(_text(proto.op_type))
-            inputs = [
-                (scope.get(name) or self._find(name, f"{op_type} node {proto.name!r}")) if name else None
-                for name in proto.input
-            ]
-            inner: dict[Value, None] = {}
-            attributes = [self._attribute(attribute, inner) for attribute in proto.attribute]
-            domain, name = plain_domain(_text(proto.domain)), _text(proto.name)
-            node = Node(op_type, inputs, results, attributes, domain=domain, overload=proto.overload, name=name)
-            node.proto = proto
-            if op_type == "Constant" and not node.domain and len(attributes) == len(results) == 1:
-                results[0].weight = constant_weight(attributes[0])
-            reads[node] = read = [*filter(None, inputs), *inner]
-            in_order = in_order and waiting.isdisjoint(read)
+            node = self._node(proto, results)
+            nodes.append(node)
+            in_order = in_order and waiting.isdisjoint(self._reads(node))
             waiting.difference_update(results)
         self.scopes.pop()
         if self.scopes:
-            captured.update((value, None) for read in reads.values() for value in read)
-        return list(reads) if in_order else _sorted(reads)
+            captured.update((value, None) for node in nodes for value in self._reads(node))
+        return nodes if in_order else _sorted({node: self._reads(node) for node in nodes})
+
+    def _define_output(self, scope: dict[str, Value], name: str) -> Value:
+        return self._define(scope, name) if name else Value()
+
+    def _node(self, proto: onnx.NodeProto, outputs: tuple[Value, ...]) -> Node:
+        scope, op_type = self.scopes[-1], sys.intern(_text(proto.op_type))
+        inputs: list[Value | None] = []
+        for name in proto.input:
+            value = scope.get(name)
+            if value is None and name:
+                value = self._find(name, f"{op_type} node {proto.name!r}")
+            inputs.append(value)
+        captured: dict[Value, None] = {}
+        attributes = [self._attribute(attribute, captured) for attribute in proto.attribute]
+        domain, name = plain_domain(_text(proto.domain)), _text(proto.name)
+        node = Node(op_type, inputs, outputs, attributes, domain=domain, overload=proto.overload, name=name)
+        node.proto = proto
+        if captured:
+            self._captured[node] = list(captured)
+        if op_type == "Constant" and not domain and len(attributes) == len(outputs) == 1:
+            outputs[0].weight = constant_weight(attributes[0])
+        return node
+
+    def _reads(self, node: Node) -> list[Value]:
+        return [*filter(None, node.inputs), *self._captured.get(node, ())]
 
     def _attribute(self, proto: onnx.AttributeProto, captured: dict[Value, None]) -> Attr:
         kind = _KINDS[proto.type]
@@ -228,14 +241,21 @@ def _named_elsewhere(graph: onnx.GraphProto, header: onnx.ModelProto, main: bool
     for annotation in graph.quantization_annotation:
         yield annotation.tensor_name
         yield from (entry.value for entry in annotation.quant_parameter_tensor_names)
-    for node in graph.node if header.configuration else ():
-        if node.device_configurations:
-            yield from (*node.input, *node.output)
-    for info in header.training_info if main else ():
-        yield from (text for b in (*info.initialization_binding, *info.update_binding) for text in (b.key, b.value))
-        graphs = [info.initialization, info.algorithm]
-        for inner in graphs:
-            yield from (output.name for output in inner.output)
-            for node in inner.node:
-                yield from node.input
-                graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    if header.configuration:
+        for node in graph.node:
+            if node.device_configurations:
+                yield from (*node.input, *node.output)
+    if main:
+        for info in header.training_info:
+            yield from _named_by_training(info)
+
+
+def _named_by_training(info: onnx.TrainingInfoProto) -> Iterator[str]:
+    for binding in (*info.initialization_binding, *info.update_binding):
+        yield from (binding.key, binding.value)
+    graphs = [info.initialization, info.algorithm]
+    for graph in graphs:
+        yield from (output.name for output in graph.output)
+        for node in graph.node:
+            yield from node.input
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
