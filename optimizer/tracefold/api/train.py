@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,12 @@ from tracefold.training.tuned import with_trained_weights
 from tracefold.verify.verdict import FAILED
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainOutcome:
+    tuned: LazyProto
+    report: TrainReport
 
 
 class TrainResult:
@@ -73,15 +79,58 @@ def train(
     `training` takes the training flags of `tracefold train`, spelled as in Python: `loss`, `optimizer`, `lr` and
     so on. `on_step(done, total, loss)` is called after each step. An interrupt or an error saves a checkpoint.
     """
+    outcome = run_training(
+        model,
+        data,
+        output,
+        epochs=epochs,
+        batch_size=batch_size,
+        seed=seed,
+        validation=validation,
+        checkpoint=checkpoint,
+        resume=resume,
+        promote=promote,
+        keep_tied=keep_tied,
+        insert_constants=insert_constants,
+        verify=verify,
+        report=report,
+        on_step=on_step,
+        **training,
+    )
+    return TrainResult(outcome.tuned, outcome.report)
+
+
+def run_training(
+    model: ModelLike,
+    data: ArraysLike,
+    output: PathLike | None,
+    *,
+    epochs: int,
+    batch_size: int | None,
+    seed: int,
+    validation: ArraysLike | None,
+    checkpoint: PathLike | None,
+    resume: bool,
+    promote: bool,
+    keep_tied: Patterns,
+    insert_constants: bool,
+    verify: bool,
+    report: PathLike | None,
+    on_step: OnStep | None,
+    **training: Any,
+) -> TrainOutcome:
+    """Do what `train` does, and return the report as a typed record. The command calls this."""
     given = vars(TrainingOptions(**training))
     options = Options(train=True, keep_tied=keep_tied, insert_constants=insert_constants, verify=bool(verify), **given)
     check(options.optimizer != "none", "--optimizer none cannot train", "Use `optimize --train` for gradients alone.")
     loop_options = LoopOptions(epochs=epochs, batch_size=batch_size, seed=seed, promote=promote)
-    run = _Run(options, loop_options, data, validation, StartingPoint.find(checkpoint, output, resume))
+    run = _TrainingRun(options, loop_options, data, validation, StartingPoint.find(checkpoint, output, resume))
     return run.train(model, output, report, on_step)
 
 
-class _Run:
+class _TrainingRun:
+    """One run: read the model, compile and verify its step, train, and write the tuned model."""
+
     def __init__(
         self,
         options: Options,
@@ -97,7 +146,7 @@ class _Run:
 
     def train(
         self, model: ModelLike, output: PathLike | None, report: PathLike | None, on_step: OnStep | None
-    ) -> TrainResult:
+    ) -> TrainOutcome:
         if output is not None:
             check_output(output)
         sandbox.warm_up()
@@ -108,17 +157,19 @@ class _Run:
             if output is not None:
                 keep = [*self._data_sources, self.start.path]
                 writer = stack.enter_context(OutputWriter(output, [source], report, keep))
-            self._check_places(writer)
+            self._check_writable(writer)
             build = self._build(compiler, source)
             loop = self._loop(build, digest)
             saver = CheckpointSaver(loop, self.start.path, self.start.may_overwrite)
-            with saver.rescuing(), stack.pop_all():  # What was staged goes first, as a full disk needs that room.
+            # On an error, the writer removes its staged files before the checkpoint is saved, in case the disk is full.
+            with saver.rescuing(), stack.pop_all():
                 began = time.perf_counter()
                 loop.run(saver.after_epoch, on_step)
                 saver.finish()
                 return self._finish(build, loop, time.perf_counter() - began, writer)
 
     def _read(self, model: ModelLike) -> tuple[Compiler, SourceModel]:
+        """Read the model, with a compiler that trains the same parameters as the checkpoint to resume from."""
         compiler = Compiler(self.options, repeatable_step=True)
         source = compiler.read(model)
         if not self.start.is_from_first_release:
@@ -132,7 +183,7 @@ class _Run:
             source = compiler.read(model)
         return compiler, source
 
-    def _check_places(self, writer: OutputWriter | None) -> None:
+    def _check_writable(self, writer: OutputWriter | None) -> None:
         """Fail now if the model or the checkpoint cannot be written."""
         if writer is not None:
             check(not writer.destination.is_folder, "-o must name a file")
@@ -164,15 +215,15 @@ class _Run:
         self._warn([*build.notes, *data.notes, *self.start.notes])
         return Loop(step, first, data, self.loop_options, build.source.label)
 
-    def _finish(self, build: Build, loop: Loop, seconds: float, writer: OutputWriter | None) -> TrainResult:
+    def _finish(self, build: Build, loop: Loop, seconds: float, writer: OutputWriter | None) -> TrainOutcome:
         tuned = with_trained_weights(build.compiled.lazy, loop.trained_weights())
         if writer is None:
-            return TrainResult(tuned, self._report(build, loop, seconds, None))
+            return TrainOutcome(tuned, self._report(build, loop, seconds, None))
         staged = writer.stage(build.source, replace(build.compiled, lazy=tuned, step=None))
         self._warn(staged.notes)
         report = self._report(build, loop, seconds, staged.paths.model)
         writer.commit(report)
-        return TrainResult(tuned, report)
+        return TrainOutcome(tuned, report)
 
     def _warn(self, notes: Iterable[str]) -> None:
         """A run may take hours, so its warnings do not wait for the report."""

@@ -15,7 +15,7 @@ from tracefold.verify.verdict import Verdict
 from tracefold.weights.weight import Weight
 
 if TYPE_CHECKING:
-    from tracefold.training.step.model import Step
+    from tracefold.training.step.training_step import Step
 
 
 @dataclass(kw_only=True)

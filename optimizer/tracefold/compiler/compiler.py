@@ -27,7 +27,7 @@ from tracefold.verify.models import verify_models
 from tracefold.verify.verdict import FAILED, OFF, PASSED, Verdict
 
 if TYPE_CHECKING:
-    from tracefold.training.step.model import Step
+    from tracefold.training.step.training_step import Step
 
 Progress = Callable[[str, int, int], None]  # what is being done, models done, models in all
 GivenInputs = Callable[[SourceModel, CompiledModel], Feed | None]  # None asks for generated inputs

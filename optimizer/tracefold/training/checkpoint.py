@@ -55,11 +55,20 @@ class Checkpoint:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 
     def require_fit(self, fresh: Checkpoint, path: Path) -> None:
+        """Refuse to resume from this checkpoint if it is of another run than the one that starts at `fresh`."""
         hint = "Resume with the same model, data and flags, or start again without --resume."
         for key, value in fresh.settings.items():
-            if (old := self.settings.get(key)) != value:
-                change = f"another {key}" if key in ("model", "data set") else f"{key} {old}, not {value}"
-                raise TracefoldError(f"was made with {change}", file=path, hint=hint)
-        layouts = [{name: (a.dtype, a.shape) for name, a in side.state.items()} for side in (self, fresh)]
-        if layouts[0] != layouts[1]:
+            old = self.settings.get(key)
+            if old != value:
+                raise TracefoldError(f"was made with {_difference(key, old, value)}", file=path, hint=hint)
+        if self._state_types() != fresh._state_types():
             raise TracefoldError("holds other parameters than this run trains", file=path, hint=hint)
+
+    def _state_types(self) -> dict[str, object]:
+        return {name: (array.dtype, array.shape) for name, array in self.state.items()}
+
+
+def _difference(setting: str, old: object, new: object) -> str:
+    if setting in ("model", "data set"):  # Their values are digests.
+        return f"another {setting}"
+    return f"{setting} {old}, not {new}"

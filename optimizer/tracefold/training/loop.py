@@ -15,7 +15,7 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data.loading import TrainingData
 from tracefold.training.records import Epoch
-from tracefold.training.step.model import Step
+from tracefold.training.step.training_step import Step
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import store_array
 
@@ -32,11 +32,15 @@ class Loop:
         self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
         self.stepper = Stepper(start.state, step.names.outputs, step.names.loss, label)
         self.first_step = len(self.losses)
-        self._baked_rate: float | None = None
+        self._compiled_rate: float | None = None  # the step size that is a constant of the session, with --no-promote
 
     @property
     def _side(self) -> int:
-        """Appending a loss is what commits a step, so an interrupt finds the run whole at any moment."""
+        """Return which of the stepper's two copies of the state is current.
+
+        A step reads one copy and writes the other. Appending its loss switches them, so an interrupt at any moment
+        leaves the losses and the state in agreement.
+        """
         return (len(self.losses) - self.first_step) % 2
 
     @property
@@ -52,7 +56,8 @@ class Loop:
     def _run_epoch(self, epoch: int, on_step: OnStep | None) -> None:
         examples, per_epoch = self.data.training, self.data.steps_per_epoch
         order = np.random.default_rng([self.options.seed, epoch]).permutation(examples.count)
-        for batch in examples.batches(self.data.batch_size, order, len(self.losses) - epoch * per_epoch):
+        batches_done = len(self.losses) - epoch * per_epoch  # before the run was resumed
+        for batch in examples.batches(self.data.batch_size, order, batches_done):
             loss = self._loss(batch, self.step.options.step_size(len(self.losses)), training=True)
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
@@ -86,9 +91,9 @@ class Loop:
             feed[name] = np.array(rate, np.float32)
             if not self.stepper.sessions:
                 self.stepper.compile(self.step.lazy)
-        elif rate != self._baked_rate:
+        elif rate != self._compiled_rate:
             self.stepper.compile(_with_constant(self.step.lazy, name, rate))
-            self._baked_rate = rate
+            self._compiled_rate = rate
         return self.stepper.run(self._side, feed)
 
     def _validation_loss(self) -> float | None:
@@ -99,12 +104,15 @@ class Loop:
         total = weight = 0.0
         for batch in examples.batches(self.data.batch_size, np.arange(examples.count)):
             count = examples.weight_of(batch)
-            total += count * self._loss(batch, self._baked_rate or 0.0, training=False)
+            total += count * self._loss(batch, self._compiled_rate or 0.0, training=False)
             weight += count
-        return total / weight if weight and math.isfinite(total) else None
+        if weight == 0 or not math.isfinite(total):
+            return None
+        return total / weight
 
 
 def _with_constant(step: LazyProto, name: str, value: float) -> LazyProto:
+    """Return a copy of a step with a constant in the place of an input."""
     proto = onnx.ModelProto()
     proto.CopyFrom(step.proto)
     del proto.graph.input[[info.name for info in proto.graph.input].index(name)]

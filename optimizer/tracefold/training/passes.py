@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import chain
 
 from tracefold.dump.events import Changed, Copied
@@ -30,6 +31,10 @@ def _trains(options: Options) -> bool:
     return options.train
 
 
+def _trains_with_insertion(options: Options) -> bool:
+    return options.train and options.inserts
+
+
 def _plan(context: PassContext) -> TrainingPlan:
     assert context.plan is not None
     return context.plan
@@ -40,27 +45,36 @@ def choose_parameters(context: PassContext) -> list[Changed]:
     """Pick the output and the parameters, without changing the model."""
     model, trainable = context.model, listed(context.options.trainable)
     index = _output_index(model, context.options.output_name)
-    spellings = {value: alias_names(value) for value in float_constants(model, model.graph.outputs[index])}
+    constants = float_constants(model, model.graph.outputs[index])
+    weights = weights_among(model, constants)
+    chosen = set(weights)
+    if trainable:
+        chosen = _match_trainable(trainable, constants, weights, model.label)
+    context.plan = TrainingPlan(index, [value for value in constants if value in chosen])
+    return []
+
+
+def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:
+    """A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant."""
+    spellings = {value: alias_names(value) for value in constants}
     own_names = set(chain(*spellings.values()))
-    weights = weights_among(model, list(spellings))
     paths = WeightNames(weights)
     for value in weights:
         spellings[value] += paths.of(value, value.name)
-    require_matches("--trainable", trainable, list(chain(*spellings.values())), _CANDIDATE, model.label)
-    chosen = set() if trainable else set(weights)
-    for pattern in trainable:
-        # A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant.
+    require_matches("--trainable", patterns, list(chain(*spellings.values())), _CANDIDATE, label)
+    chosen: set[Value] = set()
+    for pattern in patterns:
         hits = {value for value, names in spellings.items() if any(matches(name, [pattern]) for name in names)}
         if pattern not in own_names and not hits.isdisjoint(weights):
             hits.intersection_update(weights)
         chosen |= hits
-    context.plan = TrainingPlan(index, [value for value in spellings if value in chosen])
-    return []
+    return chosen
 
 
 def _output_index(model: Model, wanted: str | None) -> int:
     names = [value.name for value in model.graph.outputs]
-    wanted = wanted or next(iter(names), "")
+    if not wanted:
+        wanted = next(iter(names), "")
     if wanted not in names:
         raise TracefoldError(f"it has no output {wanted!r}", file=model.label, hint=suggest(wanted, names))
     index = names.index(wanted)
@@ -72,20 +86,28 @@ def _output_index(model: Model, wanted: str | None) -> int:
 
 @compiler_pass("LossPass", when=_trains)
 def append_loss(context: PassContext) -> list[Changed]:
-    """Number the loss, which only the logs show as one node, and keep what is not trained apart from what is."""
-    model, numbering, plan = context.model, context.numbering, _plan(context)
+    """Add the loss to the logs, remove dead nodes, and copy the parameters that also serve as frozen statistics."""
+    model, plan = context.model, _plan(context)
     if context.options.loss != "output":
-        target, loss = Value("target"), Value("loss")
-        plan.view.loss = Node(_LOSS_OPS[context.options.loss], [None, target], [loss], name="loss")
-        numbering.value(target)
-        numbering.value(loss)
-        numbering.node(plan.view.loss)
+        plan.view.loss = _numbered_loss_node(context)
     removed = remove_dead(model, OpSemantics(model), model.graph)
     plan.parameters = [value for value in plan.parameters if value.weight]  # Some may have been promoted.
     plan.own_names = {value: alias_names(value) for value in plan.parameters}
     for value in _copyable(plan):
-        separate_statistics(model, numbering, value, listed(context.options.trainable))
-    return [Changed("dead nodes removed", removed)] if removed else []
+        separate_statistics(model, context.numbering, value, listed(context.options.trainable))
+    if not removed:
+        return []
+    return [Changed("dead nodes removed", removed)]
+
+
+def _numbered_loss_node(context: PassContext) -> Node:
+    """Return the one node that logs show for the loss. It is in no graph: the step spells the loss out."""
+    target, loss = Value("target"), Value("loss")
+    node = Node(_LOSS_OPS[context.options.loss], [None, target], [loss], name="loss")
+    context.numbering.value(target)
+    context.numbering.value(loss)
+    context.numbering.node(node)
+    return node
 
 
 def _copyable(plan: TrainingPlan) -> list[Value]:
@@ -93,12 +115,7 @@ def _copyable(plan: TrainingPlan) -> list[Value]:
     return [value for value in plan.parameters if not value.is_graph_input]
 
 
-@compiler_pass(
-    "ConstantInsertionPass",
-    when=lambda options: options.train and options.inserts,
-    log_tag="ConstInsertPass",
-    logged_when_idle=True,
-)
+@compiler_pass("ConstantInsertionPass", when=_trains_with_insertion, log_tag="ConstInsertPass", logged_when_idle=True)
 def copy_shared_parameters(context: PassContext) -> list[Copied]:
     plan = _plan(context)
     tied = listed(context.options.keep_tied)
@@ -115,15 +132,10 @@ def pin_parameters(context: PassContext) -> list[Changed]:
     _name_constants(plan, reaching)
     known = list(chain(*plan.spellings.values(), *plan.own_names.values()))
     require_matches("--freeze", freeze, known, _CANDIDATE, model.label)
-
-    def is_trained(value: Value) -> bool:
-        names = plan.spellings[value]
-        if any(matches(name, freeze) for name in names):
-            return False
-        return not trainable or any(matches(name, trainable) for name in names)
-
     candidates = {*plan.parameters, *(copy.value for copy in plan.copies)}
-    plan.parameters = [value for value in reaching if value in candidates and is_trained(value)]
+    plan.parameters = [
+        value for value in reaching if value in candidates and _is_selected(plan.spellings[value], freeze, trainable)
+    ]
     plan.parameters.sort(key=context.numbering.value)
     for value in plan.parameters:
         lift_constant(model, value)
@@ -133,8 +145,14 @@ def pin_parameters(context: PassContext) -> list[Changed]:
     return [Changed("parameters pinned", len(plan.parameters))]
 
 
+def _is_selected(names: list[str], freeze: Sequence[str], trainable: Sequence[str]) -> bool:
+    if any(matches(name, freeze) for name in names):
+        return False
+    return not trainable or any(matches(name, trainable) for name in names)
+
+
 def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
-    """Note the names by which a glob reaches each constant. A copy also answers to that of what it stands for."""
+    """Note the names by which a glob reaches each constant. A copy also has the name of the weight it replaces."""
     stands_for = {copy.value: copy.stands_for for copy in plan.copies if copy.stands_for}
     paths = WeightNames([value for value in constants if value not in stands_for])
     for value in constants:
@@ -157,7 +175,9 @@ def order_backward(context: PassContext) -> list[Changed]:
     plan.view.backward = flow.backward_order(nodes, flow.varying_values(shapes, nodes, plan.parameters), [output])
     if plan.view.loss is not None:
         _connect_loss(context, plan.view.loss, shapes[output])
-    return [Changed("parameters dropped", dropped)] if dropped else []
+    if not dropped:
+        return []
+    return [Changed("parameters dropped", dropped)]
 
 
 def _drop_unreachable_parameters(model: Model, plan: TrainingPlan, semantics: OpSemantics) -> int:

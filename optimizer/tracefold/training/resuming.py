@@ -16,9 +16,10 @@ from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data.loading import TrainingData
-from tracefold.training.step.model import Step
+from tracefold.training.step.training_step import Step
 
-_CHOSEN = ("trainable", "freeze")  # A checkpoint shows these in the names of its state.
+# These options are not among a checkpoint's settings, as the names of its state show what they chose.
+_SELECTION_OPTIONS = ("trainable", "freeze")
 
 
 @dataclass
@@ -64,16 +65,13 @@ class StartingPoint:
         assert self.earlier is not None
         constants = {value.name for value in all_values(decode(model.lazy).graph)}
         held = [name for name in self.earlier.state if name in constants]
-        return [] if set(held) == constants.intersection(chosen) else held
+        if set(held) == constants.intersection(chosen):
+            return []
+        return held
 
     def checkpoint_for(self, step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> Checkpoint:
         """Return the state and the progress that the loop starts from."""
-        names = [each.name for each in fields(TrainingOptions) if each.name not in _CHOSEN]
-        settings: dict[str, object] = {flag(name): getattr(step.options, name) for name in names}
-        settings["--batch-size"] = data.batch_size
-        settings["--seed"] = options.seed
-        settings["model"] = model_digest
-        settings["data set"] = data.training.digest()
+        settings = _settings(step, data, options, model_digest)
         fresh = Checkpoint(settings, {name: np.array(array, order="C") for name, array in step.arrays()})
         if not self.resume or self.earlier is None or self.path is None:
             return fresh
@@ -82,3 +80,14 @@ class StartingPoint:
         if taken > options.epochs * data.steps_per_epoch:
             raise TracefoldError(f"is {taken:,} steps in, past the end", file=self.path, hint="Raise --epochs.")
         return self.earlier
+
+
+def _settings(step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> dict[str, object]:
+    """Return all that decides the course of a run."""
+    names = [field.name for field in fields(TrainingOptions) if field.name not in _SELECTION_OPTIONS]
+    settings: dict[str, object] = {flag(name): getattr(step.options, name) for name in names}
+    settings["--batch-size"] = data.batch_size
+    settings["--seed"] = options.seed
+    settings["model"] = model_digest
+    settings["data set"] = data.training.digest()
+    return settings

@@ -21,9 +21,9 @@ _MOST_UNSAVED_SHARE, _MOST_UNSAVED_SECONDS = 0.01, 10
 
 
 class CheckpointSaver:
-    def __init__(self, loop: Loop, path: Path | None, is_ours: bool) -> None:
-        """Unless the user named `path` or resumed from it, it is used only to rescue a run, and never overwritten."""
-        self._loop, self._path, self._is_ours = loop, path, is_ours
+    def __init__(self, loop: Loop, path: Path | None, may_overwrite: bool) -> None:
+        """Without `may_overwrite`, a checkpoint is saved only to rescue a failed run, and never over another file."""
+        self._loop, self._path, self._may_overwrite = loop, path, may_overwrite
         self._saved_epochs, self._saved_at = len(loop.epochs), time.monotonic()
         self._has_warned = False
 
@@ -39,7 +39,7 @@ class CheckpointSaver:
 
     def _save(self) -> None:
         """A checkpoint that cannot be written is no reason to end the run that it is meant to protect."""
-        if self._path is None or not self._is_ours:
+        if self._path is None or not self._may_overwrite:
             return
         try:
             self._loop.checkpoint().save(self._path)
@@ -66,7 +66,7 @@ class CheckpointSaver:
             try:
                 with uninterrupted():
                     advice = self._rescue(self._path)
-            except KeyboardInterrupt:  # A second one, which had to wait.
+            except KeyboardInterrupt:  # A second Ctrl-C, which was held back until the checkpoint was saved.
                 pass
             if isinstance(error, KeyboardInterrupt):
                 raise KeyboardInterrupt(f"interrupted after step {steps:,}. {advice}") from None
@@ -79,20 +79,24 @@ class CheckpointSaver:
 
     def _rescue(self, path: Path) -> str:
         """Save in the usual place or, if that disk is full, in another. Return what to tell the user."""
-        checkpoint, failure = self._loop.checkpoint(), None
+        checkpoint = self._loop.checkpoint()
+        failures = []
         for place in self._places(path):
             try:
                 checkpoint.save(place)
             except TracefoldError as error:
-                failure = failure or error
+                failures.append(error)
                 continue
             if place == path:
                 return f"Add --resume to go on from {path}."
             return f"Add --checkpoint {shlex.quote(str(place))} --resume to go on."
-        return f"No checkpoint could be saved: {failure}"
+        return f"No checkpoint could be saved: {failures[0]}"
 
     def _places(self, path: Path) -> Iterator[Path]:
-        yield path if self._is_ours else _unused(path)
+        if self._may_overwrite:
+            yield path
+        else:
+            yield _unused(path)
         yield _unused(Path(tempfile.gettempdir(), path.name))
         yield _unused(Path.cwd() / path.name)
 

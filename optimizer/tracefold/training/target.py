@@ -10,6 +10,8 @@ IGNORED = -100  # the class index that counts for nothing
 
 
 def target_facts(loss: Loss, output: Facts) -> Facts:
-    if loss == "cross-entropy":
-        return Facts(DataType.INT64, output.shape and output.shape[:-1])
-    return Facts(output.dtype, output.shape)
+    if loss != "cross-entropy":
+        return Facts(output.dtype, output.shape)
+    if output.shape is None:
+        return Facts(DataType.INT64)
+    return Facts(DataType.INT64, output.shape[:-1])

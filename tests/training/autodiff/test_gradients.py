@@ -11,7 +11,7 @@ import pytest
 
 import tracefold
 from support import floats, nodes_of, parse, session
-from tracefold.training.autodiff.builder import LOWERINGS, NODE_RULES, RULES
+from tracefold.training.autodiff.registry import LOWERINGS, NODE_RULES, RULES
 
 END = 2**63 - 1
 SPECS = []
@@ -302,7 +302,7 @@ spec("y = NegativeLogLikelihoodLoss(x, t)", x=(4, 3), t=[0, 2, 1, 2])
 
 
 def build(nodes, opset, operands):
-    """Return the model with its parameters as inputs, the same with them stored, their values, and the feed."""
+    """Return the model with its parameters as inputs, the same with initializers, their values, and the feed."""
     parameters, constants = {}, {}
     for seed, (name, value) in enumerate(operands.items()):
         if isinstance(value, tuple | Parameter):
@@ -316,16 +316,16 @@ def build(nodes, opset, operands):
         axes = ",".join(f"n{axis}" for axis in range(feed["ones"].ndim))
         # Reshaping to the input's shape hides the parameter's own sizes.
         inputs, nodes = f"float[{axes}] ones", f"sizes = Shape(ones) x = Reshape(x0, sizes) {nodes}"
-    stored = parse(f"({inputs}) => (float[] y) {{ {nodes} }}", opset, **constants, **parameters)
+    model = parse(f"({inputs}) => (float[] y) {{ {nodes} }}", opset, **constants, **parameters)
     free = onnx.ModelProto()
-    free.CopyFrom(stored)
+    free.CopyFrom(model)
     free.graph.input.extend(onnx.helper.make_tensor_value_info(name, 1, a.shape) for name, a in parameters.items())
-    return free, stored, parameters, feed
+    return free, model, parameters, feed
 
 
 @pytest.mark.parametrize(("nodes", "opset", "operands"), SPECS)
 def test_gradient_matches_central_differences(nodes, opset, operands):
-    free, stored, parameters, feed = build(nodes, opset, operands)
+    free, model, parameters, feed = build(nodes, opset, operands)
     reference, seeded = session(free), "Dropout" in nodes
 
     def output(values):
@@ -334,7 +334,7 @@ def test_gradient_matches_central_differences(nodes, opset, operands):
     y = output(parameters)
     target = floats(*y.shape, seed=99)
     result = tracefold.optimize(
-        stored, train=True, optimizer="none", trainable=list(parameters), keep_tied="*", verify=False
+        model, train=True, optimizer="none", trainable=list(parameters), keep_tied="*", verify=False
     )
     for optimized in (False, True):
         step = session(result.step, optimized=optimized)

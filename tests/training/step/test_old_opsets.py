@@ -156,7 +156,10 @@ def placed(nodes, place, opset, constants):
 @pytest.mark.parametrize(("nodes", "opset", "shape", "trains", "constants"), CASES)
 def test_the_step_computes_what_the_original_does(nodes, opset, shape, trains, constants):
     feed = {"x": floats(*shape, seed=5), "flag": np.array(True)}
-    for place in [*FROZEN, "trained"] if trains else FROZEN:
+    places = list(FROZEN)
+    if trains:
+        places.append("trained")
+    for place in places:
         body, functions = placed(nodes, place, opset, constants)
         sizes = ",".join(["N", *map(str, shape[1:])])
         text = f"(float[{sizes}] x, bool flag) => (float[] out) {{ {body} }} {functions}"

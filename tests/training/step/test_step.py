@@ -94,23 +94,24 @@ def reference(options, steps):
     """PyTorch's update rules, in numpy."""
     values = {name: array.astype(float) for name, array in weights(parse(LINEAR, w=(3, 2), b=(2,))).items()}
     first, second = (dict.fromkeys(values, 0) for _ in range(2))
-    kind, decay, rate = (
-        options["optimizer"],
-        options.get("weight_decay", 0.01 * (options["optimizer"] == "adamw")),
-        0.05,
-    )
+    kind, rate = options["optimizer"], 0.05
+    decay = options.get("weight_decay", 0.01 if kind == "adamw" else 0)
     for t in range(1, steps + 1):
         error = 2 * (X @ values["w"] + values["b"] - TARGET) / TARGET.size
         gradients = {"w": X.T @ error, "b": error.sum(0)}
         norm = np.sqrt(sum((g**2).sum() for g in gradients.values()))
         for name, g in gradients.items():
-            g = g * min(1, options.get("clip_norm", np.inf) / (norm + 1e-6)) + (kind != "adamw") * decay * values[name]
+            g = g * min(1, options.get("clip_norm", np.inf) / (norm + 1e-6))
+            if kind == "adamw":
+                values[name] = values[name] * (1 - rate * decay)
+            else:
+                g = g + decay * values[name]
             if kind == "sgd":
                 first[name] = change = options.get("momentum", 0) * first[name] + g
             else:
                 first[name], second[name] = 0.9 * first[name] + 0.1 * g, 0.999 * second[name] + 0.001 * g**2
                 change = first[name] / (1 - 0.9**t) / (np.sqrt(second[name] / (1 - 0.999**t)) + 1e-8)
-            values[name] = values[name] * (1 - (kind == "adamw") * rate * decay) - rate * change
+            values[name] = values[name] - rate * change
     return values
 
 

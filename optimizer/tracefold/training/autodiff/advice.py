@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from itertools import takewhile
 
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
@@ -16,7 +15,7 @@ _MOST_FLAGS = 6
 
 
 def blocking_node(shapes: ShapeAnalysis, parameter: Value, loss: Value) -> Node | None:
-    """Return the first node that reads what a parameter decides and passes no gradient back."""
+    """Return the first node between a parameter and the loss that passes no gradient back."""
     reached = {parameter}
     for node in ancestors([loss], inputs=flow.data_inputs):
         if not reached.isdisjoint(flow.data_inputs(node)):
@@ -29,13 +28,11 @@ def blocking_node(shapes: ShapeAnalysis, parameter: Value, loss: Value) -> Node 
 
 def freezing_advice(node: Node, parameters: Sequence[Value], spellings: Mapping[str, Sequence[str]]) -> str:
     """`spellings` has, for each parameter, all the names by which a glob would reach it."""
-    behind = {
-        value
-        for source in [*ancestors(flow.data_inputs(node), inputs=flow.data_inputs), node]
-        for value in flow.data_inputs(source)
-    }
-    blocked = [value.name for value in parameters if value in behind]
-    free = [value.name for value in parameters if value not in behind]
+    upstream = set(flow.data_inputs(node))
+    for ancestor in ancestors(flow.data_inputs(node), inputs=flow.data_inputs):
+        upstream.update(flow.data_inputs(ancestor))
+    blocked = [value.name for value in parameters if value in upstream]
+    free = [value.name for value in parameters if value not in upstream]
     freeze = _flags("--freeze", blocked, [other for name in free for other in spellings[name]])
     train = _flags("--trainable", free, [other for name in blocked for other in spellings[name]])
     if not free:
@@ -45,19 +42,39 @@ def freezing_advice(node: Node, parameters: Sequence[Value], spellings: Mapping[
 
 def _flags(flag: str, names: Sequence[str], others: Collection[str]) -> str:
     """Return flags that select `names` and none of `others`, by shared prefixes if there are many."""
-    patterns = list(names)
+    patterns = names
     if len(names) > _MOST_FLAGS:
-        taken = {other[:length] for other in others for length in range(len(other) + 1)}
-        groups: dict[str, list[str]] = {}
-        for name in names:
-            groups.setdefault(next((name[:n] for n in range(1, len(name)) if name[:n] not in taken), name), []).append(
-                name
-            )
-        patterns = [group[0] if len(group) == 1 else f"{_shared_start(group)}*" for group in groups.values()]
-    more = len(patterns) - _MOST_FLAGS
+        patterns = _prefix_patterns(names, others)
     flags = " ".join(f"{flag} {shlex.quote(pattern)}" for pattern in patterns[:_MOST_FLAGS])
-    return flags + (f" (and {more} more)" if more > 0 else "")
+    if len(patterns) > _MOST_FLAGS:
+        flags += f" (and {len(patterns) - _MOST_FLAGS} more)"
+    return flags
 
 
-def _shared_start(names: Sequence[str]) -> str:
-    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*names, strict=False)))
+def _prefix_patterns(names: Sequence[str], others: Collection[str]) -> list[str]:
+    """Return a glob for each group of names with a prefix that none of `others` has."""
+    taken = {other[:length] for other in others for length in range(len(other) + 1)}
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(_shortest_free_prefix(name, taken), []).append(name)
+    patterns = []
+    for group in groups.values():
+        if len(group) == 1:
+            patterns.append(group[0])
+        else:
+            patterns.append(f"{_common_prefix(group)}*")
+    return patterns
+
+
+def _common_prefix(names: Sequence[str]) -> str:
+    prefix = names[0]
+    while not all(name.startswith(prefix) for name in names):
+        prefix = prefix[:-1]
+    return prefix
+
+
+def _shortest_free_prefix(name: str, taken: Collection[str]) -> str:
+    for length in range(1, len(name)):
+        if name[:length] not in taken:
+            return name[:length]
+    return name

@@ -1,145 +1,104 @@
-"""What a gradient rule is, and the builder that it works with."""
+"""The node builder that gradient rules work with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from tracefold.ir.edit import add_initializer, remove_node, take_over
 from tracefold.ir.graph import Graph, Node, Value
-from tracefold.shapes import dims, families
+from tracefold.shapes import dims
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
-from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.shapes.facts import UnknownError, known
 from tracefold.weights.datatypes import DataType
-
-# (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
-Rule = Callable[[Op, "GradientBuilder", Value, int], Value | None]
-# For ops with several outputs: (op, builder, gradient of each output, values that vary) -> their gradients
-NodeRule = Callable[[Op, "GradientBuilder", Sequence[Value | None], Sequence[Value]], Iterable[tuple[Value, Value]]]
-# Rewrites an op as others that have gradients: (op, builder) -> its outputs, or None if it is fine as it is
-Lowering = Callable[[Op, "GradientBuilder"], Sequence[Value | None] | None]
-_Rule = TypeVar("_Rule", bound=Rule)
-
-RULES: dict[str, tuple[Rule, Sequence[int]]] = {}
-NODE_RULES: dict[str, NodeRule] = {}
-LOWERINGS: dict[str, Lowering] = {}
-EVERY_INPUT = range(2**31)
-
-
-class NoGradientError(Exception):
-    """A node on the way to the loss cannot be differentiated. `blaming` fills in `node`."""
-
-    def __init__(self, reason: str, node: Node | None = None) -> None:
-        super().__init__(reason)
-        self.node = node
-
-
-@contextmanager
-def blaming(node: Node) -> Iterator[None]:
-    """Turn whatever stops a rule into an error about its node."""
-    try:
-        yield
-    except NoGradientError as error:
-        raise NoGradientError(str(error), node) from error
-    except (UnknownError, ValueError) as error:
-        raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error
-
-
-def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable[[_Rule], _Rule]:
-    """Register a rule for some inputs of some ops. A gradient that reaches another input is an error."""
-
-    def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(families.names(ops), (rule, inputs)))
-        return rule
-
-    return register
-
-
-def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
-    def register(rule: NodeRule) -> NodeRule:
-        NODE_RULES.update(dict.fromkeys(families.names(ops), rule))
-        return rule
-
-    return register
-
-
-def lowering(ops: str) -> Callable[[Lowering], Lowering]:
-    def register(rule: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(families.names(ops), rule))
-        return rule
-
-    return register
 
 
 class GradientBuilder(Builder):
-    """Rules may spell things out for dynamic shapes: the step is folded afterwards. The opset is at least 18."""
+    """Builds the nodes of a training step, whose opset is at least 18.
+
+    Rules may compute every size at run time. The step is folded afterwards, which makes the static ones constants.
+    """
 
     def __init__(self, shapes: ShapeAnalysis) -> None:
         super().__init__(shapes)
-        self.rectified: set[tuple[Value, Value]] = set()  # gradients that are zero already where a Relu's output is
+        # Pairs of a gradient and a Relu's output, where the gradient is already zero wherever that output is.
+        self.masked_by_relu: set[tuple[Value, Value]] = set()
         # What `backpropagate` knows when it calls a rule:
         self.varying: Collection[Value] = ()  # the values that depend on a parameter
-        self.unbounded = False  # whether the gradient that the rule is given may be infinite or NaN
+        self.may_be_infinite = False  # whether the gradient that the rule is given may be infinite or NaN
 
     def dtype(self, value: Value) -> DataType:
-        return known(self.shapes[value].dtype or None)
+        dtype = self.shapes[value].dtype
+        if dtype == DataType.UNDEFINED:
+            raise UnknownError
+        return dtype
 
     def cast(self, value: Value, like: Value) -> Value:
         dtype = self.shapes[like].dtype
         if dtype == DataType.UNDEFINED:
             return self.CastLike(value, like)
-        return value if self.shapes[value].dtype == dtype else self.Cast(value, to=dtype.value)
+        if self.shapes[value].dtype == dtype:
+            return value
+        return self.Cast(value, to=dtype.value)
 
     def widened(self, value: Value) -> Value:
-        """16-bit floats are too coarse for losses, sums of squares and epsilon."""
-        return self.Cast(value, to=DataType.FLOAT.value) if self.dtype(value).bitwidth < 32 else value
+        """Return a value in at least 32 bits. 16-bit floats are too coarse for losses, sums of squares and epsilon."""
+        if self.dtype(value).bitwidth < 32:
+            return self.Cast(value, to=DataType.FLOAT.value)
+        return value
 
-    def gate(self, g: Value, mask: Value) -> Value:
+    def masked(self, g: Value, mask: Value) -> Value:
         """Return g where a mask holds and 0 elsewhere.
 
         Multiplying is several times faster than Where, but gives NaN for an infinite g.
         """
-        if self.unbounded:
+        if self.may_be_infinite:
             return self.Where(mask, g, 0)
         return self.Mul(g, self.cast(mask, g))
 
-    def confined(self, g: Value, product: Callable[[Value], Value]) -> Value:
-        """Apply a product with a matrix of mostly zeros, which must not carry an infinite gradient everywhere."""
-        if not self.unbounded:
+    def sparse_product(self, g: Value, product: Callable[[Value], Value]) -> Value:
+        """Return `product(g)`, where `product` multiplies by a matrix of mostly zeros.
+
+        Infinity times 0 is NaN, so one infinite element of g would spoil the whole result. Here it gives NaN only
+        where a nonzero entry of the matrix takes it.
+        """
+        if not self.may_be_infinite:
             return product(g)
         finite = self.Less(self.Abs(g), np.inf)
         reached = product(self.cast(self.Not(finite), g))
-        return self.Where(self.Equal(reached, 0), product(self.gate(g, finite)), np.nan)
+        return self.Where(self.Equal(reached, 0), product(self.masked(g, finite)), np.nan)
 
     def zeros(self, like: Value) -> Value:
         return self.Expand(self.like(like, 0), self.Shape(like))
 
     def size(self, value: Value, axis: int) -> Value:
         """Return the size of one axis as a vector of one."""
-        return self.Shape(value, start=axis, end=axis + 1 or None)
+        if axis == -1:
+            return self.Shape(value, start=axis)
+        return self.Shape(value, start=axis, end=axis + 1)
 
-    def count(self, size: Value) -> Value:
+    def arange(self, size: Value) -> Value:
         """Return 0, 1, ..., size - 1."""
         return self.Range(np.int64(0), self.Reshape(size, []), np.int64(1))
 
     def positions(self, like: Value) -> Value:
         """Return the index that each element of `like` has when it is flattened."""
-        return self.reshape_like(self.count(self.Size(like)), like)
+        return self.reshape_like(self.arange(self.Size(like)), like)
 
     def identity_matrix(self, size: Value, like: Value) -> Value:
-        return self.cast(self.Equal(self.Unsqueeze(self.count(size), [1]), self.count(size)), like)
+        return self.cast(self.Equal(self.Unsqueeze(self.arange(size), [1]), self.arange(size)), like)
 
     def reshape_like(self, value: Value, like: Value) -> Value:
         return self.Reshape(value, self.Shape(like), allowzero=1)
 
     def sum(self, value: Value, axes: Sequence[int], keep: bool = True) -> Value:
-        return self.ReduceSum(value, list(axes), keepdims=int(keep)) if axes else value
+        if not axes:
+            return value
+        return self.ReduceSum(value, list(axes), keepdims=int(keep))
 
-    def total(self, values: Sequence[Value]) -> Value:
+    def add_all(self, values: Sequence[Value]) -> Value:
         result = values[0]
         for value in values[1:]:
             result = self.Add(result, value)
@@ -150,19 +109,24 @@ class GradientBuilder(Builder):
 
         The axes of each sum are constants, as compilers such as OpenVINO take no others.
         """
-        own = self.shapes[like].shape
-        if own is None:
+        wanted = self.shapes[like].shape
+        if wanted is None:
             return self._sum_by_position(g, like)
-        if own == ():
-            return g if shape == () else self.ReduceSum(g, keepdims=0)
+        if wanted == () and shape == ():
+            return g
+        if wanted == ():
+            return self.ReduceSum(g, keepdims=0)
         if shape is None:
-            g = self._sum_leading_axes(g, len(own))
+            g = self._sum_leading_axes(g, len(wanted))
             shape = self.shape(g)
-        added = len(shape) - len(own)
-        g = self._column_sums(g) if added and len(own) == 1 else self.sum(g, range(added), keep=False)
-        differing = [axis for axis, size in enumerate(own) if size != shape[added + axis] and dims.low(size) <= 1]
-        g = self.sum(g, [axis for axis in differing if own[axis] == 1])
-        return self._sum_if_stretched(g, like, [axis for axis in differing if not isinstance(own[axis], int)])
+        leading = len(shape) - len(wanted)  # the number of axes that broadcasting put in front
+        if leading and len(wanted) == 1:
+            g = self._column_sums(g)
+        elif leading:
+            g = self.sum(g, range(leading), keep=False)
+        differing = [axis for axis, size in enumerate(wanted) if size != shape[leading + axis] and dims.low(size) <= 1]
+        g = self.sum(g, [axis for axis in differing if wanted[axis] == 1])
+        return self._sum_if_stretched(g, like, [axis for axis in differing if not isinstance(wanted[axis], int)])
 
     def _sum_if_stretched(self, g: Value, like: Value, axes: Sequence[int]) -> Value:
         """Sum over those of `axes` where `like` turns out to have the size 1 when the step runs.
@@ -230,9 +194,10 @@ class GradientBuilder(Builder):
 
     def substitute(self, node: Node, results: Sequence[Value | None]) -> None:
         """Put what was built in the place of a node."""
-        pairs = [
-            (old, self.Identity(known(new))) for old, new in zip(node.outputs, results, strict=False) if old.use_count
-        ]
+        pairs = []
+        for old, result in zip(node.outputs, results, strict=False):
+            if old.use_count:
+                pairs.append((old, self.Identity(known(result))))
         self.move_before(node)
         for old, new in pairs:
             old.redirect_to(new)
@@ -243,13 +208,18 @@ class GradientBuilder(Builder):
         """Return an input for a Scan's body: a state like `like`, or one of its rows."""
         facts = self.shapes[like]
         value = self._typed(Value(self.model.fresh_name("item")), like)
-        self.shapes[value] = facts._replace(shape=facts.shape and facts.shape[drop_first_axis:], values=None)
+        shape = facts.shape
+        if drop_first_axis and shape is not None:
+            shape = shape[1:]
+        self.shapes[value] = facts._replace(shape=shape, values=None)
         return value
 
     def _typed(self, value: Value, like: Value) -> Value:
         """Declare the type of a subgraph's input or output. Where it is not known, runtimes infer it."""
         dtype = self.shapes[like].dtype
-        return self.model.declare(value, dtype, None) if dtype else value
+        if dtype == DataType.UNDEFINED:
+            return value
+        return self.model.declare(value, dtype, None)
 
     def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
         """Return what was built as a subgraph."""

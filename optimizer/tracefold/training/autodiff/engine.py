@@ -6,8 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tracefold.ir.graph import Node, Value
 from tracefold.training.autodiff import flow
-from tracefold.training.autodiff.builder import NODE_RULES, RULES, GradientBuilder, NoGradientError, blaming
-from tracefold.training.autodiff.singular import is_singular
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.errors import NoGradientError, attributed_to
+from tracefold.training.autodiff.registry import (
+    NODE_RULES,
+    RULES,
+)
+from tracefold.training.autodiff.singularities import is_singular
 
 
 def backpropagate(
@@ -15,37 +20,54 @@ def backpropagate(
     nodes: Sequence[Node],
     seeds: Iterable[tuple[Value, Value]],
     sources: Collection[Value],
-    label: Callable[[Node], str] = lambda node: "",
-    unbounded_seeds: bool = False,
+    label: Callable[[Node], str] | None = None,
+    seeds_may_be_infinite: bool = False,
 ) -> dict[Value, Value]:
-    """Return the gradients of those `sources` that have one, given the gradients of some values in `seeds`."""
+    """Return the gradients of those `sources` that have one, given the gradients of some values in `seeds`.
+
+    With `label`, the new nodes are named after the forward node that they differentiate.
+    """
     varying = flow.varying_values(b.shapes, nodes, sources)
-    parts: dict[Value, list[Value]] = {}
+    terms: dict[Value, list[Value]] = {}  # A value's gradient is a sum, with a term from each of its readers.
     for value, seed in seeds:
-        parts.setdefault(value, []).append(seed)
-    unbounded = set(parts) if unbounded_seeds else set()  # values whose gradient may be infinite or NaN
+        terms.setdefault(value, []).append(seed)
+    maybe_infinite: set[Value] = set()  # values whose gradient may be infinite or NaN
+    if seeds_may_be_infinite:
+        maybe_infinite.update(terms)
     b.varying = varying
-    for node in flow.backward_order(nodes, varying, parts):
-        first = len(b.nodes)
-        incoming = [b.total(parts.pop(value)) if value in parts else None for value in node.outputs]
+    for node in flow.backward_order(nodes, varying, terms):
+        first_new = len(b.nodes)
+        incoming = [_take_gradient(b, terms, value) for value in node.outputs]
         if not any(incoming):
             continue
-        b.unbounded = not unbounded.isdisjoint(node.outputs)
-        with blaming(node):
-            for value, part in _differentiate(b, node, incoming, varying):
-                parts.setdefault(value, []).append(part)
-        if b.unbounded or is_singular(b.shapes, node):
-            unbounded.update(flow.data_inputs(node))
-        if name := label(node):
-            for index, added in enumerate(b.nodes[first:]):
-                added.name = f"grad/{name}/{index}"
-    b.unbounded = False
-    return {value: b.total(parts[value]) for value in sources if value in parts}
+        b.may_be_infinite = not maybe_infinite.isdisjoint(node.outputs)
+        with attributed_to(node):
+            for value, term in _differentiate(b, node, incoming, varying):
+                terms.setdefault(value, []).append(term)
+        if b.may_be_infinite or is_singular(b.shapes, node):
+            maybe_infinite.update(flow.data_inputs(node))
+        if label is not None:
+            _name_nodes(b.nodes[first_new:], label(node))
+    b.may_be_infinite = False
+    return {value: b.add_all(terms[value]) for value in sources if value in terms}
+
+
+def _take_gradient(b: GradientBuilder, terms: dict[Value, list[Value]], value: Value) -> Value | None:
+    """Remove a value's terms and return their sum, or None if no gradient reaches it."""
+    if value not in terms:
+        return None
+    return b.add_all(terms.pop(value))
+
+
+def _name_nodes(nodes: Sequence[Node], label: str) -> None:
+    for index, node in enumerate(nodes):
+        node.name = f"grad/{label}/{index}"
 
 
 def _differentiate(
     b: GradientBuilder, node: Node, incoming: Sequence[Value | None], varying: Collection[Value]
 ) -> list[tuple[Value, Value]]:
+    """Return the node's varying inputs, each with a term of its gradient."""
     op = b.shapes.op(node)
     if op is None or (op.type not in RULES and op.type not in NODE_RULES):
         raise NoGradientError("tracefold has no rule for that op")
@@ -57,9 +79,13 @@ def _differentiate(
         raise NoGradientError("only its first output has one")
     results = []
     for index, value in enumerate(node.inputs):
-        if value is not None and value in operands and not (op.type == "CastLike" and index):
-            if index not in covered:
-                raise NoGradientError(f"input {index} of that op has none")
-            if (part := rule(op, b, incoming[0], index)) is not None:
-                results.append((value, part))
+        if value is None or value not in operands:
+            continue
+        if op.type == "CastLike" and index == 1:  # Only its type is read.
+            continue
+        if index not in covered:
+            raise NoGradientError(f"input {index} of that op has none")
+        term = rule(op, b, incoming[0], index)
+        if term is not None:
+            results.append((value, term))
     return results

@@ -18,12 +18,15 @@ def data_inputs(node: Node) -> list[Value]:
     """Return what a node reads for more than its type or shape."""
     if node.domain or node.op_type not in families.SHAPE_READS:
         return reads(node)
-    measured = families.SHAPE_READS[node.op_type]
-    return [value for index, value in enumerate(node.inputs) if value is not None and index not in measured]
+    shape_only = families.SHAPE_READS[node.op_type]
+    return [value for index, value in enumerate(node.inputs) if value is not None and index not in shape_only]
 
 
 def carries_gradient(shapes: ShapeAnalysis, value: Value) -> bool:
-    """Integers and booleans do not, unless they are quantized floats, whose gradient must not vanish unnoticed."""
+    """Return whether a value has a gradient. Integers and booleans have none.
+
+    Quantized integers count as floats, so that a gradient through them is an error and not silently zero.
+    """
     dtype, producer = shapes[value].dtype, value.producer
     if dtype == DataType.UNDEFINED or dtype.is_floating_point():
         return True
@@ -34,7 +37,9 @@ def varying_values(shapes: ShapeAnalysis, nodes: Iterable[Node], sources: Iterab
     """Return `sources` and the values that have a gradient with respect to them."""
     varying = set(sources)
     for node in nodes:
-        if (node.subgraphs or not varying.isdisjoint(node.inputs)) and not varying.isdisjoint(data_inputs(node)):
+        if not node.subgraphs and varying.isdisjoint(node.inputs):  # A shortcut past `data_inputs` for most nodes.
+            continue
+        if not varying.isdisjoint(data_inputs(node)):
             varying.update(value for value in node.outputs if carries_gradient(shapes, value))
     return varying
 

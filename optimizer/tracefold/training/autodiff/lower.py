@@ -16,7 +16,13 @@ from tracefold.storage.decode import decode
 from tracefold.storage.encode import write_attribute
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.autodiff import flow
-from tracefold.training.autodiff.builder import LOWERINGS, NODE_RULES, RULES, GradientBuilder, blaming
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.errors import attributed_to
+from tracefold.training.autodiff.registry import (
+    LOWERINGS,
+    NODE_RULES,
+    RULES,
+)
 
 
 def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str, str]) -> bool:
@@ -24,66 +30,102 @@ def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str
 
     `labels` maps the names of values to the label of the node that they came from.
     """
-    model, graph = shapes.model, shapes.model.graph
+    graph = shapes.model.graph
     nodes, changed = list(graph), False
     for node in flow.backward_order(nodes, flow.varying_values(shapes, nodes, parameters), graph.outputs):
-        op, b = shapes.op(node), GradientBuilder(shapes)
-        if op is None or (op.type not in LOWERINGS and (op.type in RULES or op.type in NODE_RULES)):
+        op = shapes.op(node)
+        if op is None or not _needs_lowering(op):
             continue
-        with blaming(node):
+        b = GradientBuilder(shapes)
+        with attributed_to(node):
             results = LOWERINGS.get(op.type, _function_body)(op, b)
         if results is None:
             b.discard()
             continue
-        label = labels.get(op.out.name, op.type)
-        for value in (value for added in b.nodes for value in added.outputs if value.name):
-            value.name = model.fresh_name(value.name)
-            labels[value.name] = label
+        _label_new_values(b, labels.get(op.out.name, op.type), labels)
         b.substitute(node, results)
         changed = True
     return changed
 
 
+def _needs_lowering(op: Op) -> bool:
+    has_rule = op.type in RULES or op.type in NODE_RULES
+    return op.type in LOWERINGS or not has_rule
+
+
+def _label_new_values(b: GradientBuilder, label: str, labels: dict[str, str]) -> None:
+    """Give each value that was built a name of its own, and note `label` under that name."""
+    for node in b.nodes:
+        for value in node.outputs:
+            if value.name:
+                value.name = b.model.fresh_name(value.name)
+                labels[value.name] = label
+
+
 def _function_body(op: Op, b: GradientBuilder) -> Sequence[Value | None] | None:
+    """Lower an op to the function that the ONNX standard defines it by, if there is one."""
     schema = known(b.shapes.semantics.signature(op.node)).schema
     body = _schema_body(op, schema)
     if body is None:
         return None
-    body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
-    wanted = [name for name, value in zip(body.output, op.node.outputs, strict=False) if value.name]
-    formals, body.output[:] = list(body.output), wanted  # A body leaves out what its node does not ask for.
+    for attribute in schema.attributes.values():
+        if attribute.default_value.type:
+            body.attribute_proto.append(attribute.default_value)
+    all_outputs = list(body.output)
+    wanted = [name for name, value in zip(all_outputs, op.node.outputs, strict=False) if value.name]
+    body.output[:] = wanted  # A body leaves out what its node does not ask for.
+    results = dict(zip(wanted, _inline(op, b, body), strict=True))
+    return [results.get(name) for name in all_outputs]
+
+
+def _inline(op: Op, b: GradientBuilder, body: onnx.FunctionProto) -> list[Value | None]:
+    """Build a function's nodes on the inputs and attributes of `op`, and return its outputs."""
     source = decode(LazyProto(onnx.ModelProto(ir_version=10, functions=[body])))
     [function] = source.functions.values()
     arguments = {**function.attributes, **op.node.attributes}
-    values = dict(zip(function.graph.inputs, [*op.node.inputs, *[None] * len(function.graph.inputs)], strict=False))
-    nodes, _ = Cloner(b.model, values, arguments, source).contents(function.graph)
+    copies = {formal: op.get(index) for index, formal in enumerate(function.graph.inputs)}
+    nodes, _ = Cloner(b.model, copies, arguments, source).contents(function.graph)
     b.nodes += nodes
     for node in all_nodes(nodes):
         b.shapes.adopt(node)
         b.shapes.infer(node)
-    results = dict(zip(wanted, function.graph.outputs, strict=True))
-    return [values[results[name]] if name in results else None for name in formals]
+    return [copies[value] for value in function.graph.outputs]
 
 
 def _schema_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
-    """Return the newest body that the standard gives for this node at the model's opset."""
-    if versions := [version for version in schema.function_opset_versions if version <= op.opset]:
+    """Return the newest body that the ONNX standard gives for this node at the model's opset."""
+    versions = [version for version in schema.function_opset_versions if version <= op.opset]
+    if versions:
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(max(versions)))
+    return _context_dependent_body(op, schema)
+
+
+def _context_dependent_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
+    """Some bodies depend on the node's attributes and on the types of its inputs."""
     versions = [version for version in schema.context_dependent_function_opset_versions if version <= op.opset]
     if not versions:
         return None
+    types = [_type_proto(op, value).SerializeToString() for value in op.node.inputs]
+    serialized = schema.get_context_dependent_function_with_opset_version(
+        max(versions), _node_proto(op).SerializeToString(), types
+    )
+    if not serialized:
+        return None
+    return onnx.FunctionProto.FromString(serialized)
+
+
+def _node_proto(op: Op) -> onnx.NodeProto:
     node = onnx.NodeProto(op_type=op.type, output=[value.name for value in op.node.outputs])
     node.input.extend("" if value is None else value.name for value in op.node.inputs)
     for attribute in op.node.attributes.values():
         write_attribute(attribute, node.attribute.add(), None)
-    types = [onnx.TypeProto() if value is None else _type(op, value) for value in op.node.inputs]
-    serialized = schema.get_context_dependent_function_with_opset_version(
-        max(versions), node.SerializeToString(), [kind.SerializeToString() for kind in types]
-    )
-    return onnx.FunctionProto.FromString(serialized) if serialized else None
+    return node
 
 
-def _type(op: Op, value: Value) -> onnx.TypeProto:
-    shape = op.facts_of(value).shape
-    sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+def _type_proto(op: Op, value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    shape, sizes = op.facts_of(value).shape, None
+    if shape is not None:
+        sizes = [size if isinstance(size, int) else None for size in shape]
     return onnx.helper.make_tensor_type_proto(op.dtype(value), sizes)

@@ -58,8 +58,12 @@ class Layouts:
 
     def usual_axes(self) -> dict[str, int]:
         """Return each array's first axis, or the one named like `batch`, whether or not that fits."""
-        counted = [name for name in self.sizes if self.declared[name] and not self._may_be_whole(name)]
-        return {name: self._named_batch(name) or 0 for name in counted}
+        axes = {}
+        for name in self.sizes:
+            if self.declared[name] and not self._may_be_whole(name):
+                named = self._named_batch(name)
+                axes[name] = 0 if named is None else named
+        return axes
 
     def fitting(self) -> list[Layout]:
         """Return the layouts under which all shapes agree, the likeliest first."""
@@ -75,45 +79,56 @@ class Layouts:
     def _fitting(self) -> Iterator[Layout]:
         if not self.sizes or any(len(self.declared[name]) != len(self.sizes[name]) for name in self.sizes):
             return
-        leader = self._leader()
-        for axis in self._possible_axes(leader):
-            count = self.sizes[leader][axis]
-            choices = [self._matching_axes(name, leader, axis) for name in self.sizes]
-            for chosen in product(*choices) if count else ():
+        reference = self._reference()
+        for axis in self._possible_axes(reference):
+            count = self.sizes[reference][axis]
+            if count == 0:
+                continue
+            choices = [self._matching_axes(name, reference, axis) for name in self.sizes]
+            for chosen in product(*choices):
                 axes = {name: axis for name, axis in zip(self.sizes, chosen, strict=True) if axis is not None}
                 yield Layout(axes, count, self._fixed_batch(axes))
 
-    def _leader(self) -> str:
+    def _reference(self) -> str:
         """Return an array that is sure to hold examples."""
         if self.target in self.sizes:
             return self.target
-        counted = [name for name in self.sizes if not self._may_be_whole(name)]
-        return counted[0] if counted else list(self.sizes)[-1]
+        for name in self.sizes:
+            if not self._may_be_whole(name):
+                return name
+        return list(self.sizes)[-1]
 
     def _possible_axes(self, name: str) -> list[int]:
         """Only the examples' axis may differ from a static size. Dynamic axes are likelier than static ones."""
         axes = range(len(self.sizes[name]))
-        misfits = [axis for axis in axes if self._misfits(name, axis)]
-        if len(misfits) > 1:
+        contradicting = [axis for axis in axes if self._contradicts_model(name, axis)]
+        named = self._named_batch(name)
+        if len(contradicting) > 1 or (contradicting and named is not None):
             return []
-        if (named := self._named_batch(name)) is not None:
-            return [] if misfits else [named]
-        return misfits or sorted(axes, key=lambda axis: not self._is_dynamic(name, axis))
+        if named is not None:
+            return [named]
+        if contradicting:
+            return contradicting
+        dynamic = [axis for axis in axes if self._is_dynamic(name, axis)]
+        return dynamic + [axis for axis in axes if axis not in dynamic]
 
-    def _matching_axes(self, name: str, leader: str, leading_axis: int) -> list[int | None]:
-        """Return the axes of one array that go with an axis of the leader. None stands for the whole array."""
-        if name == leader:
-            return [leading_axis]
-        label, count = self.declared[leader][leading_axis], self.sizes[leader][leading_axis]
-        axes = [
-            axis
-            for axis in self._possible_axes(name)
-            if self.sizes[name][axis] == count
-            and (self._is_dynamic(name, axis) or self._misfits(name, axis) or self.declared[name][axis] == label)
-        ]
+    def _matching_axes(self, name: str, reference: str, reference_axis: int) -> Sequence[int | None]:
+        """Return the axes of one array that go with an axis of the reference. None stands for the whole array."""
+        if name == reference:
+            return [reference_axis]
+        label, count = self.declared[reference][reference_axis], self.sizes[reference][reference_axis]
+        declared_alike, others = [], []
+        for axis in self._possible_axes(name):
+            if self.sizes[name][axis] != count:
+                continue
+            if label is not None and self.declared[name][axis] == label:
+                declared_alike.append(axis)
+            elif self._is_dynamic(name, axis) or self._contradicts_model(name, axis):
+                others.append(axis)
+        axes = declared_alike + others
         if not axes and self._may_be_whole(name):
             return [None]
-        return [*sorted(axes, key=lambda axis: label is None or self.declared[name][axis] != label)]
+        return axes
 
     def _fixed_batch(self, axes: Mapping[str, int]) -> int | None:
         sizes = (self.declared[name][axis] for name, axis in axes.items())
@@ -125,7 +140,8 @@ class Layouts:
     def _is_dynamic(self, name: str, axis: int) -> bool:
         return not isinstance(self.declared[name][axis], int)
 
-    def _misfits(self, name: str, axis: int) -> bool:
+    def _contradicts_model(self, name: str, axis: int) -> bool:
+        """Return whether an array's size differs from a static one that the model declares."""
         return not self._is_dynamic(name, axis) and self.declared[name][axis] != self.sizes[name][axis]
 
     def _may_be_whole(self, name: str) -> bool:
@@ -142,7 +158,11 @@ class Independence(Enum):
 def independence(
     layout: Layout, arrays: Mapping[str, Array], first: Array, output_axis: int, forward: Forward, leeway: float
 ) -> Independence:
-    """`first` is the output for the layout's sample. Run those examples in another order and company, and compare."""
+    """Find out whether an example's output depends on the others in its batch.
+
+    `first` is the output for the layout's sample. A second run has those examples in another order, with one of them
+    left out and one repeated.
+    """
     rows = layout.sample_rows()
     if len(rows) < 2:
         return Independence.UNKNOWN
@@ -157,5 +177,6 @@ def independence(
     if np.abs(second - first.take(reordered, output_axis)).max(initial=0) <= allowed:
         return Independence.SHOWN
     again = forward(layout.take(arrays, rows))
-    is_random = again is None or not np.array_equal(again, first)
-    return Independence.UNKNOWN if is_random else Independence.REFUTED
+    if again is None or not np.array_equal(again, first):  # The model is random, which would explain the difference.
+        return Independence.UNKNOWN
+    return Independence.REFUTED

@@ -24,7 +24,7 @@ from tracefold.training.data.batch_axis import (
     Layouts,
     independence,
 )
-from tracefold.training.step.model import Step
+from tracefold.training.step.training_step import Step
 from tracefold.training.target import IGNORED
 from tracefold.verify.inputs import index_limits
 from tracefold.weights.blocks import Array
@@ -46,13 +46,13 @@ class Dataset:
         given = read_arrays(source)
         declared = {name: read_type(info.type).shape for name, info in self._infos.items()}
         self._layouts = Layouts(declared, given, self._target)
-        candidates = [layout for layout in self._layouts.fitting() if like is None or layout.axes == like.layout.axes]
-        if not candidates:
-            self._refuse_shapes(given, self._layouts.usual_axes() if like is None else like.layout.axes)
+        candidates = self._candidate_layouts(given, like)
         self.arrays = self._conform(given, candidates[0].axes)
         self._check_indices()
         self._check_labels(step.classes)
-        self.layout: Layout = candidates[0] if like else self._choose_layout(candidates)
+        self.layout: Layout = candidates[0]
+        if like is None:
+            self.layout = self._choose_layout(candidates)
         self._check_target()
         self._check_whole_arrays()
 
@@ -75,7 +75,9 @@ class Dataset:
 
     def batch_count(self, size: int) -> int:
         """A model with a fixed batch size cannot take the last, smaller batch."""
-        return self.count // size if self.fixed_batch else -(-self.count // size)
+        if self.fixed_batch:
+            return self.count // size
+        return (self.count + size - 1) // size
 
     def batches(self, size: int, order: Array, first: int = 0) -> Iterator[dict[str, Array]]:
         for index in range(first, self.batch_count(size)):
@@ -90,6 +92,16 @@ class Dataset:
 
     def _error(self, cause: str, hint: str) -> TracefoldError:
         return TracefoldError(cause, file=self.label, hint=hint)
+
+    def _candidate_layouts(self, given: Mapping[str, Array], like: Dataset | None) -> list[Layout]:
+        """Return the layouts that fit the arrays' shapes, the likeliest first. It is an error if there is none."""
+        candidates, expected_axes = self._layouts.fitting(), self._layouts.usual_axes()
+        if like is not None:
+            expected_axes = like.layout.axes
+            candidates = [layout for layout in candidates if layout.axes == expected_axes]
+        if not candidates:
+            self._refuse_shapes(given, expected_axes)
+        return candidates
 
     def _conform(self, given: Mapping[str, Array], axes: Mapping[str, int]) -> dict[str, Array]:
         """Check names, types, and shapes apart from the number of examples."""
@@ -156,13 +168,18 @@ class Dataset:
         return self._sample_outputs[key]
 
     def _target_shape(self, output: Array) -> tuple[int, ...]:
-        return output.shape[:-1] if self._step.options.loss == "cross-entropy" else output.shape
+        if self._step.options.loss == "cross-entropy":
+            return output.shape[:-1]
+        return output.shape
 
     def _check_target(self) -> None:
         """Compare the target with what the model really gives, as its declared sizes may be dynamic or wrong."""
         rows = self.layout.sample_rows()
         batch = self.layout.take(self.arrays, rows)
-        if self._target is None or (output := self._sample_output(self.layout)) is None:
+        if self._target is None:
+            return
+        output = self._sample_output(self.layout)
+        if output is None:
             return
         wanted, given = self._target_shape(output), batch[self._target].shape
         if given != wanted:
@@ -201,9 +218,11 @@ class Dataset:
             return
         target, loss = self.arrays[self._target], self._step.options.loss
         if loss == "cross-entropy":
-            wrong = target[((target < 0) & (target != IGNORED)) | (target >= (classes or np.inf))]
-            allowed = f"0 to {classes - 1}" if classes else "0 and up"
-            hint = f"Classes are {allowed}, and {IGNORED} is ignored."
+            is_wrong, allowed = (target < 0) & (target != IGNORED), "0 and up"
+            if classes:
+                is_wrong |= target >= classes
+                allowed = f"0 to {classes - 1}"
+            wrong, hint = target[is_wrong], f"Classes are {allowed}, and {IGNORED} is ignored."
         elif loss == "bce":
             wrong, hint = target[~((target >= 0) & (target <= 1))], "Targets for bce lie between 0 and 1."
         else:
@@ -218,9 +237,11 @@ def _describe(layout: Layout) -> str:
 
 
 def _with_any_count(info: onnx.ValueInfoProto, axis: int | None) -> onnx.ValueInfoProto:
+    """Return a copy of an input's declaration in which the examples' axis is dynamic."""
     copy = onnx.ValueInfoProto()
     copy.CopyFrom(info)
     if axis is not None and copy.type.HasField("tensor_type") and copy.type.tensor_type.shape.dim:
         dim = copy.type.tensor_type.shape.dim[axis]
-        dim.dim_param = dim.dim_param or "examples"
+        if not dim.dim_param:
+            dim.dim_param = "examples"
     return copy

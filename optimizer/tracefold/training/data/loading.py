@@ -15,7 +15,7 @@ from tracefold.runtime import sandbox
 from tracefold.storage.reader import ModelFile
 from tracefold.training.data.batch_axis import Forward
 from tracefold.training.data.dataset import Dataset
-from tracefold.training.step.model import Step
+from tracefold.training.step.training_step import Step
 from tracefold.weights.blocks import Array
 
 _DEFAULT_BATCH = 32
@@ -33,7 +33,10 @@ class TrainingData:
 
     @property
     def notes(self) -> list[str]:
-        return [note for each in (self.training, self.validation) if each is not None for note in each.notes]
+        notes = list(self.training.notes)
+        if self.validation is not None:
+            notes += self.validation.notes
+        return notes
 
     def first_batch(self) -> dict[str, Array]:
         return next(self.training.batches(self.batch_size, np.arange(self.training.count)))
@@ -42,20 +45,30 @@ class TrainingData:
 def load_data(
     data: ArraysLike, validation: ArraysLike | None, original: ModelFile, step: Step, batch_size: int | None
 ) -> TrainingData:
+    held_out = None
     with _forward(original, step) as forward:
         training = Dataset(data, step, forward)
-        held_out = None if validation is None else Dataset(validation, step, forward, like=training)
+        if validation is not None:
+            held_out = Dataset(validation, step, forward, like=training)
     fixed = training.fixed_batch
-    for each in (training, held_out):
-        if each is not None and fixed and (batch_size not in (None, fixed) or each.count < fixed):
-            cause = f"the model takes exactly {fixed} examples at a time, not {min(batch_size or fixed, each.count)}"
-            raise TracefoldError(cause, file=each.label, hint="Use that batch size, or export with a dynamic batch.")
-    return TrainingData(training, held_out, fixed or batch_size or _DEFAULT_BATCH)
+    if batch_size is None:
+        batch_size = fixed or _DEFAULT_BATCH
+    if fixed:
+        _require_fixed_batch(training, batch_size, fixed)
+        if held_out is not None:
+            _require_fixed_batch(held_out, batch_size, fixed)
+    return TrainingData(training, held_out, batch_size)
+
+
+def _require_fixed_batch(examples: Dataset, batch_size: int, fixed: int) -> None:
+    if batch_size != fixed or examples.count < fixed:
+        cause = f"the model takes exactly {fixed} examples at a time, not {min(batch_size, examples.count)}"
+        raise TracefoldError(cause, file=examples.label, hint="Use that batch size, or export with a dynamic batch.")
 
 
 @contextmanager
 def _forward(original: ModelFile, step: Step) -> Iterator[Forward]:
-    """Yield a function that runs the model as it came. What it cannot run is left for the step to explain."""
+    """Yield a function that runs the model as it came. It gives None for a batch that does not run."""
     names = {info.name for info in original.lazy.proto.graph.input}
     with ExitStack() as stack:
 

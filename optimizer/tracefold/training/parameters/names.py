@@ -39,38 +39,46 @@ class WeightNames:
 
     def module(self, weight: Value, name: str) -> str:
         """Return the module that a weight known by `name` belongs to, or its own name if there is none."""
-        if own := _DOTTED_NAME.fullmatch(name):
-            return own["module"]
-        return next((module for node, _ in _uses(weight) for module in self._modules(node)), weight.name)
+        dotted = _DOTTED_NAME.fullmatch(name)
+        if dotted:
+            return dotted["module"]
+        for node, _ in _uses(weight):
+            modules = self._modules(node)
+            if modules:
+                return modules[0]
+        return weight.name
 
     def _modules(self, node: Node) -> list[str]:
         modules = [_module_of_bias(node)]
-        if path := self._path(node):
-            modules += [self._prefixes.get(path.partition(".")[0], "") + path, path]
+        path = _module_path(node)
+        if path:
+            prefix = self._prefixes.get(path.partition(".")[0], "")
+            modules += [prefix + path, path]
         return [module for module in modules if module]
 
     def _learn_prefix(self, weight: Value) -> None:
         """A module whose `forward` was called directly is in the names of weights, but not in those of nodes."""
-        own = _DOTTED_NAME.fullmatch(weight.name)
-        if own is None:
+        dotted = _DOTTED_NAME.fullmatch(weight.name)
+        if dotted is None:
             return
         for node in weight.readers():
-            path = self._path(node)
-            if path and f".{own['module']}".endswith(f".{path}"):
-                self._prefixes.setdefault(path.partition(".")[0], own["module"].removesuffix(path))
+            path = _module_path(node)
+            if path and f".{dotted['module']}".endswith(f".{path}"):
+                self._prefixes.setdefault(path.partition(".")[0], dotted["module"].removesuffix(path))
 
-    def _path(self, node: Node) -> str:
-        """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
-        proto = node.proto
-        scopes = [entry.value for entry in proto.metadata_props if entry.key == _SCOPES] if proto else []
+
+def _module_path(node: Node) -> str:
+    """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
+    if node.proto is not None:
+        scopes = [entry.value for entry in node.proto.metadata_props if entry.key == _SCOPES]
         with suppress(ValueError, SyntaxError, TypeError, LookupError):
             return str(ast.literal_eval(scopes[0])[-2])
-        parts: list[str] = []
-        for scope in (node.name).strip("/").split("/")[:-1]:
-            if parts and scope.startswith(f"{parts[-1]}."):  # A Sequential's items repeat its name: layer1/layer1.0
-                parts.pop()
-            parts.append(scope)
-        return ".".join(parts)
+    parts: list[str] = []
+    for scope in node.name.strip("/").split("/")[:-1]:
+        if parts and scope.startswith(f"{parts[-1]}."):  # A Sequential's items repeat its name: layer1/layer1.0
+            parts.pop()
+        parts.append(scope)
+    return ".".join(parts)
 
 
 def _uses(weight: Value) -> list[tuple[Node, int]]:
@@ -83,10 +91,14 @@ def _uses(weight: Value) -> list[tuple[Node, int]]:
 
 
 def _leaf(name: str, reader: Node, index: int) -> str:
-    if own := _DOTTED_NAME.fullmatch(name):
-        return own["leaf"]
+    """Return the last part of a weight's name in its module, such as `weight` or `bias`."""
+    dotted = _DOTTED_NAME.fullmatch(name)
+    if dotted:
+        return dotted["leaf"]
     takes_bias = reader.op_type in ("Conv", "ConvTranspose", "Gemm") or reader.op_type in families.NORMALIZATIONS
-    return "bias" if reader.op_type == "Add" or (takes_bias and index == 2) else "weight"
+    if reader.op_type == "Add" or (takes_bias and index == 2):
+        return "bias"
+    return "weight"
 
 
 def _module_of_bias(node: Node) -> str:
@@ -94,8 +106,9 @@ def _module_of_bias(node: Node) -> str:
     if node.op_type not in ("MatMul", "Gemm"):
         return ""
     adders = [reader for reader in node.successors() if reader.op_type == "Add"]
-    for operand in (value for reader in (node, *adders) for value in reader.inputs if value is not None):
-        own = _DOTTED_NAME.fullmatch(operand.name)
-        if own and own["leaf"] == "bias":
-            return own["module"]
+    operands = [value for reader in (node, *adders) for value in reader.inputs if value is not None]
+    for operand in operands:
+        dotted = _DOTTED_NAME.fullmatch(operand.name)
+        if dotted and dotted["leaf"] == "bias":
+            return dotted["module"]
     return ""

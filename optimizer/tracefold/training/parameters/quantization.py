@@ -18,12 +18,12 @@ def quantization_scales(nodes: Iterable[Node]) -> set[Value]:
     """Return the operands of quantized ops, and the factors that turn quantized integers back into floats."""
     scales: set[Value] = set()
     integers: set[Value] = set()  # perhaps held as floats, but not yet scaled
-    measured: set[Value] = set()  # the scales that dynamic quantization finds
+    dynamic_scales: set[Value] = set()  # the scales that dynamic quantization finds
     for node in nodes:
         operands = [value for value in node.inputs if value is not None]
         integers.update(filter(_is_quantized_weight, operands))
         if node.op_type == "DynamicQuantizeLinear":
-            measured.update(node.outputs[1:2])
+            dynamic_scales.update(node.outputs[1:2])
         elif node.op_type in _INTEGER_PRODUCTS:
             integers.update(node.outputs)
         elif _QUANTIZED_OP.search(node.op_type):
@@ -31,10 +31,12 @@ def quantization_scales(nodes: Iterable[Node]) -> set[Value]:
         elif node.op_type in _KEEPS_INTEGERS and operands and operands[0] in integers:
             integers.update(node.outputs)
             scales.update(operands[1:])  # a zero point
-        elif node.op_type in ("Mul", "Div") and not (integers.isdisjoint(operands) and measured.isdisjoint(operands)):
-            scales.update(operands)
-            if all(value in integers or value in measured for value in operands):
-                integers.update(node.outputs)
+        elif node.op_type in ("Mul", "Div"):
+            is_quantized = [value in integers or value in dynamic_scales for value in operands]
+            if any(is_quantized):
+                scales.update(operands)
+                if all(is_quantized):  # The weight's own scale is still to come.
+                    integers.update(node.outputs)
     return scales
 
 

@@ -1,4 +1,4 @@
-"""Says what is trained."""
+"""Summarizes the trained parameters for the report."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ def trained_parameters(model: Model, plan: TrainingPlan) -> TrainedParameters:
 
 
 def _untied(plan: TrainingPlan) -> list[str]:
+    """Return the names of the shared constants that now train apart from a copy."""
     trained, names = set(plan.parameters), []
     for copy, original, stands_for in reversed(plan.copies):
-        # Exporters store the zeros and ones of all new layers as one, which is no tie.
+        # Exporters store the zeros and ones of all new layers as one, though the model does not tie them.
         is_coincidence = not stands_for and _is_uniform(original)
         if (copy in trained or original in trained) and not is_coincidence:
             names.append(original.name)

@@ -12,23 +12,24 @@ from tracefold.passes.fold import chosen_rules, fold
 from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import UnknownError, known
+from tracefold.shapes.facts import Facts, UnknownError, known
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
 from tracefold.training.autodiff.advice import blocking_node, freezing_advice
-from tracefold.training.autodiff.builder import GradientBuilder, NoGradientError
+from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.engine import backpropagate
+from tracefold.training.autodiff.errors import NoGradientError
 from tracefold.training.autodiff.gradients.elementwise import STAIRCASES
 from tracefold.training.autodiff.lower import lower
-from tracefold.training.step.captures import pass_outer_values_as_states
 from tracefold.training.step.interface import StepInterface
 from tracefold.training.step.logits import expose_logits
-from tracefold.training.step.misjudged import hide_misjudged_sizes
-from tracefold.training.step.model import Step
 from tracefold.training.step.noise import Noise, feed_noise
-from tracefold.training.step.probe import settle_types
+from tracefold.training.step.scan_outer_values import pass_outer_values_as_states
+from tracefold.training.step.size_hiding import hide_misjudged_sizes
+from tracefold.training.step.training_step import Step
+from tracefold.training.step.type_probing import settle_types
 from tracefold.training.step.upgrade import upgrade
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
@@ -52,12 +53,16 @@ class _StepBuilder:
     def __init__(self, context: PassContext, plan: TrainingPlan, repeatable: bool) -> None:
         self.context, self.plan, self.options = context, plan, context.options
         self.state: dict[str, Array | Weight] = {value.name: known(value.weight) for value in plan.parameters}
-        self.labels = {value.name: context.numbering.label(n) for n in context.model.graph for value in n.outputs}
+        self.labels = {
+            value.name: context.numbering.label(node) for node in context.model.graph for value in node.outputs
+        }
         forward = _forward(context.model, plan)
-        self.ending = expose_logits(forward, self.options.loss)
+        self.output_meaning = expose_logits(forward, self.options.loss)
         self.model = upgrade(forward)
         self.parameters = [value for value in self.model.graph.inputs if value.name in self.state]
-        self.noise = feed_noise(self.model) if repeatable else Noise()
+        self.noise = Noise()
+        if repeatable:
+            self.noise = feed_noise(self.model)
 
     def build(self) -> Step:
         try:
@@ -74,9 +79,8 @@ class _StepBuilder:
         interface.finish(loss, gradients)
         self._make_portable(self._fold())
         gradient_names = interface.release_gradients()
-        if self.ending.note:
-            self.context.notes.append(self.ending.note)
-        [last_size] = (shapes[output].shape or [None])[-1:]
+        if self.output_meaning.note:
+            self.context.notes.append(self.output_meaning.note)
         return Step(
             lazy=encode(self.model),
             digest=Fingerprint(self.model).program_digest(),
@@ -84,9 +88,9 @@ class _StepBuilder:
             names=interface.names,
             options=self.options,
             output=self.plan.output(self.context.model).name,
-            output_kind=self.ending.kind,
+            output_kind=self.output_meaning.kind,
             noise=self.noise,
-            classes=last_size if isinstance(last_size, int) else None,
+            classes=_static_last_size(shapes[output]),
             gradients=gradient_names,
             is_smooth=is_smooth,
         )
@@ -114,7 +118,8 @@ class _StepBuilder:
         missing = [parameter for parameter in self.parameters if parameter not in found]
         if not missing:
             return {parameter: found[parameter] for parameter in self.parameters}
-        if node := blocking_node(b.shapes, missing[0], loss):
+        node = blocking_node(b.shapes, missing[0], loss)
+        if node is not None:
             raise NoGradientError("its result does not vary smoothly", node)
         flags = " ".join(f"--freeze {value.name!r}" for value in missing)
         cause = "a parameter has no effect on the loss"
@@ -126,19 +131,27 @@ class _StepBuilder:
         pass_outer_values_as_states(shapes)
 
     def _label(self, node: Node) -> str:
-        """Return the label of the node in the log that one in the step came from."""
+        """Return the label in the log of the node that a node of the step came from."""
         return next((self.labels[value.name] for value in node.outputs if value.name in self.labels), node.op_type)
 
     def _explained(self, error: NoGradientError) -> TracefoldError:
         node = known(error.node)
-        described = f"{self._label(node)} ({node.name!r})" if node.name else self._label(node)
+        described = self._label(node)
+        if node.name:
+            described += f" ({node.name!r})"
         cause = f"{described} lies on the way to the loss and has no gradient: {error}"
         spellings = {value.name: self.plan.spellings[value] for value in self.plan.parameters}
         return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, spellings))
 
 
+def _static_last_size(facts: Facts) -> int | None:
+    if facts.shape and isinstance(facts.shape[-1], int):
+        return facts.shape[-1]
+    return None
+
+
 def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
-    """Return whether nothing that the parameters decide is rounded, compared or picked by rank."""
+    """Return whether no value that depends on the parameters is rounded, compared or picked by rank."""
     nodes = list(shapes.model.graph)
     varying = flow.varying_values(shapes, nodes, parameters)
     for node in nodes:
@@ -152,24 +165,35 @@ def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
 def _forward(original: Model, plan: TrainingPlan) -> Model:
     """Return a copy of the model that computes only the chosen output, with its parameters as inputs."""
     model = decode(encode(original), original.label)
-    graph, header = model.graph, model.header
-    output = graph.outputs[plan.output_index]
-    graph.set_outputs([output])
-    header.ir_version = max(header.ir_version, 4)
-    for name in ("training_info", "metadata_props", "doc_string"):
-        header.ClearField(name)
-    header.metadata_props.add(key="tracefold.step", value=str(FORMAT_VERSION))
+    graph = model.graph
+    graph.set_outputs([graph.outputs[plan.output_index]])
+    _set_step_header(model)
     model.pinned.clear()
-    model.graph_headers.pop(graph)
     for parameter in plan.parameters:
         value = graph.initializers[parameter.name]
         weight = known(value.weight)
         make_input(model, value)
         model.declare(value, weight.dtype, weight.dims)
     remove_dead(model, OpSemantics(model), graph)
-    shapes = ShapeAnalysis(model)
-    for value in [value for value in model.declared if value.graph is graph and not value.is_graph_input]:
-        declared = shapes.declared(value)  # A stale shape would mislead onnxruntime's planning.
-        if declared.dtype:
-            model.declare(value, declared.dtype, None)
+    _forget_declared_shapes(model)
     return model
+
+
+def _set_step_header(model: Model) -> None:
+    """Drop what describes the original model, and mark this one as a step."""
+    header = model.header
+    header.ir_version = max(header.ir_version, 4)
+    for name in ("training_info", "metadata_props", "doc_string"):
+        header.ClearField(name)
+    header.metadata_props.add(key="tracefold.step", value=str(FORMAT_VERSION))
+    model.graph_headers.pop(model.graph)
+
+
+def _forget_declared_shapes(model: Model) -> None:
+    """Keep only the types of all values but the inputs. A stale shape would mislead onnxruntime's planning."""
+    shapes = ShapeAnalysis(model)
+    values = [value for value in model.declared if value.graph is model.graph and not value.is_graph_input]
+    for value in values:
+        dtype = shapes.declared(value).dtype
+        if dtype:
+            model.declare(value, dtype, None)

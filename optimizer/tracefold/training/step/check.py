@@ -9,8 +9,8 @@ import numpy as np
 
 from tracefold.runtime.sandbox import RunError, opened
 from tracefold.storage.reader import ModelFile
-from tracefold.training.step.derivative import GradientCheck, check_gradient
-from tracefold.training.step.model import Step
+from tracefold.training.step.gradient_check import GradientCheck, check_gradient
+from tracefold.training.step.training_step import Step
 from tracefold.verify.comparison import Tolerance
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array

@@ -34,36 +34,41 @@ class StepInterface:
         self._own_inputs = [value for value in inputs if value.name not in state]
         self._state_inputs = [value for value in inputs if value.name in state]
         self._target: tuple[Value, Value] | None = None  # the output, and what it is compared with
-        self._gradient_outputs: dict[str, int] = {}
+        self._gradient_outputs: dict[str, int] = {}  # parameter -> the index of the output that is its gradient
 
-    def _claim(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
         name = unused_name(name, self._taken)
         self._taken.add(name)
         return name
 
     def _declare(self, value: Value, facts: Facts) -> Value:
-        def written(size: Dim) -> int | str | None:
-            return size if isinstance(size, int) else self.b.shapes.axis_name(size)
-
         self.b.shapes[value] = Facts(facts.dtype, facts.shape)
-        return self.model.declare(value, facts.dtype, None if facts.shape is None else list(map(written, facts.shape)))
+        sizes = None
+        if facts.shape is not None:
+            sizes = [self._declared_size(size) for size in facts.shape]
+        return self.model.declare(value, facts.dtype, sizes)
+
+    def _declared_size(self, size: Dim) -> int | str | None:
+        if isinstance(size, int):
+            return size
+        return self.b.shapes.axis_name(size)
 
     def _input(self, name: str, facts: Facts) -> Value:
-        value = self._declare(Value(self._claim(name)), facts)
+        value = self._declare(Value(self._unique_name(name)), facts)
         self._own_inputs.append(value)
         self.model.graph.add_input(value)
         return value
 
     def _new_state(self, name: str, like: Value) -> Value:
         facts = self.b.shapes[like]
-        value = self._declare(Value(self._claim(name)), facts)
+        value = self._declare(Value(self._unique_name(name)), facts)
         self.state[value.name] = np.broadcast_to(np.zeros((), facts.dtype.numpy()), known(static(facts.shape)))
         self._state_inputs.append(value)
         return value
 
     def _output(self, name: str, value: Value, facts: Facts) -> str:
         passed = self.b.Identity(value)
-        passed.name = self._claim(name)
+        passed.name = self._unique_name(name)
         self.model.graph.add_output(self._declare(passed, facts))
         return passed.name
 
@@ -79,48 +84,71 @@ class StepInterface:
         self._target, self.names.target = (wide, target), target.name
         return LOSSES[kind](b, wide, target)
 
-    def finish(self, loss: Value, found: dict[Value, Value]) -> None:
-        b, options, graph = self.b, self.options, self.model.graph
-        unclipped = found
-        if self._target is not None and static(b.shapes[self._target[0]].shape) is None:
-            loss = b.Add(loss, shape_guard(b, options.loss, *self._target))
-        self.names.loss = self._output("loss", loss, Facts(b.dtype(loss), ()))
+    def finish(self, loss: Value, gradients: dict[Value, Value]) -> None:
+        """Add the outputs: the loss, then the next state or, without an optimizer, the gradients."""
+        options, graph = self.options, self.model.graph
+        self._output_loss(loss)
+        clipped = gradients
         if options.clip_norm is not None:
-            found = optimizers.clipped(b, found, options.clip_norm)
+            clipped = optimizers.clipped(self.b, gradients, options.clip_norm)
         if options.optimizer == "none":
-            results, suffix = found, "grad"
+            self._output_state(clipped, "grad")
         else:
-            rate = b.const(options.step_size(0), np.float32)
-            if options.promote is not False:
-                rate = self._input("learning_rate", b.shapes[rate])
-                self.names.learning_rate = rate.name
-            results, suffix = optimizers.update(b, found, rate, options, self._new_state), "next"
-        for value in self._state_inputs:
-            self.names.outputs[value.name] = self._output(f"{value.name}.{suffix}", results[value], b.shapes[value])
-        self._hold_gradients(unclipped, are_outputs=results is unclipped)
-        b.move_into(graph)
+            next_state = optimizers.update(self.b, clipped, self._learning_rate(), options, self._new_state)
+            self._output_state(next_state, "next")
+        if options.optimizer == "none" and options.clip_norm is None:  # The gradients follow the loss already.
+            self._gradient_outputs = {parameter.name: index for index, parameter in enumerate(gradients, start=1)}
+        else:
+            self._hold_gradients(gradients)
+        self.b.move_into(graph)
         graph.set_inputs([*self._own_inputs, *self._state_inputs])
 
-    def _hold_gradients(self, found: dict[Value, Value], are_outputs: bool) -> None:
+    def _output_loss(self, loss: Value) -> None:
+        b = self.b
+        if self._target is not None:
+            output, target = self._target
+            if static(b.shapes[output].shape) is None:
+                loss = b.Add(loss, shape_guard(b, self.options.loss, output, target))
+        self.names.loss = self._output("loss", loss, Facts(b.dtype(loss), ()))
+
+    def _learning_rate(self) -> Value:
+        """Return an input, or with --no-promote a constant."""
+        rate = self.b.const(self.options.step_size(0), np.float32)
+        if self.options.promote is not False:
+            rate = self._input("learning_rate", self.b.shapes[rate])
+            self.names.learning_rate = rate.name
+        return rate
+
+    def _output_state(self, results: dict[Value, Value], suffix: str) -> None:
+        """Add an output for each state input."""
+        for value in self._state_inputs:
+            name = f"{value.name}.{suffix}"
+            self.names.outputs[value.name] = self._output(name, results[value], self.b.shapes[value])
+
+    def _hold_gradients(self, gradients: dict[Value, Value]) -> None:
         """Keep the gradients among the outputs while the step is folded, so that they can be checked afterwards."""
-        outputs = self.model.graph.outputs
-        for index, (parameter, gradient) in enumerate(found.items()):
-            self._gradient_outputs[parameter.name] = 1 + index if are_outputs else len(outputs)
-            if not are_outputs:
-                name = self.model.fresh_name(f"{parameter.name}.gradient")
-                self._output(name, gradient, Facts(self.b.dtype(parameter)))
+        for parameter, gradient in gradients.items():
+            self._gradient_outputs[parameter.name] = len(self.model.graph.outputs)
+            name = self.model.fresh_name(f"{parameter.name}.gradient")
+            self._output(name, gradient, Facts(self.b.dtype(parameter)))
 
     def release_gradients(self) -> dict[str, str]:
         """Take the gradients that were only held out of the outputs. Return each one's name in the step."""
         graph, names = self.model.graph, {}
-        real = 1 + len(self.names.outputs)
+        first_held = 1 + len(self.names.outputs)  # after the loss and the state
         for parameter, index in self._gradient_outputs.items():
             value = graph.outputs[index]
-            while index >= real and (node := value.producer) is not None and node.op_type == "Identity":
-                value = known(node.inputs[0])  # Two parameters have one gradient.
+            if index >= first_held:
+                value = _before_identities(value)  # Where two parameters have one gradient, one output is a copy.
             names[parameter] = value.name
-        for value in graph.outputs[real:]:
+        for value in graph.outputs[first_held:]:
             self.model.declared.pop(value, None)
-        graph.set_outputs(graph.outputs[:real])
+        graph.set_outputs(graph.outputs[:first_held])
         remove_dead(self.model, OpSemantics(self.model), graph)
         return names
+
+
+def _before_identities(value: Value) -> Value:
+    while value.producer is not None and value.producer.op_type == "Identity":
+        value = known(value.producer.inputs[0])
+    return value

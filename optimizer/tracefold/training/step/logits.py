@@ -15,37 +15,43 @@ from tracefold.shapes.dims import product
 from tracefold.shapes.facts import Op, UnknownError, normal_axis
 
 OutputKind = Literal["logits", "probabilities"]  # Log-probabilities are logits too.
-_EXPECTED = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
+_APPLIED_BY_LOSS = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
 _ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 _PASSING = families.VIEWS | {"Identity", "Cast", "Transpose", "Gather", "Slice", "Log"}
 
 
 @dataclass
-class Ending:
+class OutputMeaning:
     """What a model's output holds, and a warning if the loss cannot make sense of that."""
 
     kind: OutputKind = "logits"
     note: str | None = None
 
 
-def expose_logits(model: Model, loss: Loss) -> Ending:
+def expose_logits(model: Model, loss: Loss) -> OutputMeaning:
     """Take a final activation out of a model with one output, if the loss applies the same one."""
-    chain = _final_nodes(model.graph.outputs[0]) if loss in _EXPECTED else []
+    if loss not in _APPLIED_BY_LOSS:
+        return OutputMeaning()
+    chain = _final_nodes(model.graph.outputs[0])
     if not chain:
-        return Ending()
+        return OutputMeaning()
     activation, *after = chain
     logarithms = [node for node in after if node.op_type == "Log"]
+    is_applied_by_loss = activation.op_type in _APPLIED_BY_LOSS[loss]
     if loss == "bce":
-        fits = activation.op_type == "Sigmoid" and not logarithms
+        expected = "logits, or a Sigmoid"
+        fits = is_applied_by_loss and not logarithms
     else:
-        fits = activation.op_type in _EXPECTED[loss] and _classes_end_last(ShapeAnalysis(model).infer_all(), chain)
+        expected = "logits, or a Softmax over the last axis"
+        fits = is_applied_by_loss and _classes_end_last(ShapeAnalysis(model).infer_all(), chain)
     if not fits:
-        expected = "logits, or a Sigmoid" if loss == "bce" else "logits, or a Softmax over the last axis"
-        return Ending(note=f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}")
+        note = f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}"
+        return OutputMeaning(note=note)
     for node in (activation, *logarithms):
         _bypass(model, node)
-    is_logarithmic = bool(logarithms) or activation.op_type == "LogSoftmax"
-    return Ending("logits" if is_logarithmic else "probabilities")
+    if logarithms or activation.op_type == "LogSoftmax":
+        return OutputMeaning("logits")
+    return OutputMeaning("probabilities")
 
 
 def _final_nodes(output: Value) -> list[Node]:
@@ -77,7 +83,7 @@ def _classes_end_last(shapes: ShapeAnalysis, chain: list[Node]) -> bool:
 
 
 def _normalized_axis(softmax: Op) -> int:
-    """Return it counted from the end, so that the usual case needs no known rank."""
+    """Return a Softmax's axis counted from the end, so that the usual case needs no known rank."""
     axis = softmax.attr("axis", -1 if softmax.opset >= 13 else 1)
     if axis == -1:
         return -1
@@ -85,7 +91,8 @@ def _normalized_axis(softmax: Op) -> int:
     axis = normal_axis(axis, len(shape)) - len(shape)
     if softmax.opset >= 13:
         return axis
-    [only] = [later for later in range(axis, 0) if shape[later] != 1]  # It normalized all those axes as one.
+    # Before opset 13 it normalized all axes from there on as one. Unless just one is longer than 1, this raises.
+    [only] = [later for later in range(axis, 0) if shape[later] != 1]
     return only
 
 

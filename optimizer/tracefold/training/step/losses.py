@@ -21,8 +21,8 @@ def shape_guard(b: GradientBuilder, kind: str, output: Value, target: Value) -> 
     ONNX has no assertion, and the losses' Reshapes would pair a target of another shape with the wrong outputs.
     """
     needed = b.Shape(output, end=-1) if kind == "cross-entropy" else b.Shape(output)
-    misfit = b.ReduceSum(b.Abs(b.Sub(b.Shape(target), needed)), keepdims=0)
-    zero = b.Gather(b.like(output, [0]), misfit)
+    mismatch = b.ReduceSum(b.Abs(b.Sub(b.Shape(target), needed)), keepdims=0)
+    zero = b.Gather(b.like(output, [0]), mismatch)  # Any index but 0 is out of range.
     b.nodes[-1].name = "target must have the shape of the output"
     return zero
 

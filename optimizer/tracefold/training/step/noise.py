@@ -30,14 +30,19 @@ class Noise:
 
     @property
     def inputs(self) -> list[str]:
-        return [*self.distributions, *filter(None, [self.training_switch])]
+        names = list(self.distributions)
+        if self.training_switch is not None:
+            names.append(self.training_switch)
+        return names
 
     def draw(self, seed: Sequence[int], training: bool) -> dict[str, Array]:
         feed: dict[str, Array] = {}
         for index, (name, distribution) in enumerate(self.distributions.items()):
             rng = np.random.default_rng([*seed, index + 1])
-            sample = rng.standard_normal if distribution == "normal" else rng.random
-            feed[name] = sample(PERIOD, np.float32)
+            if distribution == "normal":
+                feed[name] = rng.standard_normal(PERIOD, np.float32)
+            else:
+                feed[name] = rng.random(PERIOD, np.float32)
         if self.training_switch is not None:
             feed[self.training_switch] = np.array(training)
         return feed
@@ -51,16 +56,24 @@ def feed_noise(model: Model) -> Noise:
     nodes = [node for node in random if node.graph is model.graph and node.op_type != "Multinomial"]
     if not nodes:
         return noise
-    for op in filter(None, map(shapes.infer_all().op, nodes)):
-        b = GradientBuilder(shapes)
-        pool = model.declare(Value(model.fresh_name("noise")), DataType.FLOAT, [PERIOD])
-        model.graph.add_input(pool)
-        noise.distributions[pool.name] = "normal" if "Normal" in op.type else "uniform"
-        shape = b.Shape(op[0]) if op.inputs else b.const(op.attr("shape"), np.int64)
-        size = b.ReduceProd(b.Concat(shape, [1], axis=0))
-        repeated = b.Slice(b.Tile(pool, b.Add(b.Div(size, PERIOD), 1)), [0], size)
-        b.substitute(op.node, _outputs(op, b, b.Reshape(repeated, shape, allowzero=1)))
+    shapes.infer_all()
+    for node in nodes:
+        op = shapes.op(node)
+        if op is not None:
+            name = _read_noise_from_input(op, GradientBuilder(shapes))
+            noise.distributions[name] = "normal" if "Normal" in op.type else "uniform"
     return noise
+
+
+def _read_noise_from_input(op: Op, b: GradientBuilder) -> str:
+    """Replace a random node by nodes that read a new input of `PERIOD` samples. Return that input's name."""
+    samples = b.model.declare(Value(b.model.fresh_name("noise")), DataType.FLOAT, [PERIOD])
+    b.model.graph.add_input(samples)
+    shape = b.Shape(op[0]) if op.inputs else b.const(op.attr("shape"), np.int64)
+    size = b.ReduceProd(b.Concat(shape, [1], axis=0))
+    repeated = b.Slice(b.Tile(samples, b.Add(b.Div(size, PERIOD), 1)), [0], size)
+    b.substitute(op.node, _outputs(op, b, b.Reshape(repeated, shape, allowzero=1)))
+    return samples.name
 
 
 def _add_switch(model: Model, dropouts: list[Node]) -> str | None:
@@ -77,10 +90,13 @@ def _add_switch(model: Model, dropouts: list[Node]) -> str | None:
 
 
 def _outputs(op: Op, b: GradientBuilder, noise: Value) -> list[Value]:
+    """Compute what a random op gives from standard normal or uniform noise of the same shape."""
     if op.type == "Dropout":
-        ratio = b.gate(b.like(noise, 0.5) if op.get(1) is None else b.cast(op[1], noise), op[2])
+        ratio = b.like(noise, 0.5) if op.get(1) is None else b.cast(op[1], noise)
+        ratio = b.masked(ratio, op[2])  # Outside training mode nothing is dropped.
         kept = b.GreaterOrEqual(noise, ratio)
-        return [b.Mul(op[0], b.cast(b.gate(b.Reciprocal(b.Sub(1, ratio)), kept), op[0])), kept]
+        factors = b.masked(b.Reciprocal(b.Sub(1, ratio)), kept)
+        return [b.Mul(op[0], b.cast(factors, op[0])), kept]
     if op.type == "Bernoulli":
         drawn = b.Less(noise, b.cast(op[0], noise))
     elif "Normal" in op.type:

@@ -23,7 +23,9 @@ _END = 2**63 - 1
 
 
 def translation_of(node: Node, opset: int) -> Translation | None:
-    rule, opsets = _TRANSLATIONS.get(node.op_type, (None, range(0)))
+    if node.op_type not in _TRANSLATIONS:
+        return None
+    rule, opsets = _TRANSLATIONS[node.op_type]
     return rule if opset in opsets else None
 
 
@@ -39,7 +41,7 @@ def translation(ops: str, before: int) -> Callable[[Translation], Translation]:
 
 @translation("Softmax LogSoftmax Hardmax", before=13)
 def softmax(op: Op, b: GradientBuilder) -> list[Value]:
-    """They took all axes from `axis` on as one."""
+    """Before opset 13 these ops flattened all axes from `axis` on into one."""
     axis, shape = op.attr("axis", 1), op.facts_of(op[0]).shape
     if axis == -1 or (shape is not None and axis == len(shape) - 1):
         return [b.op(op.type, op[0], axis=-1)]
@@ -48,8 +50,12 @@ def softmax(op: Op, b: GradientBuilder) -> list[Value]:
 
 @translation("Clip", before=11)
 def clip(op: Op, b: GradientBuilder) -> list[Value]:
-    bounds = [None if op.attr(name) is None else b.like(op[0], op.attr(name)) for name in ("min", "max")]
-    return [b.Clip(op[0], *bounds)]
+    low = high = None
+    if op.attr("min") is not None:
+        low = b.like(op[0], op.attr("min"))
+    if op.attr("max") is not None:
+        high = b.like(op[0], op.attr("max"))
+    return [b.Clip(op[0], low, high)]
 
 
 @translation("Pad", before=11)
@@ -61,7 +67,9 @@ def pad(op: Op, b: GradientBuilder) -> list[Value]:
 def dropout(op: Op, b: GradientBuilder) -> list[Value]:
     """onnxruntime left the mask all zeros, where it is now all true."""
     mask = b.zeros(op[0])
-    return [op[0], mask if op.opset < 10 else b.Cast(mask, to=DataType.BOOL.value)]
+    if op.opset >= 10:
+        mask = b.Cast(mask, to=DataType.BOOL.value)
+    return [op[0], mask]
 
 
 @translation("BatchNormalization", before=14)
@@ -88,16 +96,18 @@ def _batch_statistics(op: Op, b: GradientBuilder) -> list[Value]:
 
 @translation("Resize Upsample", before=13)
 def resize(op: Op, b: GradientBuilder) -> list[Value] | None:
-    """The first ones sampled from the corner, and rounded to the nearest pixel up where they shrank, else down."""
+    """Up to opset 10 they sampled from the corner. `nearest` rounded up on axes that shrank, and down on others."""
     if op.opset > 10:
         return None  # The converter refuses `tf_half_pixel_for_nn`, which onnxruntime still runs.
-    scales = op.get(1) or b.const(op.attr("scales"), np.float32)
+    scales = op.get(1)
+    if scales is None:
+        scales = b.const(op.attr("scales"), np.float32)
     mode, rounding = op.attr("mode", "nearest"), "floor"
     if op.type == "Resize" and mode == "nearest":
-        stored = op.constant_of(scales)
-        if stored is None or stored.numpy().min() < 1 < stored.numpy().max():
+        constant = op.constant_of(scales)
+        if constant is None or constant.numpy().min() < 1 < constant.numpy().max():
             return [_nearest_by_axis(op, b, scales)]
-        if stored.numpy().min() < 1:
+        if constant.numpy().min() < 1:
             rounding = "ceil"
     settings = {"mode": mode, "nearest_mode": rounding, "coordinate_transformation_mode": "asymmetric"}
     return [b.Resize(op[0], None, scales, **settings)]
@@ -109,12 +119,13 @@ def _nearest_by_axis(op: Op, b: GradientBuilder, scales: Value) -> Value:
     after = b.Cast(b.Mul(b.cast(before, scales), scales), to=DataType.INT64.value)
     # onnxruntime only copies a tensor whose shape does not change.
     changes = b.Greater(b.ReduceL1(b.cast(b.Sub(after, before), scales)), 0)
-    stored, shape = op.constant_of(scales), op.facts_of(op[0]).shape
-    for axis in range(op.dims(scales)[0] if shape is None else len(shape)):
-        if stored is not None and stored.numpy()[axis] == 1:
+    constant, shape = op.constant_of(scales), op.facts_of(op[0]).shape
+    rank = op.dims(scales)[0] if shape is None else len(shape)
+    for axis in range(rank):
+        if constant is not None and constant.numpy()[axis] == 1:
             continue
         scale = b.Where(changes, b.Gather(scales, [axis]), 1)
-        source = b.Div(b.cast(b.count(b.Gather(after, [axis])), scales), scale)
+        source = b.Div(b.cast(b.arange(b.Gather(after, [axis])), scales), scale)
         nearest = b.cast(b.Where(b.Less(scale, 1), b.Ceil(source), b.Floor(source)), before)
         result = b.Gather(result, b.Min(nearest, b.Sub(b.size(op[0], axis), 1)), axis=axis)
     return result
@@ -122,21 +133,25 @@ def _nearest_by_axis(op: Op, b: GradientBuilder, scales: Value) -> Value:
 
 @translation("Scan", before=9)
 def batched_scan(op: Op, b: GradientBuilder) -> Sequence[Value]:
-    """It ran once for each item of a batch, perhaps over a part of the steps, and filled up the outputs with zeros."""
-    c, count, scanned = GradientBuilder(b.shapes), len(op.node.outputs), op.attr("num_scan_inputs")
-    items = [c.body_input(value, drop_first_axis=True) for value in op.inputs]
-    operands = items if op.get(0) is None else items[1:]
-    states, rows = operands[:-scanned], operands[-scanned:]
-    steps = c.size(rows[0], 0)
-    length = steps if op.get(0) is None else c.Unsqueeze(items[0], [0])
-    taken = [c.Slice(value, [0], length) for value in rows]
+    """It ran once for each item of a batch, perhaps over a part of the steps, and filled up the outputs with zeros.
+
+    That becomes a Scan over the batch, whose body holds a Scan over the steps.
+    """
+    inner = GradientBuilder(b.shapes)
+    output_count, sequence_count = len(op.node.outputs), op.attr("num_scan_inputs")
+    items = [inner.body_input(value, drop_first_axis=True) for value in op.inputs]
+    states, sequences = items[:-sequence_count], items[-sequence_count:]
+    length = steps = inner.size(sequences[0], 0)
+    if op.get(0) is not None:  # The optional first input has the lengths, and is no state.
+        length = inner.Unsqueeze(states.pop(0), [0])
+    taken = [inner.Slice(value, [0], length) for value in sequences]
     settings = {"body": op.attr("body"), "scan_input_directions": op.attr("directions")}
     op.node.remove_attribute("body")
-    results = c.multi("Scan", count, *states, *taken, num_scan_inputs=scanned, **settings)
-    pads = c.Concat([0], c.Sub(steps, length), axis=0)
-    filled = [c.Pad(value, pads, None, [0]) for value in results[len(states) :]]
-    body = c.body(items, [*results[: len(states)], *filled])
-    return b.multi("Scan", count, *op.inputs, body=body, num_scan_inputs=len(items))
+    results = inner.multi("Scan", output_count, *states, *taken, num_scan_inputs=sequence_count, **settings)
+    pads = inner.Concat([0], inner.Sub(steps, length), axis=0)
+    filled = [inner.Pad(value, pads, None, [0]) for value in results[len(states) :]]
+    body = inner.body(items, [*results[: len(states)], *filled])
+    return b.multi("Scan", output_count, *op.inputs, body=body, num_scan_inputs=len(items))
 
 
 # The rest were experimental ops. The standard dropped them, and onnxruntime runs them in the opsets of their time.
@@ -173,7 +188,7 @@ def scaled_activation(op: Op, b: GradientBuilder) -> list[Value]:
 @translation("Crop", before=10)
 def crop(op: Op, b: GradientBuilder) -> list[Value]:
     left, top, right, bottom = op.attr("border", ())
-    ends = [-bottom or _END, -right or _END]
+    ends = [-border if border else _END for border in (bottom, right)]
     if op.attr("scale"):
         height, width = op.attr("scale")
         ends = [top + height, left + width]

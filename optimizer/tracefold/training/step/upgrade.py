@@ -6,6 +6,8 @@ a domain that it skips, and go through `translations` afterwards.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx
 import onnx.version_converter
 
@@ -80,7 +82,8 @@ def _take_back(model: Model, opset: int) -> None:
         node.proto = None
     shapes = ShapeAnalysis(model)
     for node in nodes:
-        if node in aside and (translation := translation_of(node, opset)):
+        translation = translation_of(node, opset)
+        if node in aside and translation is not None:
             _translate(shapes, Op(node, opset, shapes.__getitem__, shapes.constant), translation)
         else:
             shapes.infer(node)
@@ -89,7 +92,8 @@ def _take_back(model: Model, opset: int) -> None:
 def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
     b = GradientBuilder(shapes)
     try:
-        if (results := translation(op, b)) is None:
+        results = translation(op, b)
+        if results is None:
             shapes.infer(op.node)
         else:
             b.substitute(op.node, results)
@@ -101,21 +105,7 @@ def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
 def _converted(model: Model, target: int) -> Model:
     lazy = encode(model)
     proto, graph = lazy.proto, lazy.proto.graph
-    # The converter would read large and sparse weights, so it sees them as inputs. It writes shapes that may be wrong.
-    held = onnx.GraphProto(
-        sparse_initializer=graph.sparse_initializer, input=graph.input, output=graph.output, value_info=graph.value_info
-    )
-    small: list[onnx.TensorProto] = []
-    for tensor in graph.initializer:
-        is_marker = len(markers.resolve(tensor.raw_data, lazy.payloads)) != len(tensor.raw_data)
-        (held.initializer if is_marker else small).append(tensor)
-    stand_ins = [(t.name, t.data_type, t.dims) for t in held.initializer]
-    stand_ins += [(s.values.name, s.values.data_type, s.dims) for s in held.sparse_initializer]
-    inputs = {info.name for info in graph.input}
-    graph.input.extend(onnx.helper.make_tensor_value_info(*entry) for entry in stand_ins if entry[0] not in inputs)
-    for name in ("initializer", "sparse_initializer", "value_info"):
-        graph.ClearField(name)
-    graph.initializer.extend(small)
+    withheld = _withhold_from_converter(lazy)
     # onnxruntime's tools may leave its domain out of the imports, which the converter does not allow.
     opsets = {node.domain: 1 for node in all_nodes(model.graph)} | model.opsets
     try:
@@ -123,13 +113,44 @@ def _converted(model: Model, target: int) -> Model:
     except Exception as error:  # C++ exceptions of many classes
         cause = f"its training step cannot be converted from opset {model.opset} to {target}: {brief(error)}"
         raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER) from error
-    for name in ("input", "output", "value_info"):
+    for name in ("input", "output", "value_info"):  # The converter writes shapes that may be wrong.
         graph.ClearField(name)
-    graph.MergeFrom(held)
+    graph.MergeFrom(withheld)
     proto.ir_version = max(proto.ir_version, _TARGET_IR_VERSION)
     del proto.opset_import[:]
     proto.opset_import.extend(_imports(model.opsets | {"": target}))
     return decode(LazyProto(proto, lazy.payloads, lazy.external), model.label)
+
+
+def _withhold_from_converter(lazy: LazyProto) -> onnx.GraphProto:
+    """Turn large and sparse weights into inputs, so that the converter does not read them.
+
+    Return those weights and the graph's original declarations, to be merged back afterwards.
+    """
+    graph = lazy.proto.graph
+    withheld = onnx.GraphProto(
+        sparse_initializer=graph.sparse_initializer, input=graph.input, output=graph.output, value_info=graph.value_info
+    )
+    small: list[onnx.TensorProto] = []
+    for tensor in graph.initializer:
+        is_marker = len(markers.resolve(tensor.raw_data, lazy.payloads)) != len(tensor.raw_data)
+        if is_marker:
+            withheld.initializer.append(tensor)
+        else:
+            small.append(tensor)
+    inputs = {info.name for info in graph.input}
+    graph.input.extend(info for info in _weight_declarations(withheld) if info.name not in inputs)
+    for name in ("initializer", "sparse_initializer", "value_info"):
+        graph.ClearField(name)
+    graph.initializer.extend(small)
+    return withheld
+
+
+def _weight_declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    for tensor in graph.initializer:
+        yield onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+    for sparse in graph.sparse_initializer:
+        yield onnx.helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
 
 
 def _imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:

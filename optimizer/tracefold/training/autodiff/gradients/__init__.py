@@ -7,10 +7,13 @@ from tracefold.training.autodiff.gradients import (
     indexing,
     layout,
     normalization,
+    pooling,
     products,
     recurrent,
     reductions,
     resize,
+    scan,
+    unary,
 )
 
 __all__ = [
@@ -20,8 +23,11 @@ __all__ = [
     "indexing",
     "layout",
     "normalization",
+    "pooling",
     "products",
     "recurrent",
     "reductions",
     "resize",
+    "scan",
+    "unary",
 ]

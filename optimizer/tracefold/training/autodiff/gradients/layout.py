@@ -1,4 +1,4 @@
-"""Gradients of the ops that rearrange a tensor, join tensors or part them."""
+"""Gradients of the ops that rearrange a tensor, join tensors or split them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,12 @@ import numpy as np
 from tracefold.ir.graph import Value
 from tracefold.shapes import families
 from tracefold.shapes.facts import Op
-from tracefold.training.autodiff.builder import GradientBuilder, gradient, lowering, node_gradient
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.registry import (
+    gradient,
+    lowering,
+    node_gradient,
+)
 
 
 @gradient(families.VIEWS)
@@ -20,7 +25,9 @@ def view(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 @gradient("Transpose")
 def transpose(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     perm = op.attr("perm")
-    return b.Transpose(g, perm=perm and np.argsort(perm).tolist())
+    if perm:  # Without one it reverses the axes, which is its own inverse.
+        perm = np.argsort(perm).tolist()
+    return b.Transpose(g, perm=perm)
 
 
 @gradient("Expand")
@@ -30,12 +37,13 @@ def expand(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient("Tile")
 def tile(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
+    """Split each axis of g into [repeats, size], and sum over the repeats."""
     pairs = b.Concat(b.Unsqueeze(op[1], [1]), b.Unsqueeze(b.Shape(op[0]), [1]), axis=1)
     return b.sum(b.Reshape(g, b.Reshape(pairs, [-1]), allowzero=1), range(0, 2 * op.rank(), 2), keep=False)
 
 
 @gradient("Trilu ReverseSequence")
-def own_adjoint(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
+def self_adjoint(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     return b.again(op, g, op.get(1))
 
 
@@ -53,25 +61,39 @@ def concat(
 def split(
     op: Op, b: GradientBuilder, incoming: Sequence[Value | None], varying: Sequence[Value]
 ) -> Iterable[tuple[Value, Value]]:
-    pieces = [g or b.zeros(b.extra_output(op.node, index)) for index, g in enumerate(incoming)]
+    pieces = []
+    for index, g in enumerate(incoming):
+        if g is None:
+            g = b.zeros(b.extra_output(op.node, index))
+        pieces.append(g)
     return [(op[0], b.Concat(*pieces, axis=op.attr("axis", 0)))]
 
 
-@lowering("DepthToSpace SpaceToDepth")
-def blocks(op: Op, b: GradientBuilder) -> list[Value]:
-    x, size = op[0], op.attr("blocksize")
+@lowering("DepthToSpace")
+def depth_to_space(op: Op, b: GradientBuilder) -> list[Value]:
+    x, block = op[0], op.attr("blocksize")
     batch, channels, height, width = (b.size(x, axis) for axis in range(4))
-    by_depth = op.attr("mode", "DCR") == "DCR"
-    if op.type == "DepthToSpace":
-        channels = b.Div(channels, size * size)
-        middle = ([size, size], channels) if by_depth else (channels, [size, size])
-        parted = b.Concat(batch, *middle, height, width, axis=0)
-        perm = [0, 3, 4, 1, 5, 2] if by_depth else [0, 1, 4, 2, 5, 3]
-        height, width = b.Mul(height, size), b.Mul(width, size)
+    channels = b.Div(channels, block * block)
+    if op.attr("mode", "DCR") == "DCR":
+        blocks = b.Concat(batch, [block, block], channels, height, width, axis=0)
+        perm = [0, 3, 4, 1, 5, 2]
     else:
-        height, width = b.Div(height, size), b.Div(width, size)
-        parted = b.Concat(batch, channels, height, [size], width, [size], axis=0)
-        perm = [0, 3, 5, 1, 2, 4] if by_depth else [0, 1, 3, 5, 2, 4]
-        channels = b.Mul(channels, size * size)
-    moved = b.Transpose(b.Reshape(x, parted, allowzero=1), perm=perm)
-    return [b.Reshape(moved, b.Concat(batch, channels, height, width, axis=0), allowzero=1)]
+        blocks = b.Concat(batch, channels, [block, block], height, width, axis=0)
+        perm = [0, 1, 4, 2, 5, 3]
+    return [_move_blocks(b, x, blocks, perm, [batch, channels, b.Mul(height, block), b.Mul(width, block)])]
+
+
+@lowering("SpaceToDepth")
+def space_to_depth(op: Op, b: GradientBuilder) -> list[Value]:
+    x, block = op[0], op.attr("blocksize")
+    batch, channels, height, width = (b.size(x, axis) for axis in range(4))
+    height, width = b.Div(height, block), b.Div(width, block)
+    blocks = b.Concat(batch, channels, height, [block], width, [block], axis=0)
+    perm = [0, 3, 5, 1, 2, 4] if op.attr("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
+    return [_move_blocks(b, x, blocks, perm, [batch, b.Mul(channels, block * block), height, width])]
+
+
+def _move_blocks(b: GradientBuilder, x: Value, blocks: Value, perm: list[int], sizes: list[Value]) -> Value:
+    """Reshape x to the shape `blocks`, transpose it, and reshape it to `sizes`."""
+    moved = b.Transpose(b.Reshape(x, blocks, allowzero=1), perm=perm)
+    return b.Reshape(moved, b.Concat(*sizes, axis=0), allowzero=1)

@@ -6,11 +6,19 @@ import numpy as np
 
 from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op
-from tracefold.training.autodiff.builder import GradientBuilder, NoGradientError, gradient, lowering
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.errors import NoGradientError
+from tracefold.training.autodiff.registry import (
+    gradient,
+    lowering,
+)
 
 
 def _per_channel(op: Op, b: GradientBuilder, vector: Value) -> Value:
-    return b.Reshape(vector, [-1, *[1] * (op.rank() - 2)]) if op.rank() > 2 else vector
+    """Reshape a vector so that it broadcasts along the channel axis of the op's input."""
+    if op.rank() <= 2:
+        return vector
+    return b.Reshape(vector, [-1] + [1] * (op.rank() - 2))
 
 
 def _sum_per_channel(op: Op, b: GradientBuilder, value: Value) -> Value:
@@ -27,10 +35,12 @@ def _normalized(op: Op, b: GradientBuilder, axes: list[int], centre: bool) -> tu
 
 
 def _input_gradient(op: Op, b: GradientBuilder, g: Value, axes: list[int], centre: bool) -> Value:
-    normal, factor = _normalized(op, b, axes, centre)
-    g = b.cast(g, normal)
-    rest = b.Sub(g, b.Mul(normal, b.ReduceMean(b.Mul(g, normal), axes)))
-    return b.cast(b.Mul(b.Sub(rest, b.ReduceMean(g, axes)) if centre else rest, factor), op[0])
+    normalized, factor = _normalized(op, b, axes, centre)
+    g = b.cast(g, normalized)
+    result = b.Sub(g, b.Mul(normalized, b.ReduceMean(b.Mul(g, normalized), axes)))
+    if centre:
+        result = b.Sub(result, b.ReduceMean(g, axes))
+    return b.cast(b.Mul(result, factor), op[0])
 
 
 @gradient("LayerNormalization RMSNormalization", (0, 1, 2))
@@ -40,7 +50,8 @@ def layer_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 0:
         return _input_gradient(op, b, b.Mul(g, op[1]), axes, centre)
     if i == 1:
-        g = b.Mul(g, b.cast(_normalized(op, b, axes, centre)[0], g))
+        normalized, _ = _normalized(op, b, axes, centre)
+        g = b.Mul(g, b.cast(normalized, g))
     return b.unbroadcast(g, op[i], op.facts_of(op[0]).shape)
 
 
@@ -48,34 +59,42 @@ def layer_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 def instance_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     axes = list(range(2, op.rank()))
     if i == 0:
-        return _input_gradient(op, b, b.Mul(g, _per_channel(op, b, op[1])), axes, True)
-    return _sum_per_channel(op, b, b.Mul(g, b.cast(_normalized(op, b, axes, True)[0], g)) if i == 1 else g)
+        return _input_gradient(op, b, b.Mul(g, _per_channel(op, b, op[1])), axes, centre=True)
+    if i == 1:
+        normalized, _ = _normalized(op, b, axes, centre=True)
+        g = b.Mul(g, b.cast(normalized, g))
+    return _sum_per_channel(op, b, g)
 
 
 @gradient("BatchNormalization", (0, 1, 2, 3, 4))
 def batch_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if op.attr("training_mode") or len(op.node.outputs) > 1:
         raise NoGradientError("it uses the batch's statistics; export the model in inference mode")
-    gain, mean, variance = (b.cast(op[index], g) for index in (1, 3, 4))
+    scale, mean, variance = (b.cast(op[index], g) for index in (1, 3, 4))
     factor = b.Reciprocal(b.Sqrt(b.Add(variance, op.attr("epsilon", 1e-5))))
     if i == 0:
-        return b.Mul(g, _per_channel(op, b, b.Mul(gain, factor)))
-    if i in (2, 3):
+        return b.Mul(g, _per_channel(op, b, b.Mul(scale, factor)))
+    if i in (2, 3):  # the bias and the mean
         result = _sum_per_channel(op, b, g)
-        return b.cast(result if i == 2 else b.Mul(result, b.Neg(b.Mul(gain, factor))), op[i])
-    result = b.Mul(_sum_per_channel(op, b, b.Mul(g, b.Sub(op[0], _per_channel(op, b, mean)))), factor)
-    return b.cast(result if i == 1 else b.Mul(result, b.Mul(b.Mul(gain, b.Mul(factor, factor)), -0.5)), op[i])
+        if i == 3:
+            result = b.Mul(result, b.Neg(b.Mul(scale, factor)))
+    else:  # the scale and the variance
+        centred = b.Sub(op[0], _per_channel(op, b, mean))
+        result = b.Mul(_sum_per_channel(op, b, b.Mul(g, centred)), factor)
+        if i == 4:
+            result = b.Mul(result, b.Mul(b.Mul(scale, b.Mul(factor, factor)), -0.5))
+    return b.cast(result, op[i])
 
 
 @lowering("GroupNormalization")
 def group_norm(op: Op, b: GradientBuilder) -> list[Value]:
     groups = op.attr("num_groups")
     grouped = b.Reshape(op[0], [0, groups, -1])
-    ones, zeros = (b.like(op[0], np.full(groups, fill)) for fill in (1, 0))
+    ones, zeros = b.like(op[0], np.ones(groups)), b.like(op[0], np.zeros(groups))
     if op.opset < 21:  # The scale and the bias were for each group.
         return [b.reshape_like(b.InstanceNormalization(grouped, op[1], op[2], epsilon=op.attr("epsilon")), op[0])]
-    normal = b.reshape_like(b.InstanceNormalization(grouped, ones, zeros, epsilon=op.attr("epsilon")), op[0])
-    return [b.Add(b.Mul(normal, _per_channel(op, b, op[1])), _per_channel(op, b, op[2]))]
+    normalized = b.reshape_like(b.InstanceNormalization(grouped, ones, zeros, epsilon=op.attr("epsilon")), op[0])
+    return [b.Add(b.Mul(normalized, _per_channel(op, b, op[1])), _per_channel(op, b, op[2]))]
 
 
 @lowering("LpNormalization")
@@ -86,9 +105,12 @@ def unit_norm(op: Op, b: GradientBuilder) -> list[Value]:
 
 @lowering("LRN")
 def local_response(op: Op, b: GradientBuilder) -> list[Value]:
+    """The mean square of neighbouring channels is an AveragePool, with the channels as its first spatial axis."""
     x, size = op[0], op.attr("size")
-    rest = [1] * (op.rank() - 2)
-    pads = [(size - 1) // 2, *[0] * len(rest), size // 2, *[0] * len(rest)]
+    spatial_rank = op.rank() - 2
+    kernel = [size] + [1] * spatial_rank
+    before, after = [(size - 1) // 2] + [0] * spatial_rank, [size // 2] + [0] * spatial_rank
     squares = b.Unsqueeze(b.Mul(x, x), [1])
-    mean = b.Squeeze(b.AveragePool(squares, kernel_shape=[size, *rest], pads=pads, count_include_pad=1), [1])
-    return [b.Div(x, b.Pow(b.Add(b.Mul(mean, op.attr("alpha", 1e-4)), op.attr("bias", 1.0)), op.attr("beta", 0.75)))]
+    mean = b.Squeeze(b.AveragePool(squares, kernel_shape=kernel, pads=before + after, count_include_pad=1), [1])
+    base = b.Add(b.Mul(mean, op.attr("alpha", 1e-4)), op.attr("bias", 1.0))
+    return [b.Div(x, b.Pow(base, op.attr("beta", 0.75)))]

@@ -9,10 +9,14 @@ from string import ascii_letters
 from tracefold.ir.graph import Value
 from tracefold.shapes import dims
 from tracefold.shapes.facts import Op
-from tracefold.training.autodiff.builder import EVERY_INPUT, GradientBuilder, gradient
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.registry import (
+    EVERY_INPUT,
+    gradient,
+)
 
 
-def _swapped(b: GradientBuilder, value: Value, rank: int) -> Value:
+def _matrix_transpose(b: GradientBuilder, value: Value, rank: int) -> Value:
     return b.Transpose(value, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
@@ -20,70 +24,111 @@ def _swapped(b: GradientBuilder, value: Value, rank: int) -> Value:
 def matmul(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     left, right = op[0], op[1]
     if op.rank(1) == 2:  # A weight: one product over all rows, whatever the rank of the other side.
-        if i:
-            return b.Gemm(b.Flatten(left, axis=-1), b.Flatten(g, axis=-1), transA=1)
-        return b.MatMul(g, _swapped(b, right, 2))
+        if i == 0:
+            return b.MatMul(g, _matrix_transpose(b, right, 2))
+        return b.Gemm(b.Flatten(left, axis=-1), b.Flatten(g, axis=-1), transA=1)
+    # A vector counts as a matrix of one column on the right, and of one row on the left.
     if op.rank(1) == 1:
         right, g = b.Unsqueeze(right, [-1]), b.Unsqueeze(g, [-1])
     if op.rank(0) == 1:
         left, g = b.Unsqueeze(left, [0]), b.Unsqueeze(g, [-2])
-    shapes, own = (b.shape(left), b.shape(right)), (left, right)[i]
-    full = b.MatMul(_swapped(b, left, len(shapes[0])), g) if i else b.MatMul(g, _swapped(b, right, len(shapes[1])))
-    summed = b.unbroadcast(full, own, dims.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]) + shapes[i][-2:])
-    return summed if own is op[i] else b.reshape_like(summed, op[i])
+    left_shape, right_shape = b.shape(left), b.shape(right)
+    if i == 0:
+        operand, batched = left, b.MatMul(g, _matrix_transpose(b, right, len(right_shape)))
+    else:
+        operand, batched = right, b.MatMul(_matrix_transpose(b, left, len(left_shape)), g)
+    batch_shape = dims.broadcast_shapes(left_shape[:-2], right_shape[:-2])
+    result = b.unbroadcast(batched, operand, batch_shape + b.shape(operand)[-2:])
+    if op.rank(i) == 1:
+        return b.reshape_like(result, op[i])
+    return result
 
 
 @gradient("Gemm", (0, 1, 2))
 def gemm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 2:
         return b.Mul(b.unbroadcast(g, op[2], op.facts_of(op.out).shape), op.attr("beta", 1.0))
-    first, second = op.attr("transA", 0), op.attr("transB", 0)
+    left, right = op[0], op[1]
+    left_transposed, right_transposed = bool(op.attr("transA")), bool(op.attr("transB"))
     if i == 0:
-        operands, flags = ((op[1], g), (second, 1)) if first else ((g, op[1]), (0, 1 - second))
-    else:
-        operands, flags = ((g, op[0]), (1, first)) if second else ((op[0], g), (1 - first, 0))
-    return b.Gemm(*operands, transA=flags[0] or None, transB=flags[1] or None, alpha=op.attr("alpha"))
+        if left_transposed:
+            return _scaled_product(op, b, right, g, transA=right_transposed, transB=True)
+        return _scaled_product(op, b, g, right, transB=not right_transposed)
+    if right_transposed:
+        return _scaled_product(op, b, g, left, transA=True, transB=left_transposed)
+    return _scaled_product(op, b, left, g, transA=not left_transposed)
+
+
+def _scaled_product(op: Op, b: GradientBuilder, left: Value, right: Value, **flags: bool) -> Value:
+    """Add a Gemm with the `alpha` of `op`, and with those of the flags that are set."""
+    attributes = {name: 1 for name, is_set in flags.items() if is_set}
+    return b.Gemm(left, right, **attributes, alpha=op.attr("alpha"))
 
 
 def _subscripts(op: Op) -> tuple[list[str], str, Iterator[str]]:
     """Return the letters of each input and of the output, without ellipses, and the letters still free."""
     equation = op.attr("equation").replace(" ", "")
-    given, arrow, result = equation.partition("->")
-    terms = given.split(",")
+    inputs, arrow, output = equation.partition("->")
     if not arrow:
-        once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
-        result = "..." * ("..." in given) + "".join(once)
+        output = _implicit_output(inputs)
+    terms = inputs.split(",")
     free = (letter for letter in ascii_letters if letter not in equation)
-    spans = [op.rank(index) - len(term) + 3 if "..." in term else 0 for index, term in enumerate(terms)]
-    dots = "".join(next(free) for _ in range(max(spans)))
-    terms = [term.replace("...", dots[len(dots) - span :]) for term, span in zip(terms, spans, strict=True)]
-    return terms, result.replace("...", dots), free
+    ranks = [_ellipsis_rank(op, index, term) for index, term in enumerate(terms)]
+    ellipsis = "".join(next(free) for _ in range(max(ranks)))
+    terms = [term.replace("...", ellipsis[len(ellipsis) - rank :]) for term, rank in zip(terms, ranks, strict=True)]
+    return terms, output.replace("...", ellipsis), free
+
+
+def _implicit_output(inputs: str) -> str:
+    """Without an arrow, the output has the ellipsis and then the letters that occur once, in alphabetical order."""
+    letters = "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    if "..." in inputs:
+        return "..." + letters
+    return letters
+
+
+def _ellipsis_rank(op: Op, index: int, term: str) -> int:
+    """Return the number of axes that the ellipsis of an input stands for."""
+    if "..." not in term:
+        return 0
+    return op.rank(index) - len(term.replace("...", ""))
 
 
 @gradient("Einsum", EVERY_INPUT)
 def einsum(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    term = _subscripts(op)[0][i]
-    if len(set(term)) < len(term):  # A diagonal takes a product with an identity matrix.
-        return b.confined(g, partial(_einsum_operand, op, b, i))
+    terms, _, _ = _subscripts(op)
+    if len(set(terms[i])) < len(terms[i]):  # A diagonal takes a product with an identity matrix.
+        return b.sparse_product(g, partial(_einsum_operand, op, b, i))
     return _einsum_operand(op, b, i, g)
 
 
 def _einsum_operand(op: Op, b: GradientBuilder, i: int, g: Value) -> Value:
-    terms, result, free = _subscripts(op)
-    operands = [(result, g), *((term, op[index]) for index, term in enumerate(terms) if index != i)]
-    own = ""
+    """The gradient of an input is an Einsum of g and the other inputs, with that input's letters as its output."""
+    terms, output, free = _subscripts(op)
+    operands = [(output, g)]
+    operands += [(term, op[index]) for index, term in enumerate(terms) if index != i]
+    letters = ""
     for axis, letter in enumerate(terms[i]):
         size = b.size(op[i], axis)
-        if letter in own:  # A diagonal.
-            own += next(free)
-            operands.append((letter + own[-1], b.identity_matrix(size, g)))
+        if letter in letters:  # A diagonal: an output cannot repeat a letter, so a new one is tied to it.
+            twin = next(free)
+            letters += twin
+            operands.append((letter + twin, b.identity_matrix(size, g)))
             continue
-        own += letter
+        letters += letter
         if not any(letter in term for term, _ in operands):  # It was summed out on its own.
             operands.append((letter, b.Expand(b.like(g, 1), size)))
-    full = b.Einsum(*(value for _, value in operands), equation=f"{','.join(term for term, _ in operands)}->{own}")
-    sizes = [
-        [s for n, term in enumerate(terms) for x, s in zip(term, op.shape(n), strict=True) if x == c] for c in terms[i]
-    ]
-    shape = tuple(dims.broadcast_shapes(*((size,) for size in column))[0] for column in sizes)
-    return b.unbroadcast(b.Expand(full, b.Shape(op[i])), op[i], shape)
+    equation = ",".join(term for term, _ in operands) + "->" + letters
+    result = b.Einsum(*(value for _, value in operands), equation=equation)
+    shape = tuple(_broadcast_size(op, terms, letter) for letter in terms[i])
+    return b.unbroadcast(b.Expand(result, b.Shape(op[i])), op[i], shape)
+
+
+def _broadcast_size(op: Op, terms: list[str], letter: str) -> dims.Dim:
+    """Return the size that all the axes with a letter broadcast to."""
+    shapes = []
+    for index, term in enumerate(terms):
+        for axis_letter, size in zip(term, op.shape(index), strict=True):
+            if axis_letter == letter:
+                shapes.append((size,))
+    return dims.broadcast_shapes(*shapes)[0]

@@ -8,7 +8,11 @@ import numpy as np
 
 from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op, normal_axes
-from tracefold.training.autodiff.builder import GradientBuilder, NoGradientError, gradient
+from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.errors import NoGradientError
+from tracefold.training.autodiff.registry import (
+    gradient,
+)
 
 
 @gradient("Resize")
@@ -20,35 +24,50 @@ def resize(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
         raise NoGradientError("it keeps the aspect ratio")
     if op.shape() == op.shape(op.out):
         return g
-    return b.confined(g, partial(_resized_back, op, b))
+    return b.sparse_product(g, partial(_resized_back, op, b))
 
 
 def _resized_back(op: Op, b: GradientBuilder, g: Value) -> Value:
-    x, rank = op[0], op.rank()
-    by_size = op.get(3) is not None and op.facts_of(op[3]).shape != (0,)
-    scales = None if by_size else op.constant_of(op[2])
+    """Multiply each resized axis of g by the transpose of that axis's map."""
+    rank = op.rank()
+    scales = None
+    if not is_given_sizes(op):
+        scales = op.constant_of(op[2])
     for index, axis in enumerate(normal_axes(op.attr("axes") or range(rank), rank)):
         if op.shape()[axis] == op.shape(op.out)[axis] and (scales is None or scales.numpy()[index] == 1):
             continue
-        size = b.size(x, axis)
-        # The spare last axis is doubled, as onnxruntime only copies a tensor whose shape does not change.
-        eye = b.Unsqueeze(b.identity_matrix(size, b.widened(g)), [0, 3])
-        if by_size:
-            arguments = [None, b.Concat([1], size, b.size(op.out, axis), [2], axis=0)]
-        else:
-            scale = _scale_in_effect(op, b, index)
-            arguments = [b.Concat(np.ones(2, np.float32), scale, np.full(1, 2, np.float32), axis=0)]
-        resized = b.again(op, eye, None, *arguments, axes=None)
-        matrix = b.cast(b.Transpose(b.Gather(b.Squeeze(resized, [0]), np.int64(0), axis=2), perm=[1, 0]), g)
-        swap = [{axis: rank - 1, rank - 1: axis}.get(other, other) for other in range(rank)]
+        matrix = _axis_matrix(op, b, g, index, axis)
+        swap = list(range(rank))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
         g = b.Transpose(b.MatMul(b.Transpose(g, perm=swap), matrix), perm=swap)
     return g
 
 
+def is_given_sizes(op: Op) -> bool:
+    """A Resize takes either scales or the sizes of its output."""
+    return op.get(3) is not None and op.facts_of(op[3]).shape != (0,)
+
+
+def _axis_matrix(op: Op, b: GradientBuilder, g: Value, index: int, axis: int) -> Value:
+    """Return the [output size, input size] matrix by which an axis is resized. `index` is that of its scale."""
+    size = b.size(op[0], axis)
+    # The spare last axis is doubled, as onnxruntime only copies a tensor whose shape does not change.
+    identity = b.Unsqueeze(b.identity_matrix(size, b.widened(g)), [0, 3])
+    scales = sizes = None
+    if is_given_sizes(op):
+        sizes = b.Concat([1], size, b.size(op.out, axis), [2], axis=0)
+    else:
+        scale = _scale_in_effect(op, b, index)
+        scales = b.Concat(np.ones(2, np.float32), scale, np.full(1, 2, np.float32), axis=0)
+    resized = b.again(op, identity, None, scales, sizes, axes=None)
+    matrix = b.Gather(b.Squeeze(resized, [0]), np.int64(0), axis=2)
+    return b.cast(b.Transpose(matrix, perm=[1, 0]), g)
+
+
 def _scale_in_effect(op: Op, b: GradientBuilder, index: int) -> Value:
     """Scales that are a little above 1 may change no size, and then onnxruntime ignores them."""
-    scale, stored = b.Gather(op[2], [index]), op.constant_of(op[2])
-    if stored is not None and not all(1 <= factor < 2 for factor in stored.numpy()):
+    scale, constant = b.Gather(op[2], [index]), op.constant_of(op[2])
+    if constant is not None and not all(1 <= factor < 2 for factor in constant.numpy()):
         return scale
     change = b.ReduceSum(b.Abs(b.Sub(b.Shape(op.out), b.Shape(op[0]))))
     return b.Where(b.Equal(change, 0), 1, scale)

@@ -18,6 +18,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.shapes.fallback import RANK_TRUSTED
 from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.autodiff.gradients.resize import is_given_sizes
 from tracefold.weights.datatypes import DataType
 
 _POOLS = families.names("AveragePool LpPool MaxPool")
@@ -26,11 +27,13 @@ _FINEST_EXACT_SCALE = 2**-6  # Its multiples give the same size in float32 and f
 
 
 def hide_misjudged_sizes(shapes: ShapeAnalysis, parameter: Value) -> None:
-    """`parameter` is any float input of the step. This comes last, as no rule is to simplify it."""
-    ops = filter(None, map(shapes.op, list(all_nodes(shapes.model.graph))))
-    for op in filter(_may_be_misjudged, ops):
+    """`parameter` is any float input of the step. Call this after the last fold, which would undo it."""
+    for node in list(all_nodes(shapes.model.graph)):
+        op = shapes.op(node)
+        if op is None or not _may_be_misjudged(op):
+            continue
         b = GradientBuilder(shapes)
-        for index in range(len(op.node.inputs)) if op.type == "Einsum" else [0]:
+        for index in _inputs_in_doubt(op):
             if op.facts_of(op[index]).shape:
                 zero = _zero_at_run_time(b, parameter)
                 op.node.replace_input(index, _hidden(b, op[index], _axes_in_doubt(op, index), zero))
@@ -40,11 +43,11 @@ def hide_misjudged_sizes(shapes: ShapeAnalysis, parameter: Value) -> None:
 def _may_be_misjudged(op: Op) -> bool:
     try:
         if op.type in _POOLS:
-            return _is_odd_pool(op)
+            return _is_misjudged_pool(op)
         if op.type == "ConvTranspose":
             return bool(op.attr("output_shape")) or families.window(op).auto_pad.startswith("SAME")
         if op.type == "Resize":
-            return _is_odd_resize(op)
+            return _is_misjudged_resize(op)
         if op.type == "Einsum":  # It takes each size from the first operand that has the axis, even if that is 1.
             return any(1 in op.shape(value) for value in op.inputs[:-1])
     except (UnknownError, ValueError):
@@ -52,7 +55,7 @@ def _may_be_misjudged(op: Op) -> bool:
     return op.type in RANK_TRUSTED
 
 
-def _is_odd_pool(op: Op) -> bool:
+def _is_misjudged_pool(op: Op) -> bool:
     """The kernel pads for SAME as if there were no dilation, and drops a last window that starts in the padding."""
     window = families.window(op)
     if window.auto_pad.startswith("SAME"):
@@ -61,15 +64,21 @@ def _is_odd_pool(op: Op) -> bool:
     return bool(op.attr("ceil_mode")) and any(stride + after > span for stride, after, span in axes)
 
 
-def _is_odd_resize(op: Op) -> bool:
+def _is_misjudged_resize(op: Op) -> bool:
     if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
         return True
     if op.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
         return True
-    if op.get(3) is not None and op.facts_of(op[3]).shape != (0,):
+    if is_given_sizes(op):
         return False
-    scales = op.constant_of(op[2])  # onnxruntime may fold into a constant what is none here.
+    scales = op.constant_of(op[2])  # Scales that are computed may still be constants to onnxruntime.
     return scales is None or bool(np.any(scales.numpy() % _FINEST_EXACT_SCALE))
+
+
+def _inputs_in_doubt(op: Op) -> Sequence[int]:
+    if op.type == "Einsum":
+        return range(len(op.node.inputs))
+    return [0]
 
 
 def _axes_in_doubt(op: Op, index: int) -> Sequence[int]:
@@ -89,8 +98,11 @@ def _zero_at_run_time(b: GradientBuilder, parameter: Value) -> Value:
 
 
 def _hidden(b: GradientBuilder, value: Value, axes: Sequence[int], zero: Value) -> Value:
+    """Reshape a value to its own shape, with `zero` added to the sizes of `axes`."""
     sizes = []
     for axis in range(len(b.shape(value))):
         size = b.size(value, axis)
-        sizes.append(b.Add(size, zero) if axis in axes else size)
+        if axis in axes:
+            size = b.Add(size, zero)
+        sizes.append(size)
     return b.Reshape(value, b.Concat(*sizes, axis=0), allowzero=1)

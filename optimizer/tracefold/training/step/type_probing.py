@@ -26,13 +26,14 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.step.training_step import state_arrays
 from tracefold.verify.inputs import CannotGuessError, generate
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight, store_array
 
 
-class _Kind(NamedTuple):
+class _TypeAndRank(NamedTuple):
     dtype: DataType
     rank: int | None
 
@@ -45,7 +46,7 @@ class _Probe(NamedTuple):
 
 
 def settle_types(shapes: ShapeAnalysis, parameters: Collection[Value], state: Mapping[str, Array | Weight]) -> bool:
-    """Make the types and ranks known of what the trained nodes read, where that can be. Return whether any were not."""
+    """Find the missing types and ranks of what the trained nodes read. Return whether any were missing."""
     graph = shapes.model.graph
     nodes = list(graph)
     trained = flow.backward_order(nodes, flow.varying_values(shapes, nodes, parameters), graph.outputs)
@@ -54,16 +55,16 @@ def settle_types(shapes: ShapeAnalysis, parameters: Collection[Value], state: Ma
     inner = [node for node in all_nodes(trained) if node.graph is not graph]
     if not unclear and not any(_type_from_other_inputs(shapes, node) for node in inner):
         return False
-    kinds = _ask_onnxruntime(shapes.model, unclear, state) if unclear else {}
+    probed = _ask_onnxruntime(shapes.model, unclear, state)
     readers = set(all_nodes(trained))
     for node in list(all_nodes(graph)):
         if node in readers:
             for value, dtype in _type_from_other_inputs(shapes, node).items():
-                _state_kind(shapes, value, _Kind(dtype, None))
+                _make_explicit(shapes, value, _TypeAndRank(dtype, None))
         shapes.infer(node)
         for value in node.outputs:
-            if value in kinds:
-                _state_kind(shapes, value, kinds[value])
+            if value in probed:
+                _make_explicit(shapes, value, probed[value])
     return True
 
 
@@ -74,48 +75,56 @@ def _is_unclear(facts: Facts) -> bool:
 def _type_from_other_inputs(shapes: ShapeAnalysis, node: Node) -> dict[Value, DataType]:
     """Return the unknown types of a node's inputs that its schema ties to known ones, as those of a MatMul are."""
     signature = shapes.semantics.signature(node)
-    formals = signature.schema.inputs if signature else []
-    groups: dict[str, list[Value]] = {}
-    for index, value in enumerate(node.inputs if formals else ()):
-        formal = formals[min(index, len(formals) - 1)]
+    if signature is None or not signature.schema.inputs:
+        return {}
+    formals = signature.schema.inputs
+    groups: dict[str, list[Value]] = {}  # the inputs by their type variable
+    for index, value in enumerate(node.inputs):
+        formal = formals[min(index, len(formals) - 1)]  # The last one may be variadic.
         if value is not None and formal.is_homogeneous and shapes[value].container is None:
             groups.setdefault(formal.type_str, []).append(value)
     found: dict[Value, DataType] = {}
     for values in groups.values():
-        dtype = max(shapes[value].dtype for value in values)
+        dtype = max(shapes[value].dtype for value in values)  # UNDEFINED is 0.
         found |= {value: dtype for value in values if dtype and not shapes[value].dtype and value.producer}
     return found
 
 
-def _state_kind(shapes: ShapeAnalysis, value: Value, kind: _Kind) -> None:
+def _make_explicit(shapes: ShapeAnalysis, value: Value, found: _TypeAndRank) -> None:
     """Make the readers of a node's output read it through nodes that show its type and rank."""
     b, facts, readers = GradientBuilder(shapes), shapes[value], value.uses()
-    stated = value
+    explicit = value
     if facts.dtype == DataType.UNDEFINED:
-        stated = b.Cast(stated, to=kind.dtype.value)
-    if facts.shape is None and kind.rank is not None:
+        explicit = b.Cast(explicit, to=found.dtype.value)
+    if facts.shape is None and found.rank is not None:
         sizes = b.Shape(value)
-        # A table with one row: looking up any other fails.
-        axes = b.Gather(np.arange(kind.rank, dtype=np.int64)[None], b.Abs(b.Sub(b.Size(sizes), kind.rank)))
-        stated = b.Reshape(stated, b.Gather(sizes, axes), allowzero=1)
-    if stated is value:
+        # This table has only the row 0, so the lookup fails at run time for any other rank.
+        axes = b.Gather(np.arange(found.rank, dtype=np.int64)[None], b.Abs(b.Sub(b.Size(sizes), found.rank)))
+        explicit = b.Reshape(explicit, b.Gather(sizes, axes), allowzero=1)
+    if explicit is value:
         return
     b.move_after(known(value.producer))
     for node, index in readers:
-        node.replace_input(index, stated)
+        node.replace_input(index, explicit)
     if value.is_graph_output:
-        take_over(shapes.model, value, stated)
+        take_over(shapes.model, value, explicit)
         value.name = shapes.model.fresh_name(value.name)
 
 
-def _ask_onnxruntime(model: Model, values: list[Value], state: Mapping[str, Array | Weight]) -> dict[Value, _Kind]:
+def _ask_onnxruntime(
+    model: Model, values: list[Value], state: Mapping[str, Array | Weight]
+) -> dict[Value, _TypeAndRank]:
     """Return nothing if onnxruntime cannot load the model, as with ops from a library that it lacks."""
+    if not values:
+        return {}
     lazy, probes = _with_probes(model, values)
-    parameters = {name: array.numpy() if isinstance(array, Weight) else array for name, array in state.items()}
+    parameters = dict(state_arrays(state))
     try:
         with opened(ModelFile(lazy, model.label)) as session:
             seen = _seen_in_runs(session, lazy.proto.graph, parameters, probes)
-        return seen or _inferred_on_loading(lazy, model.label, probes)
+        if seen:
+            return seen
+        return _inferred_on_loading(lazy, model.label, probes)
     except (sandbox.RunError, TracefoldError):
         return {}
 
@@ -135,9 +144,9 @@ def _with_probes(model: Model, values: list[Value]) -> tuple[LazyProto, dict[Val
 
 def _seen_in_runs(
     session: sandbox.Session, graph: onnx.GraphProto, parameters: dict[str, Array], probes: dict[Value, _Probe]
-) -> dict[Value, _Kind]:
+) -> dict[Value, _TypeAndRank]:
     """Run on generated inputs of several sizes. A rank that differs between the runs stays unknown."""
-    seen: dict[Value, _Kind] = {}
+    seen: dict[Value, _TypeAndRank] = {}
     try:
         for feed in generate(graph, parameters):
             try:
@@ -145,22 +154,23 @@ def _seen_in_runs(
             except sandbox.RunError:  # The model does not take these sizes.
                 continue
             for value, probe in probes.items():
-                kind = _Kind(DataType.from_numpy(results[probe.scalar].dtype), len(results[probe.sizes]))
-                if seen.setdefault(value, kind) != kind:
-                    seen[value] = _Kind(kind.dtype, None)
+                found = _TypeAndRank(DataType.from_numpy(results[probe.scalar].dtype), len(results[probe.sizes]))
+                if seen.setdefault(value, found) != found:
+                    seen[value] = _TypeAndRank(found.dtype, None)
     except CannotGuessError:
         pass
     return seen
 
 
-def _inferred_on_loading(lazy: LazyProto, label: str, probes: dict[Value, _Probe]) -> dict[Value, _Kind]:
+def _inferred_on_loading(lazy: LazyProto, label: str, probes: dict[Value, _Probe]) -> dict[Value, _TypeAndRank]:
     """For a model that runs on no generated input. It has loaded in the sandbox, so it is safe to load here."""
     outputs = {info.name: info for info in create_session(lazy, label, resolve_providers(None)).get_outputs()}
-    kinds = {}
+    probed = {}
     for value, probe in probes.items():
         element = outputs[probe.scalar].type.removeprefix("tensor(").removesuffix(")")
-        [rank] = outputs[probe.sizes].shape or [None]
-        kinds[value] = _Kind(
-            DataType(onnx.TensorProto.DataType.Value(element.upper())), rank if isinstance(rank, int) else None
-        )
-    return kinds
+        dtype = DataType(onnx.TensorProto.DataType.Value(element.upper()))
+        rank, shape_of_sizes = None, outputs[probe.sizes].shape
+        if shape_of_sizes and isinstance(shape_of_sizes[0], int):
+            rank = shape_of_sizes[0]
+        probed[value] = _TypeAndRank(dtype, rank)
+    return probed

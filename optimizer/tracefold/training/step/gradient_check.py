@@ -18,12 +18,13 @@ from tracefold.runtime.sandbox import Session, opened
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelFile
-from tracefold.training.step.model import Step
+from tracefold.training.step.training_step import Step
 from tracefold.weights.blocks import Array
 
 _LOSS_BYTES = 8
 _LOSS_CHANGES = (3e-3, 3e-4, 3e-2, 3e-5)  # shares of the loss. Small ones meet rounding, and large ones curvature.
-_AGREES, _CONSISTENT = 0.05, 0.02
+_AGREES = 0.05  # how far from 1 the ratio of the real to the predicted change may be
+_CONSISTENT = 0.02  # how far two such ratios may be from each other, relatively
 _RANDOM_POINTS = 3
 
 
@@ -36,9 +37,9 @@ class GradientCheck:
 
 def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientCheck:
     """`feed` holds all that the step takes, with the parameters at their first values."""
-    stored = _without_update(step, label)
-    taken = {info.name for info in stored.lazy.proto.graph.input}
-    with opened(stored) as session:
+    model_file = _without_update(step, label)
+    taken = {info.name for info in model_file.lazy.proto.graph.input}
+    with opened(model_file) as session:
         probe = _Probe(step, session, {name: value for name, value in feed.items() if name in taken})
         loss, gradients = probe.gradients({})
         if not math.isfinite(loss):
@@ -47,7 +48,8 @@ def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientC
         if broken:
             return GradientCheck(notes=[f"the loss is finite, but the gradient of {some(broken)} is not"])
         result = _judge(probe.slope_ratios(loss, gradients), step.is_smooth)
-        if vanishing := probe.vanishing(gradients):
+        vanishing = probe.vanishing(gradients)
+        if vanishing:
             cause = "as after a straight-through estimator, whose detach an export leaves out"
             result.notes.append(f"the gradient of {some(vanishing)} is always zero, {cause}. Training cannot fit it")
     return result
@@ -58,7 +60,7 @@ def _judge(ratios: list[float], is_smooth: bool) -> GradientCheck:
     if any(abs(ratio - 1) <= _AGREES for ratio in ratios):
         return GradientCheck(agrees=True)
     for lower, higher in pairwise(sorted(ratios)):
-        if is_smooth and lower and higher - lower <= _CONSISTENT * abs(higher):
+        if is_smooth and lower != 0 and higher - lower <= _CONSISTENT * abs(higher):
             return GradientCheck(fault=f"the loss changes {higher:.3g} times as much as the step's gradient says")
     return GradientCheck()
 
@@ -86,20 +88,32 @@ class _Probe:
         return float(outputs[self.step.names.loss]), gradients
 
     def slope_ratios(self, loss: float, gradients: Mapping[str, Array]) -> list[float]:
-        """Return how the loss changes over what the gradient predicts, for moves of several sizes until one agrees."""
-        square = sum(_dot(gradient, gradient) for gradient in gradients.values())
-        ratios: list[float] = []
-        for share in _LOSS_CHANGES if square and loss else ():
-            distance = share * abs(loss) / square
-            (above, rise), (below, fall) = self._move(gradients, distance), self._move(gradients, -distance)
-            if rise > 0 > fall and math.isfinite(above - below):
-                ratios.append((above - below) / (rise - fall))
-                one_sided = [(above - loss) / rise, (below - loss) / fall]
-                if min(one_sided) <= 1 <= max(one_sided) and abs(ratios[-1] - 1) > _AGREES:
-                    ratios.pop()  # At a kink, any slope between those of its sides is right.
-                elif abs(ratios[-1] - 1) <= _AGREES:
-                    break
+        """Return ratios of the real to the predicted change in the loss, for moves of several sizes until one is 1."""
+        squared_norm = sum(_dot(gradient, gradient) for gradient in gradients.values())
+        if squared_norm == 0 or loss == 0:
+            return []
+        ratios = []
+        for share in _LOSS_CHANGES:
+            ratio = self._slope_ratio(loss, gradients, share * abs(loss) / squared_norm)
+            if ratio is None:
+                continue
+            ratios.append(ratio)
+            if abs(ratio - 1) <= _AGREES:
+                break
         return ratios
+
+    def _slope_ratio(self, loss: float, gradients: Mapping[str, Array], distance: float) -> float | None:
+        """Move both ways along the gradient, and return the ratio, or None if these moves show nothing."""
+        loss_above, predicted_rise = self._move(gradients, distance)
+        loss_below, predicted_fall = self._move(gradients, -distance)
+        has_moved = predicted_rise > 0 > predicted_fall  # Rounding can swallow a small move.
+        if not has_moved or not math.isfinite(loss_above - loss_below):
+            return None
+        ratio = (loss_above - loss_below) / (predicted_rise - predicted_fall)
+        one_sided = [(loss_above - loss) / predicted_rise, (loss_below - loss) / predicted_fall]
+        if min(one_sided) <= 1 <= max(one_sided) and abs(ratio - 1) > _AGREES:
+            return None  # At a kink, any slope between those of its sides is right.
+        return ratio
 
     def _move(self, gradients: Mapping[str, Array], distance: float) -> tuple[float, float]:
         """Return the loss at a distance along the gradient, and the change that the gradient predicts there."""
@@ -113,21 +127,26 @@ class _Probe:
         return float(outputs[self.step.names.loss]), predicted
 
     def vanishing(self, gradients: Mapping[str, Array]) -> list[str]:
-        """Return the parameters whose gradient is zero at random points too, not just as a factor starts at 0."""
+        """Return the parameters whose gradient is zero at random points too.
+
+        At the first values alone it may be zero only because another parameter starts at 0.
+        """
         names = [name for name, gradient in gradients.items() if not gradient.any()]
         for seed in range(_RANDOM_POINTS):
             if not names:
                 break
             rng = np.random.default_rng(seed)
-            _, elsewhere = self.gradients({name: _shaken(self.feed[name], rng) for name in gradients})
+            _, elsewhere = self.gradients({name: _perturbed(self.feed[name], rng) for name in gradients})
             names = [name for name in names if not elsewhere[name].any()]
         return names
 
 
-def _dot(a: Array, b: Array) -> float:
-    return float(np.multiply(a, b, dtype=np.float64).sum())
+def _dot(left: Array, right: Array) -> float:
+    return float(np.multiply(left, right, dtype=np.float64).sum())
 
 
-def _shaken(array: Array, rng: np.random.Generator) -> Array:
-    size = float(np.abs(array).mean()) or 0.1
+def _perturbed(array: Array, rng: np.random.Generator) -> Array:
+    size = float(np.abs(array).mean())
+    if size == 0:
+        size = 0.1
     return np.asarray(array + 2 * size * rng.standard_normal(array.shape, np.float32), array.dtype)

@@ -1,4 +1,4 @@
-"""Recognizes float constants that sit where a weight could and are none."""
+"""Recognizes float constants that are used like weights but must not be trained."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from tracefold.ir.graph import Node, Value
 from tracefold.shapes import families
 from tracefold.weights.weight import Weight
 
-_MASKING = 1e4
-_MOST_FOLLOWED = 256
+_MASKING_MAGNITUDE = 1e4  # A number this large is there to hide attention scores.
+_MOST_FOLLOWED = 256  # nodes
 
 
 def normalizes_input(node: Node) -> bool:
-    """(image - mean) / std"""
+    """Return whether a node is part of a normalization of a graph input, such as (image - mean) / std."""
     while node.op_type in ("Sub", "Div", "Cast", "Transpose") and node.inputs and node.inputs[0] is not None:
         producer = node.inputs[0].producer
         if producer is None:
@@ -25,14 +25,14 @@ def normalizes_input(node: Node) -> bool:
 
 
 def makes_angles(node: Node) -> bool:
-    """Positions times frequencies, on their way to both Sin and Cos."""
+    """Return whether a node multiplies positions by frequencies, for both a Sin and a Cos."""
     if node.op_type not in ("Mul", "MatMul", "Einsum"):
         return False
-    return _ends(node.successors(), families.VIEWS | {"Transpose", "Concat", "Cast"}) == {"Sin", "Cos"}
+    return _final_ops(node.successors(), families.VIEWS | {"Transpose", "Concat", "Cast"}) == {"Sin", "Cos"}
 
 
-def _ends(readers: Iterable[Node], passing: Container[str]) -> set[str]:
-    """Return the ops that some readers are, or lead to through the `passing` ones."""
+def _final_ops(readers: Iterable[Node], passing: Container[str]) -> set[str]:
+    """Return the op types of `readers`. For a `passing` op, those of its own readers count instead."""
     ends, pending = set(), list(readers)
     for reader in pending:
         if reader.op_type in passing and len(pending) < _MOST_FOLLOWED:
@@ -43,19 +43,24 @@ def _ends(readers: Iterable[Node], passing: Container[str]) -> set[str]:
 
 
 def is_mask(weight: Weight, name: str) -> bool:
+    """A mask holds huge numbers, or at most two different ones."""
     array = weight.numpy().astype(np.float32)
     low, high = array.min(initial=np.inf), array.max(initial=-np.inf)
-    if not max(-low, high) < _MASKING:
+    is_moderate = max(-low, high) < _MASKING_MAGNITUDE  # false for NaN too
+    if not is_moderate:
         return True
     if not ((array == low) | (array == high)).all():
         return False
-    named = "mask" in name.lower() and "token" not in name.lower()
-    return named or bool(low != high and 0 in (low, high) and (array.ndim > 1 or high == 1) and array.size > 2)
+    if "mask" in name.lower() and "token" not in name.lower():  # A mask token is a trained embedding.
+        return True
+    if low == high or 0 not in (low, high) or array.size <= 2:
+        return False
+    return bool(array.ndim > 1 or high == 1)
 
 
 def is_open_mask(value: Value, weight: Weight) -> bool:
     """Zeros added to attention scores: what is left of a mask that hides nothing."""
-    return len(weight.dims) > 2 and _ends(value.readers(), {"Add"}) == {"Softmax"} and not weight.numpy().any()
+    return len(weight.dims) > 2 and _final_ops(value.readers(), {"Add"}) == {"Softmax"} and not weight.numpy().any()
 
 
 def is_rotary_table(weight: Weight) -> bool:
@@ -75,4 +80,8 @@ def is_neutral_affine(value: Value, weight: Weight) -> bool:
     if not all(node.op_type in families.NORMALIZATIONS for node, _ in uses):
         return False
     places = {index for _, index in uses}.difference(families.STATISTICS)
-    return places in ({1}, {2}) and bool((weight.numpy() == (places == {1})).all())
+    if places == {1}:  # the scale
+        return bool((weight.numpy() == 1).all())
+    if places == {2}:  # the bias
+        return bool((weight.numpy() == 0).all())
+    return False

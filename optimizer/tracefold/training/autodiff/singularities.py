@@ -1,6 +1,7 @@
 """Finds the nodes whose slope can be infinite, such as a root at 0.
 
-Behind them a gradient has to be masked by selecting, as infinity times 0 is NaN. Elsewhere multiplying is faster.
+A gradient that has passed such a node has to be masked with Where, as infinity times 0 is NaN. Any other is masked
+with Mul, which is faster.
 """
 
 from __future__ import annotations
@@ -13,15 +14,18 @@ from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op
 
-_ALWAYS = families.names("Acos Acosh Asin Atanh Cosh Exp Expm1 Log1p Mod ReduceLogSum ReduceLogSumExp Sinh")
-_AT_ZERO = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Pow": 0, "Div": 1}  # op -> the input that must not be 0
+_ALWAYS_SINGULAR = families.names("Acos Acosh Asin Atanh Cosh Exp Expm1 Log1p Mod ReduceLogSum ReduceLogSumExp Sinh")
+_SINGULAR_AT_ZERO = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Pow": 0, "Div": 1}  # op -> the input that must not be 0
 _NEVER_NEGATIVE = families.names("Abs Exp ReduceL1 ReduceL2 ReduceSumSquare Relu Sigmoid Softmax Softplus")
 _KEEPS_SIGN = families.VIEWS | families.names("Expand Identity ReduceMean Sqrt Transpose")
 _SUMS = families.names("AveragePool ReduceSum")  # They may add up nothing but padding.
-_MOST_DEPTH, _MOST_READ = 8, 4096
+_MOST_DEPTH = 8  # nodes to look back through for a sign
+_MOST_READ = 4096  # elements of a constant
 
 
 class _Sign(IntEnum):
+    """What is known of all elements of a value, from the weakest claim to the strongest."""
+
     ANY = 0
     NOT_NEGATIVE = 1
     POSITIVE = 2
@@ -36,9 +40,9 @@ def is_singular(shapes: ShapeAnalysis, node: Node) -> bool:
 def _has_pole(shapes: ShapeAnalysis, op: Op) -> bool:
     if op.type == "Pow" and _is_whole_power(op):
         return False
-    if op.type in _AT_ZERO:
-        return not is_never_zero(shapes, op[_AT_ZERO[op.type]])
-    return op.type in _ALWAYS
+    if op.type in _SINGULAR_AT_ZERO:
+        return not is_never_zero(shapes, op[_SINGULAR_AT_ZERO[op.type]])
+    return op.type in _ALWAYS_SINGULAR
 
 
 def _is_whole_power(op: Op, multiple_of: int = 1) -> bool:
@@ -66,23 +70,29 @@ def _sign(shapes: ShapeAnalysis, value: Value, depth: int) -> _Sign:
         least = weight.numpy().min()
         if least > 0:
             return _Sign.POSITIVE
-        return _Sign.NOT_NEGATIVE if least == 0 else _Sign.ANY
+        if least == 0:
+            return _Sign.NOT_NEGATIVE
+        return _Sign.ANY
     op = shapes.op(value.producer)
     if op is None or depth == 0:
         return _Sign.ANY
+    return _output_sign(shapes, op, depth - 1)
+
+
+def _output_sign(shapes: ShapeAnalysis, op: Op, depth: int) -> _Sign:
     if op.type in _NEVER_NEGATIVE or _is_square(op):
         return _Sign.NOT_NEGATIVE
     if op.type in _KEEPS_SIGN:
-        return _sign(shapes, op[0], depth - 1)
+        return _sign(shapes, op[0], depth)
     if op.type in _SUMS:
-        return min(_sign(shapes, op[0], depth - 1), _Sign.NOT_NEGATIVE)
+        return min(_sign(shapes, op[0], depth), _Sign.NOT_NEGATIVE)
     if op.type == "Clip" and op.get(1) is not None:
-        return min(_sign(shapes, bound, depth - 1) for bound in op.inputs[1:])
-    if op.type == "Pow" and _sign(shapes, op[0], depth - 1) == _Sign.POSITIVE:
+        return min(_sign(shapes, bound, depth) for bound in op.inputs[1:])
+    if op.type == "Pow" and _sign(shapes, op[0], depth) == _Sign.POSITIVE:
         return _Sign.POSITIVE
     if op.type not in ("Add", "Max", "Mul"):
         return _Sign.ANY
-    signs = [_sign(shapes, operand, depth - 1) for operand in op.inputs]
+    signs = [_sign(shapes, operand, depth) for operand in op.inputs]
     if op.type == "Max" or (op.type == "Add" and _Sign.ANY not in signs):
         return max(signs)
     return min(signs)

@@ -11,7 +11,7 @@ from tracefold.training.autodiff.builder import GradientBuilder
 
 
 def pass_outer_values_as_states(shapes: ShapeAnalysis) -> None:
-    """Each becomes a state that never changes. Constants may stay outside."""
+    """Each outer value becomes a state that never changes. Constants may stay outside."""
     for node in list(all_nodes(shapes.model.graph)):
         if node.op_type == "Scan" and shapes.op(node) is not None:
             outer = _outer_values(shapes, node)
@@ -28,14 +28,14 @@ def _outer_values(shapes: ShapeAnalysis, scan: Node) -> list[Value]:
 
 
 def _add_states(shapes: ShapeAnalysis, scan: Node, outer: list[Value]) -> None:
-    b, c, body = GradientBuilder(shapes), GradientBuilder(shapes), attr(scan, "body")
-    states = {value: c.body_input(value) for value in outer}
+    b, inner, body = GradientBuilder(shapes), GradientBuilder(shapes), attr(scan, "body")
+    states = {value: inner.body_input(value) for value in outer}
     for node in all_nodes(body):
         for index, value in enumerate(node.inputs):
             if value is not None and value in states:
                 node.replace_input(index, states[value])
-    passed = [b.model.declare(c.Identity(state), c.dtype(state), None) for state in states.values()]
-    c.move_into(body)
+    passed = [b.model.declare(inner.Identity(state), inner.dtype(state), None) for state in states.values()]
+    inner.move_into(body)
     body.set_inputs([*states.values(), *body.inputs])
     body.set_outputs([*passed, *body.outputs])
     settings = attrs(scan)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -37,4 +37,12 @@ class Step:
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """Yield the initial state by name, for reading only."""
-        return ((name, value.numpy() if isinstance(value, Weight) else value) for name, value in self.state.items())
+        return state_arrays(self.state)
+
+
+def state_arrays(state: Mapping[str, Array | Weight]) -> Iterator[tuple[str, Array]]:
+    for name, value in state.items():
+        if isinstance(value, Weight):
+            yield name, value.numpy()
+        else:
+            yield name, value

@@ -1,0 +1,54 @@
+"""The three kinds of gradient rule, and the decorators that register them by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from tracefold.ir.graph import Value
+from tracefold.shapes import families
+from tracefold.shapes.facts import Op
+from tracefold.training.autodiff.builder import GradientBuilder
+
+# (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
+Rule = Callable[[Op, GradientBuilder, Value, int], Value | None]
+# For ops with several outputs: (op, builder, gradient of each output, values that vary) -> their gradients
+NodeRule = Callable[[Op, GradientBuilder, Sequence[Value | None], Sequence[Value]], Iterable[tuple[Value, Value]]]
+# Rewrites an op as others that have gradients: (op, builder) -> its outputs, or None if it is fine as it is
+Lowering = Callable[[Op, GradientBuilder], Sequence[Value | None] | None]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+RULES: dict[str, tuple[Rule, Sequence[int]]] = {}  # op -> its rule, and the inputs that the rule covers
+NODE_RULES: dict[str, NodeRule] = {}
+LOWERINGS: dict[str, Lowering] = {}
+EVERY_INPUT = range(2**31)
+
+
+def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable[[_Rule], _Rule]:
+    """Register a rule for some inputs of some ops. A gradient that reaches another input is an error."""
+
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(families.names(ops), (rule, inputs)))
+        return rule
+
+    return register
+
+
+def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
+    """Register a rule that gives the gradients of all inputs at once."""
+
+    def register(rule: NodeRule) -> NodeRule:
+        NODE_RULES.update(dict.fromkeys(families.names(ops), rule))
+        return rule
+
+    return register
+
+
+def lowering(ops: str) -> Callable[[Lowering], Lowering]:
+    """Register a function that rewrites some ops as others that have gradients."""
+
+    def register(rule: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(families.names(ops), rule))
+        return rule
+
+    return register
