@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
@@ -13,7 +15,7 @@ from tracefold.errors import printable
 from tracefold_cli import flags, terminal
 
 if TYPE_CHECKING:
-    from tracefold.promotion.history import History
+    from tracefold.promotion.history import History, StructureEntry
 
 _file = click.argument("file", type=flags.PATH, envvar="TRACEFOLD_HISTORY")
 
@@ -40,14 +42,19 @@ def show(file: str, as_json: bool) -> None:
 
     structures = _open(file).contents()
     if as_json:
-        terminal.out([json.dumps({"version": VERSION, "structures": structures}, indent=2)])
-        return
-    lines = []
-    for entry in structures:
-        promoted = ", ".join(entry["promoted"]) or "nothing"
-        lines.append(f"structure {entry['structure']}  models seen: {entry['models']}  promoted: {promoted}")
-        lines += ["  program {program}  {seen}  {source}: {reason}".format(**p) for p in entry["programs"]]
-    terminal.out(map(printable, lines or ["The history is empty."]))
+        contents = {"version": VERSION, "structures": [asdict(entry) for entry in structures]}
+        terminal.out([json.dumps(contents, indent=2)])
+    elif structures:
+        terminal.out(printable(line) for entry in structures for line in _structure_lines(entry))
+    else:
+        terminal.out(["The history is empty."])
+
+
+def _structure_lines(entry: StructureEntry) -> Iterator[str]:
+    promoted = ", ".join(entry.promoted) or "nothing"
+    yield f"structure {entry.structure}  models seen: {entry.models}  promoted: {promoted}"
+    for program in entry.programs:
+        yield f"  program {program.program}  {program.seen}  {program.source}: {program.reason}"
 
 
 @history.command()

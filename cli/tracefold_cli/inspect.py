@@ -15,7 +15,14 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Print a model's graph and orders.")
 @flags.models
-@click.option("--format", "form", type=click.Choice(["log", "trace", "json", "dot"]), default="log", show_default=True)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["log", "trace", "json", "dot"]),
+    default="log",
+    show_default=True,
+    help="How to print the graph.",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes beside the numbers.")
 @click.option("--promote", is_flag=True, help="Make inputs of constants that differ from the models before.")
 @flags.promote_input
@@ -31,10 +38,15 @@ def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool,
       tracefold inspect a.onnx b.onnx --promote --format trace
       tracefold inspect model.onnx --format dot | dot -Tsvg > model.svg
     """
-    options = Options(fold=False, promote=promote or None, **given)
+    if promote:  # Otherwise it stays unset, as False would contradict --promote-input.
+        given["promote"] = True
+    options = Options(fold=False, **given)
     from tracefold.api.inspect import inspect_models
 
     lines, notes = inspect_models(models, options, form, verbose)
-    (terminal.log if form == "log" else terminal.out)(lines)
+    if form == "log":
+        terminal.log(lines)
+    else:
+        terminal.out(lines)
     for note in dict.fromkeys(notes):
         terminal.warning(note)

@@ -43,7 +43,9 @@ class _Group(click.Group):
             raise click.UsageError(str(error)) from error
         except tracefold.TracefoldError as error:
             terminal.error(str(error))
-            ctx.exit(CHECK_FAILED if isinstance(error, tracefold.CheckError) else BAD_INPUT)
+            if isinstance(error, tracefold.CheckError):
+                ctx.exit(CHECK_FAILED)
+            ctx.exit(BAD_INPUT)
         except OSError as error:
             terminal.error(
                 f"{error.filename or 'I/O failed'}: {error.strerror or error}. Check the disk and run again."
@@ -83,7 +85,7 @@ for command in (optimize, inspect, verify, run, train, history):
 def main() -> None:
     startup.treat_signals_as_interrupts()
     startup.disable_telemetry()
-    startup.tune()
+    startup.tune_for_short_run()
     terminal.tolerate_any_name(sys.stdout)
     try:
         # On Windows click would expand every argument, the patterns of --freeze too. `paths` expands only paths.

@@ -10,39 +10,79 @@ import click
 
 from tracefold.options import Options, Policy
 from tracefold_cli import flags, habits, paths, shapes, summary, terminal
+from tracefold_cli.groups import GroupedCommand
+
+_OUTPUT = [
+    click.option(
+        "-o", "--output", type=flags.PATH, help="The file to write, or a folder for several.  [default: STEM.opt.onnx]"
+    ),
+    flags.report,
+    flags.quiet,
+    click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes, and what was not folded."),
+]
+_FOLDING = [
+    click.option("--fold/--no-fold", default=True, help="Fold constants and apply the rules.  [default: on]"),
+    click.option(
+        "--fold-policy",
+        type=flags.choice(Policy),
+        default="fuse",
+        help="`pool` also stores fills and broadcasts as constants.  [default: fuse]",
+    ),
+    click.option("--skip-op", multiple=True, metavar="OP", callback=flags.comma_lists, help="Leave these ops alone."),
+    click.option("--skip-rule", multiple=True, metavar="NAME", callback=flags.comma_lists, help="Switch a rule off."),
+    click.option(
+        "--max-growth",
+        metavar="SIZE",
+        callback=flags.size,
+        help="How much folding may add to the file.  [default: 4KiB, or 1GiB with pool]",
+    ),
+    click.option(
+        "--input-shape", multiple=True, metavar="NAME=1,3,224,224", callback=shapes.shapes, help="Fix an input's shape."
+    ),
+    click.option("--dim", multiple=True, metavar="NAME=8", callback=shapes.axes, help="Fix the size of a named axis."),
+]
+_PROMOTION = [
+    click.option("--promote/--no-promote", default=None, help="Make inputs of constants that differ between models."),
+    flags.promote_input,
+    click.option("--history", type=flags.PATH, metavar="FILE", help="Promote what differs from earlier runs."),
+    click.option("--max-compiles", type=int, metavar="N", help="Exit 3 if more compiles than this remain."),
+]
+_TRAINING = [
+    click.option("--train", is_flag=True, help="Append a loss, and write a training step and its state."),
+    click.option("--step/--no-step", default=True, help="With --no-step, --train writes no step and no state."),
+    flags.objective,
+    flags.update,
+    click.option("--steps", type=int, default=1, metavar="N", help="How many steps the compile count covers."),
+    click.option(
+        "--insert-constants/--no-insert-constants",
+        default=None,
+        help="Give each reader of a shared constant its own copy.  [default: on with --train]",
+    ),
+    flags.keep_tied,
+]
+_VERIFICATION = [
+    click.option(
+        "--verify/--no-verify",
+        default=None,
+        help="Compare the result with the original. On by default; --verify also fails if the check cannot run.",
+    ),
+    flags.inputs,
+    flags.tolerances,
+]
 
 
-@click.command(short_help="Optimize models; write them and a report.")
+@click.command(
+    cls=GroupedCommand,
+    short_help="Optimize models; write them and a report.",
+    groups={
+        "Output": _OUTPUT,
+        "Folding": _FOLDING,
+        "Promotion": _PROMOTION,
+        "Training": _TRAINING,
+        "Verification": _VERIFICATION,
+    },
+)
 @flags.models
-@click.option("-o", "--output", type=flags.PATH, help="A file, or a folder for several.  [default: STEM.opt.onnx]")
-@click.option("--report", type=flags.PATH, metavar="FILE", help="Where the report goes; .md gives Markdown.")
-@flags.quiet
-@click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes, and what was not folded.")
-@click.option("--fold/--no-fold", default=True, help="Fold constants and apply the rules.  [default: on]")
-@click.option(
-    "--fold-policy", type=flags.choice(Policy), default="fuse", help="`pool` also stores fills.  [default: fuse]"
-)
-@click.option("--skip-op", multiple=True, metavar="OP", callback=flags.comma_lists, help="Leave these ops alone.")
-@click.option("--skip-rule", multiple=True, metavar="NAME", callback=flags.comma_lists, help="Switch a rule off.")
-@click.option("--max-growth", metavar="SIZE", callback=flags.size, help="[default: 4KiB, or 1GiB with pool]")
-@click.option("--input-shape", multiple=True, metavar="NAME=1,3,224,224", callback=shapes.shapes, help="Fix a shape.")
-@click.option("--dim", multiple=True, metavar="NAME=8", callback=shapes.axes, help="Fix a named axis.")
-@click.option("--promote/--no-promote", default=None, help="Make inputs of constants that differ between models.")
-@flags.promote_input
-@click.option("--history", type=flags.PATH, metavar="FILE", help="Promote what differs from earlier runs.")
-@click.option("--max-compiles", type=int, metavar="N", help="Exit 3 if more compiles than this remain.")
-@click.option(
-    "--insert-constants/--no-insert-constants", default=None, help="Copy shared constants.  [default: --train]"
-)
-@flags.keep_tied
-@click.option("--train", is_flag=True, help="Append a loss, and write a training step and its state.")
-@click.option("--step/--no-step", default=True, help="With --no-step, --train writes neither.")
-@flags.objective
-@flags.update
-@click.option("--steps", type=int, default=1, metavar="N", help="How many steps the compile count covers.")
-@click.option("--verify/--no-verify", default=None, help="On by default; --verify also fails if it cannot run.")
-@flags.inputs
-@flags.tolerances
 def optimize(
     models: tuple[str, ...], output: str | None, report: str | None, quiet: bool, verbose: bool, **given: Any
 ) -> None:
@@ -58,13 +98,37 @@ def optimize(
     if quiet and verbose:
         raise click.UsageError("-q and -v contradict each other.")
     if given["promote"] and given["history"] is None:
-        given["history"] = paths.expand_home(os.environ.get("TRACEFOLD_HISTORY", "")) or None
+        given["history"] = _history_from_environment()
     options = Options(**given)
     habits.check_models(models, output)
     # Other optimizers take IN OUT, and OUT may be left from an earlier run.
     may_mean_output = len(models) == 2 and output is None and not options.promotes_changes
-    output = output or (f"{Path(models[0]).stem}.opt.onnx" if len(models) == 1 else "optimized/")
+    output = output or _default_output(models)
 
+    _optimize_and_summarize(models, options, output, report, quiet, verbose)
+    if may_mean_output:
+        terminal.warning(
+            f"{models[1]} was read as a second model and is unchanged; both results are in {output}. "
+            f"To write to it, pass -o {models[1]}"
+        )
+
+
+def _history_from_environment() -> str | None:
+    path = os.environ.get("TRACEFOLD_HISTORY")
+    if not path:
+        return None
+    return paths.expand_home(path)
+
+
+def _default_output(models: tuple[str, ...]) -> str:
+    if len(models) == 1:
+        return f"{Path(models[0]).stem}.opt.onnx"
+    return "optimized/"
+
+
+def _optimize_and_summarize(
+    models: tuple[str, ...], options: Options, output: str, report: str | None, quiet: bool, verbose: bool
+) -> None:
     with terminal.progress(not quiet) as progress:
         from tracefold.api.optimize import optimize_models
         from tracefold.compiler.compiler import Compiler
@@ -76,8 +140,3 @@ def optimize(
     outcome.raise_if_failed()
     if quiet:
         summary.warn(outcome.report)
-    if may_mean_output:
-        terminal.warning(
-            f"{models[1]} was read as a second model and is unchanged; both results are in {output}. "
-            f"To write to it, pass -o {models[1]}"
-        )

@@ -36,10 +36,10 @@ def expand_patterns(ctx: click.Context, param: click.Parameter, paths: tuple[str
     """A pattern that matches nothing stays, and is reported as a missing file."""
     expanded: list[str] = []
     for path in paths:
-        if os.path.lexists(path):
-            expanded.append(path)
+        if not os.path.lexists(path) and (matches := _matches(path)):
+            expanded += matches
         else:
-            expanded += _matches(path) or [path]
+            expanded.append(path)
     return tuple(expanded)
 
 

@@ -46,24 +46,31 @@ def run(
         _summarize(report)
 
 
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1000:,.{3 if seconds < 0.001 else 1}f} ms"
+def _milliseconds(seconds: float) -> str:
+    if seconds < 0.001:
+        return f"{seconds * 1000:,.3f} ms"
+    return f"{seconds * 1000:,.1f} ms"
 
 
 def _summarize(report: RunReport) -> None:
     rows = [
-        [m.source, _ms(m.compile_seconds), _ms(m.run_seconds), summary.some(m.promoted) or "nothing"]
-        for m in report.models
-        if m.compiled
+        [
+            model.source,
+            _milliseconds(model.compile_seconds),
+            _milliseconds(model.run_seconds),
+            summary.some(model.promoted) or "nothing",
+        ]
+        for model in report.models
+        if model.compiled
     ]
     terminal.show(terminal.table(["compiled for", "compile", "run", "promoted"], rows, numeric=("compile", "run")))
     terminal.say(f"Sessions created: {report.sessions:,} for {len(report.models):,} models", style="bold")
-    terminal.say(f"Time compiling: {_ms(report.compile_seconds)}")
-    terminal.say(f"Time per run: {_ms(report.run_seconds)} (median)")
+    terminal.say(f"Time compiling: {_milliseconds(report.compile_seconds)}")
+    terminal.say(f"Time per run: {_milliseconds(report.run_seconds)} (median)")
     for cost in report.promotion_cost:
-        promoted, baked = cost.promoted_seconds, cost.baked_seconds
-        terminal.say(
-            f"Cost of promotion: {_ms(promoted)} per run, against {_ms(baked)} baked ({promoted / baked:.2f}x)"
-        )
-    if saved := [model.outputs for model in report.models if model.outputs]:
+        promoted, baked = _milliseconds(cost.promoted_seconds), _milliseconds(cost.baked_seconds)
+        ratio = cost.promoted_seconds / cost.baked_seconds
+        terminal.say(f"Cost of promotion: {promoted} per run, against {baked} baked ({ratio:.2f}x)")
+    saved = [model.outputs for model in report.models if model.outputs]
+    if saved:
         terminal.say(f"Wrote {summary.some(saved)}")

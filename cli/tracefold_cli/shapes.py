@@ -64,4 +64,10 @@ def _unquoted(name: str) -> str:
 
 
 def _read_shape(text: str) -> list[int]:
-    return [-1 if size in ("?", "None") else int(size) for size in re.findall(_SIZE, text)]
+    return [_read_size(size) for size in re.findall(_SIZE, text)]
+
+
+def _read_size(text: str) -> int:
+    if text in ("?", "None"):
+        return -1  # The axis stays dynamic.
+    return int(text)

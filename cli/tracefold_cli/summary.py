@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from tracefold.report.records import ModelEntry, OptimizeReport, TrainingEntry, TrainReport
     from tracefold.training.records import ModuleSize
 
-_MOST_LISTED, _MOST_MODULES = 6, 12
+_MOST_LISTED = 6  # names in one line
+_MOST_MODULES = 12
+_MODELS_ALWAYS_SHOWN = 24  # Later models get a row only if they need a compile.
 
 
 def human_size(count: float) -> str:
@@ -40,7 +42,7 @@ def show(report: OptimizeReport, files: Sequence[Path]) -> None:
         _show_ops(models[0])
     else:
         _show_models(models)
-        files = files[::-1]
+        files = files[::-1]  # The report and the programs were written last, and matter most.
     _show_compiles(report)
     _show_names("Promoted", [name for model in models for name in model.promoted])
     _show_names("Copies", [name for model in models for name in model.inserted])
@@ -70,16 +72,21 @@ def show_trained(training: TrainingEntry | TrainReport) -> None:
     """Say how much of each module is trained, and which shared weights no longer are."""
     modules, untied = training.modules, training.untied
     rows = [_size_row(entry.module, [entry]) for entry in modules[:_MOST_MODULES]]
-    if rest := modules[_MOST_MODULES:]:
+    rest = modules[_MOST_MODULES:]
+    if rest:
         rows.append(_size_row(f"{len(rest):,} more", rest))
     if len(modules) > 1:
         rows.append(_size_row("all", modules))
     terminal.show(terminal.table(["trained", "tensors", "values"], rows, numeric=("tensors", "values")))
     if untied:
-        flags = " ".join(f"--keep-tied {quote(name)}" for name in untied)
-        if len(untied) > _MOST_LISTED:
-            flags = "--keep-tied GLOB"
+        flags = _keep_tied_flags(untied)
         terminal.say(f"Untied: {some(untied)}. Each reader trains its own copy, unless you pass {flags}")
+
+
+def _keep_tied_flags(names: Sequence[str]) -> str:
+    if len(names) > _MOST_LISTED:
+        return "--keep-tied GLOB"
+    return " ".join(f"--keep-tied {quote(name)}" for name in names)
 
 
 def _size_row(title: str, modules: Sequence[ModuleSize]) -> list[str]:
@@ -105,8 +112,10 @@ def _show_compiles(report: OptimizeReport) -> None:
 def _show_verified(models: Sequence[ModelEntry]) -> None:
     details = Counter(model.verification for model in models if model.verified == "passed")
     for detail, count in details.items():
-        subject = f"Verified {count:,} models" if len(models) > 1 else "Verified"
-        terminal.say(f"{subject} {detail}", style="green")
+        if len(models) > 1:
+            terminal.say(f"Verified {count:,} models {detail}", style="green")
+        else:
+            terminal.say(f"Verified {detail}", style="green")
 
 
 def _show_ops(model: ModelEntry) -> None:
@@ -123,7 +132,7 @@ def _show_ops(model: ModelEntry) -> None:
 
 
 def _show_models(models: Sequence[ModelEntry]) -> None:
-    shown = [model for index, model in enumerate(models) if model.compiled or index < 4 * _MOST_LISTED]
+    shown = [model for index, model in enumerate(models) if model.compiled or index < _MODELS_ALWAYS_SHOWN]
     rows = [
         [
             model.source,

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 _PIPED_WIDTH = 200
-_stop_progress: list[Callable[[], None]] = []
+_TAG_END = 18  # Each line of the log starts with a tag of this width, in brackets.
+_DIM, _RESET = "\x1b[2m", "\x1b[0m"
+_stop_progress: list[Callable[[], None]] = []  # how to stop each progress bar that was started
 
 
 def tolerate_any_name(stream: TextIO) -> None:
@@ -50,7 +52,7 @@ def _reader_has_left(stream: TextIO, failure: OSError) -> bool:
     return failure.errno in (errno.EPIPE, errno.EINVAL)
 
 
-class _Screen:
+class _TolerantStream:
     """Standard error for rich, whose own writes would raise once the terminal is closed."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -67,33 +69,43 @@ class _Screen:
 
 
 def out(lines: Iterable[str]) -> None:
-    while _stop_progress:  # It would draw over the text.
-        _stop_progress.pop()()
+    while _stop_progress:  # A progress bar would draw over the text.
+        stop = _stop_progress.pop()
+        stop()
     _write(sys.stdout, "".join(f"{line}\n" for line in lines))
 
 
 def log(lines: Iterable[str]) -> None:
     """Like `out`, with dimmed tags on a terminal."""
-    if sys.stdout is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt":
-        lines = (f"\x1b[2m{line[:18]}\x1b[0m{line[18:]}" for line in lines)
+    if _stdout_shows_color():
+        lines = (f"{_DIM}{line[:_TAG_END]}{_RESET}{line[_TAG_END:]}" for line in lines)
     out(lines)
 
 
-def _is_terminal() -> bool:
+def _stdout_shows_color() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt"
+
+
+def _stderr_is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _console() -> Console:
     from rich.console import Console
 
-    width = None if _is_terminal() or "COLUMNS" in os.environ else _PIPED_WIDTH
-    return Console(file=cast("TextIO", _Screen(sys.stderr)), markup=False, highlight=False, emoji=False, width=width)
+    width = None  # rich finds it out.
+    if not _stderr_is_terminal() and "COLUMNS" not in os.environ:
+        width = _PIPED_WIDTH
+    return Console(
+        file=cast("TextIO", _TolerantStream(sys.stderr)), markup=False, highlight=False, emoji=False, width=width
+    )
 
 
 def show(item: RenderableType) -> None:
-    screen = _console()
-    with screen.capture() as captured:
-        screen.print(item, soft_wrap=not hasattr(item, "columns"))
+    console = _console()
+    is_table = hasattr(item, "columns")
+    with console.capture() as captured:
+        console.print(item, soft_wrap=not is_table)
     _write(sys.stderr, "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
@@ -127,14 +139,14 @@ def library_warnings() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def table(heads: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:
+def table(headings: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for head in heads:
-        result.add_column(head, justify="right" if head in numeric else "left", overflow="fold")
+    for heading in headings:
+        result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
     for row in rows:
         result.add_row(*(Text(printable(str(cell))) for cell in row))
     return result
@@ -143,8 +155,8 @@ def table(heads: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[
 @contextmanager
 def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yield a function that shows what is being done and how far it is. Only a terminal sees it."""
-    if not (enabled and _is_terminal()):
-        yield lambda text, done, total: None
+    if not (enabled and _stderr_is_terminal()):
+        yield _show_no_progress
         return
     from rich import progress as bars
 
@@ -154,7 +166,13 @@ def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     )
     task = display.add_task("Starting", total=None)
     _stop_progress.append(display.stop)
+
+    def update(text: str, done: int, total: int) -> None:
+        display.update(task, description=printable(text), completed=done, total=total if total > 1 else None)
+
     with display:
-        yield lambda text, done, total: display.update(
-            task, description=printable(text), completed=done, total=total if total > 1 else None
-        )
+        yield update
+
+
+def _show_no_progress(text: str, done: int, total: int) -> None:
+    """Stand in for a progress bar where nobody would see one."""

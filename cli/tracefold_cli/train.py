@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,32 +10,68 @@ import click
 
 import tracefold
 from tracefold_cli import flags, summary, terminal
+from tracefold_cli.groups import GroupedCommand
 
 if TYPE_CHECKING:
     from tracefold.report.records import TrainReport
+    from tracefold.training.records import Epoch
 
-_WIDTH, _HEIGHT, _MOST_EPOCHS = 60, 8, 12
+_MOST_EPOCHS = 12  # in the table
+_CURVE_WIDTH, _CURVE_HEIGHT = 60, 8  # in characters
 _BLOCKS = " ▁▂▃▄▅▆▇█"
+_LEVELS_PER_ROW = len(_BLOCKS) - 1
 
 
-@click.command(short_help="Fine-tune a model on data in an .npz file.")
+_OUTPUT = [
+    click.option(
+        "-o", "--output", required=True, type=flags.PATH, metavar="TUNED.onnx", help="Where the tuned model goes."
+    ),
+    flags.report,
+    click.option("--checkpoint", type=flags.PATH, metavar="FILE", help="Save here after each epoch, and on Ctrl-C."),
+    flags.quiet,
+]
+_TRAINING = [
+    click.option(
+        "--data", required=True, type=flags.PATH, metavar="FILE.npz", help="The model's inputs, and `target`."
+    ),
+    click.option(
+        "--validation", type=flags.PATH, metavar="FILE.npz", help="Data to measure the loss on after each epoch."
+    ),
+    click.option("--epochs", type=int, default=1, show_default=True, metavar="N", help="Passes over the data."),
+    click.option(
+        "--batch-size", type=int, metavar="N", help="Examples in each step.  [default: 32, or the model's fixed size]"
+    ),
+    click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Seeds shuffling and dropout."),
+    click.option("--resume", is_flag=True, help="Go on from the checkpoint."),
+    flags.objective,
+    flags.update,
+    click.option(
+        "--insert-constants/--no-insert-constants",
+        default=True,
+        help="Give each reader of a shared parameter its own copy to train.  [default: on]",
+    ),
+    flags.keep_tied,
+]
+_PROMOTION = [
+    click.option(
+        "--promote/--no-promote",
+        default=True,
+        help="Make the step size an input; --no-promote compiles for each step size.  [default: on]",
+    ),
+]
+_VERIFICATION = [
+    click.option(
+        "--verify/--no-verify", default=True, help="Check the model, its loss and its gradient first.  [default: on]"
+    ),
+]
+
+
+@click.command(
+    cls=GroupedCommand,
+    short_help="Fine-tune a model on data in an .npz file.",
+    groups={"Training": _TRAINING, "Output": _OUTPUT, "Promotion": _PROMOTION, "Verification": _VERIFICATION},
+)
 @click.argument("model", type=flags.PATH)
-@click.option("--data", required=True, type=flags.PATH, metavar="FILE.npz", help="The model's inputs, and `target`.")
-@click.option("-o", "--output", required=True, type=flags.PATH, metavar="TUNED.onnx", help="The tuned model.")
-@click.option("--report", type=flags.PATH, metavar="FILE", help="Where the report goes; .md gives Markdown.")
-@click.option("--epochs", type=int, default=1, show_default=True, metavar="N", help="Passes over the data.")
-@click.option("--batch-size", type=int, metavar="N", help="[default: 32, or the model's fixed size]")
-@click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="For shuffling and dropout.")
-@click.option("--validation", type=flags.PATH, metavar="FILE.npz", help="Data to measure the loss on after each epoch.")
-@click.option("--checkpoint", type=flags.PATH, metavar="FILE", help="Save here after each epoch, and on Ctrl-C.")
-@click.option("--resume", is_flag=True, help="Go on from the checkpoint.")
-@flags.objective
-@flags.update
-@flags.keep_tied
-@click.option("--insert-constants/--no-insert-constants", default=True, help="Train shared parameters apart.")
-@click.option("--promote/--no-promote", default=True, help="--no-promote compiles for each step size.")
-@click.option("--verify/--no-verify", default=True, help="Check the model, its loss and its gradient first.")
-@flags.quiet
 def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None:
     """Train a model's weights in onnxruntime, and write an inference model with the same interface.
 
@@ -59,11 +96,7 @@ def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None
 
 def _summarize(report: TrainReport, output: str) -> None:
     terminal.say(*curve(report.losses), style="cyan")
-    epochs = report.epochs
-    shown = [*epochs[: -1 : -(-len(epochs) // _MOST_EPOCHS)], epochs[-1]]
-    heads = ["epoch", "loss", "validation loss"][: 2 + any(e.validation_loss is not None for e in epochs)]
-    rows = [[e.epoch, *("" if v is None else f"{v:.5g}" for v in (e.loss, e.validation_loss))] for e in shown]
-    terminal.show(terminal.table(heads, (row[: len(heads)] for row in rows), numeric=heads))
+    _show_epochs(report.epochs)
     summary.show_trained(report)
     steps = report.steps - report.resumed_at
     terminal.say(f"Trained {len(report.parameters):,} parameters for {steps:,} steps in {report.seconds:.1f} s")
@@ -73,14 +106,51 @@ def _summarize(report: TrainReport, output: str) -> None:
     terminal.say(f"Wrote {output}")
 
 
+def _show_epochs(epochs: Sequence[Epoch]) -> None:
+    """Show the losses of evenly spaced epochs, and of the last."""
+    spacing = math.ceil(len(epochs) / _MOST_EPOCHS)
+    shown = [*epochs[:-1:spacing], epochs[-1]]
+    headings = ["epoch", "loss"]
+    rows = [[str(epoch.epoch), _loss_text(epoch.loss)] for epoch in shown]
+    if any(epoch.validation_loss is not None for epoch in epochs):
+        headings.append("validation loss")
+        for row, epoch in zip(rows, shown, strict=True):
+            row.append(_loss_text(epoch.validation_loss))
+    terminal.show(terminal.table(headings, rows, numeric=headings))
+
+
+def _loss_text(loss: float | None) -> str:
+    if loss is None:
+        return ""
+    return f"{loss:.5g}"
+
+
 def curve(losses: Sequence[float]) -> Iterator[str]:
     """Draw the losses as columns, each the mean of its share of the steps."""
-    width = min(_WIDTH, len(losses))
-    shares = [losses[i * len(losses) // width : (i + 1) * len(losses) // width] for i in range(width)]
-    means = [sum(share) / len(share) for share in shares]
+    means = _column_means(losses)
     low, high = min(means), max(means)
-    heights = [1 + round((mean - low) / (high - low or 1) * (8 * _HEIGHT - 1)) for mean in means]
-    for row in reversed(range(_HEIGHT)):
-        label = f"{high:.4g}" if row == _HEIGHT - 1 else f"{low:.4g}" if row == 0 else ""
-        yield f"{label:>10} │" + "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in heights)
+    spread = high - low
+    if spread == 0:
+        spread = 1
+    levels = _LEVELS_PER_ROW * _CURVE_HEIGHT
+    heights = [1 + round((mean - low) / spread * (levels - 1)) for mean in means]
+    labels = {0: f"{low:.4g}", _CURVE_HEIGHT - 1: f"{high:.4g}"}
+    for row in reversed(range(_CURVE_HEIGHT)):
+        blocks = "".join(_block(height, row) for height in heights)
+        yield f"{labels.get(row, ''):>10} │{blocks}"
     yield f"{'loss':>10} └ steps 1 to {len(losses):,}"
+
+
+def _column_means(losses: Sequence[float]) -> list[float]:
+    width = min(_CURVE_WIDTH, len(losses))
+    means = []
+    for column in range(width):
+        share = losses[column * len(losses) // width : (column + 1) * len(losses) // width]
+        means.append(sum(share) / len(share))
+    return means
+
+
+def _block(height: int, row: int) -> str:
+    """Return the character that a column of this height has in a row, counted from the bottom."""
+    filled = height - _LEVELS_PER_ROW * row
+    return _BLOCKS[min(max(filled, 0), _LEVELS_PER_ROW)]

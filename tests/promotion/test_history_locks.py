@@ -67,7 +67,7 @@ def test_a_run_goes_on_when_a_writer_or_a_reader_has_left(holder, monkeypatch, s
     for statement in statements:
         holder.execute(statement).fetchall()
     step(2)
-    assert (len(told), History("h.db").contents()[0]["models"]) == (1, 2)
+    assert (len(told), History("h.db").contents()[0].models) == (1, 2)
 
 
 def test_a_wait_does_not_last_for_ever(holder, monkeypatch):

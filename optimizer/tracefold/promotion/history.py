@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,8 +31,10 @@ _TABLES = [
        reason TEXT NOT NULL, seen TEXT NOT NULL)""",
 ]
 # A history of version 1 may lack this table, and a release that does not know it leaves it alone.
-_FILES = "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))"
-_RECORDS = "SELECT outline, promoted, models FROM structures"
+_FILES_TABLE = (
+    "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))"
+)
+_SELECT_RECORDS = "SELECT outline, promoted, models FROM structures"
 _START_OVER = "Restore it, or delete it to start a new history."
 
 
@@ -42,13 +45,31 @@ class NewProgram(NamedTuple):
     reason: str
 
 
+@dataclass(frozen=True)
+class ProgramEntry:
+    """Each field, here and in `StructureEntry`, is a key of `history show --json`."""
+
+    program: str
+    source: str
+    reason: str
+    seen: str
+
+
+@dataclass(frozen=True)
+class StructureEntry:
+    structure: str
+    models: int
+    promoted: list[str]
+    programs: list[ProgramEntry]
+
+
 class History(PromotionPolicy):
     """Reads on demand and writes only in `save`. A missing or empty file is an empty history."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
         self.path = Path(path)
-        self._held: sqlite3.Connection | None = None
+        self._transaction: sqlite3.Connection | None = None  # while `locked` has a transaction open
         self._wait = Wait(self.path)
         self.reopen()
 
@@ -56,8 +77,9 @@ class History(PromotionPolicy):
         """Forget what was observed but not saved, and judge the file as it is now."""
         self.records.clear()
         self._check_header()
-        if (verdict := self._query("PRAGMA quick_check(1)")) not in ([], [("ok",)]):
-            raise self._corrupt(verdict[0][0])
+        problems = [text for (text,) in self._query("PRAGMA quick_check(1)") if text != "ok"]
+        if problems:
+            raise self._corrupt(problems[0])
 
     def _check_header(self) -> None:
         """Judge the file before SQLite opens it for writing, which could change it."""
@@ -84,7 +106,7 @@ class History(PromotionPolicy):
         if not self.path.is_file():
             return 0, 0
         address = f"{self.path.absolute().as_uri()}?mode=ro&immutable=1"
-        with self._translated(), closing(sqlite3.connect(address, uri=True)) as connection:
+        with self._translate_errors(), closing(sqlite3.connect(address, uri=True)) as connection:
             try:
                 connection.execute("PRAGMA writable_schema=ON")  # Accept a file that a commit has yet to fill.
                 [application] = connection.execute("PRAGMA application_id").fetchone()
@@ -99,7 +121,7 @@ class History(PromotionPolicy):
         return TracefoldError(f"the history is corrupt ({brief(detail)})", file=self.path, hint=_START_OVER)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.OperationalError as error:
@@ -112,9 +134,9 @@ class History(PromotionPolicy):
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        with self._translated():
-            if self._held is not None:
-                yield self._held
+        with self._translate_errors():
+            if self._transaction is not None:
+                yield self._transaction
                 return
             with closing(sqlite3.connect(self.path.absolute(), timeout=SLICE_SECONDS, isolation_level=None)) as new:
                 yield new
@@ -133,7 +155,7 @@ class History(PromotionPolicy):
         raise TracefoldError(cause, file=self.path, hint="End the run or the program that holds it, and run again.")
 
     def _query(self, statement: str, *arguments: object) -> list[Any]:
-        if self._held is None and not self.path.exists():
+        if self._transaction is None and not self.path.exists():
             return []
         with self._connection() as connection:
             if self._execute(connection, "PRAGMA user_version") == [(0,)]:
@@ -148,39 +170,33 @@ class History(PromotionPolicy):
         with self._connection() as connection:
             self._execute(connection, "PRAGMA cache_spill=OFF")  # Then only the commit has to wait for readers.
             self._execute(connection, "BEGIN IMMEDIATE")
-            if not connection.execute("PRAGMA user_version").fetchone()[0]:
-                for statement in [
-                    *_TABLES,
-                    f"PRAGMA application_id={_APPLICATION_ID}",
-                    f"PRAGMA user_version={VERSION}",
-                ]:
-                    connection.execute(statement)
-            connection.execute(_FILES)
-            self._held = connection
+            _create_missing_tables(connection)
+            self._transaction = connection
             try:
                 yield
                 self._execute(connection, "COMMIT")
             finally:
-                self._held = None
+                self._transaction = None
 
     def _record(self, row: tuple[bytes, str, int]) -> StructureRecord:
+        packed_outline, promoted_json, models = row
         try:
-            promoted = {int(slot): str(name) for slot, name in json.loads(row[1]).items()}
-            return StructureRecord(Outline.unpack(row[0]), promoted, row[2])
+            promoted = {int(slot): str(name) for slot, name in json.loads(promoted_json).items()}
+            return StructureRecord(Outline.unpack(packed_outline), promoted, models)
         except (zlib.error, ValueError, TypeError, AttributeError) as error:
             raise self._corrupt(error) from error
 
     def find(self, structure: str) -> StructureRecord | None:
         if record := super().find(structure):
             return record
-        rows = self._query(f"{_RECORDS} WHERE fingerprint = ?", structure)
-        return self._record(rows[0]) if rows else None
+        rows = self._query(f"{_SELECT_RECORDS} WHERE fingerprint = ?", structure)
+        if not rows:
+            return None
+        return self._record(rows[0])
 
     def relatives(self, outline: Outline) -> Iterable[Outline]:
-        rows = self._query(
-            f"{_RECORDS} WHERE frame = ? OR family = ? ORDER BY rowid DESC LIMIT ?",
-            *(outline.frame, outline.family, COMPARED),
-        )
+        statement = f"{_SELECT_RECORDS} WHERE frame = ? OR family = ? ORDER BY rowid DESC LIMIT ?"
+        rows = self._query(statement, outline.frame, outline.family, COMPARED)
         return [*super().relatives(outline), *(self._record(row).outline for row in rows)]
 
     def knows(self, program: str) -> bool:
@@ -188,46 +204,50 @@ class History(PromotionPolicy):
 
     def save(self, programs: Iterable[NewProgram]) -> None:
         """Under `locked`, write what was observed, and the new programs."""
-        assert self._held is not None
+        assert self._transaction is not None
         now = datetime.now(UTC).isoformat(timespec="seconds")
         for structure, record in self.records.items():
             outline = record.outline
             row = (structure, outline.frame, outline.family, outline.pack(), json.dumps(record.promoted), record.models)
-            self._held.execute("INSERT OR REPLACE INTO structures VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now))
+            self._transaction.execute("INSERT OR REPLACE INTO structures VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now))
         for program in programs:
             texts = [text.encode(errors="replace").decode() for text in program]
-            self._held.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
+            self._transaction.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
 
     def layouts(self, program: str) -> set[str]:
         """Under `locked`, return a digest for each distinct file that a program has been written as."""
         return {layout for (layout,) in self._query("SELECT layout FROM files WHERE program = ?", program)}
 
     def save_layout(self, program: str, layout: str) -> None:
-        assert self._held is not None
-        self._held.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (program, layout))
+        assert self._transaction is not None
+        self._transaction.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (program, layout))
 
-    def contents(self) -> list[dict[str, Any]]:
+    def contents(self) -> list[StructureEntry]:
         """Describe each structure and its programs, the oldest first."""
-        programs: dict[str, list[dict[str, str]]] = {}
-        for structure, *rest in self._query(
-            "SELECT structure, digest, source, reason, seen FROM programs ORDER BY rowid"
-        ):
-            programs.setdefault(structure, []).append(
-                dict(zip(("program", "source", "reason", "seen"), rest, strict=True))
-            )
-        records = map(self._record, self._query(f"{_RECORDS} ORDER BY rowid"))
-        return [
-            {
-                "structure": record.outline.structure,
-                "models": record.models,
-                "promoted": [name for _, name in sorted(record.promoted.items())],
-                "programs": programs.get(record.outline.structure, []),
-            }
-            for record in records
-        ]
+        programs: dict[str, list[ProgramEntry]] = {}
+        rows = self._query("SELECT structure, digest, source, reason, seen FROM programs ORDER BY rowid")
+        for structure, digest, source, reason, seen in rows:
+            programs.setdefault(structure, []).append(ProgramEntry(digest, source, reason, seen))
+        entries = []
+        for row in self._query(f"{_SELECT_RECORDS} ORDER BY rowid"):
+            record = self._record(row)
+            structure = record.outline.structure
+            promoted = [name for _, name in sorted(record.promoted.items())]
+            entries.append(StructureEntry(structure, record.models, promoted, programs.get(structure, [])))
+        return entries
 
     def clear(self) -> None:
         with self.locked():
             self._query("DELETE FROM structures")
             self._query("DELETE FROM programs")
             self._query("DELETE FROM files")
+
+
+def _create_missing_tables(connection: sqlite3.Connection) -> None:
+    [version] = connection.execute("PRAGMA user_version").fetchone()
+    if version == 0:
+        for statement in _TABLES:
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version={VERSION}")
+    connection.execute(_FILES_TABLE)
