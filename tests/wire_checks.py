@@ -30,7 +30,7 @@ def seed_model():
 
     inner = helper.make_graph([constant("k", 1)], "a", [], output("k"))
     other = helper.make_graph([], "b", [], output("s"), [numpy_helper.from_array(values(2), "s")])
-    stored = [
+    initializers = [
         numpy_helper.from_array(values(3), "raw"),
         helper.make_tensor("typed", onnx.TensorProto.FLOAT, [300], values(4)),
         helper.make_tensor("wide", onnx.TensorProto.DOUBLE, [300], values(5, np.float64)),
@@ -41,7 +41,7 @@ def seed_model():
     opsets = [helper.make_opsetid("", 18)]
     function = helper.make_function("local", "F", [], ["f"], [constant("f", 7)], opsets)
     return helper.make_model(
-        helper.make_graph(nodes, "g", [], output("y"), stored), opset_imports=opsets, functions=[function]
+        helper.make_graph(nodes, "g", [], output("y"), initializers), opset_imports=opsets, functions=[function]
     )
 
 
@@ -102,13 +102,13 @@ def check_bytes(data):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "in.onnx")).write_bytes(data)
         try:
-            skeleton = read_model(path).lazy
+            lazy = read_model(path).lazy
         except TracefoldError:
             return "refused"
         assert expected is not None, "protobuf refuses what we read"
-        skeleton.write(written := Path(folder, "out.onnx"))
-        assert skeleton.size() == written.stat().st_size
+        lazy.write(written := Path(folder, "out.onnx"))
+        assert lazy.size() == written.stat().st_size
         assert _normal(onnx.ModelProto.FromString(written.read_bytes())) == _normal(expected)
         with contextlib.suppress(TracefoldError):
-            encode(decode(skeleton)).to_bytes()
+            encode(decode(lazy)).to_bytes()
     return "agreed"

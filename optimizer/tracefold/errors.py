@@ -12,6 +12,8 @@ from typing import Any
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _RAISE_THE_LIMIT = "Raise the limit on open files (ulimit -n)."
+_MOST_SUGGESTED, _MOST_CHOICES = 3, 8
+_LONGEST_DETAIL = 400  # characters of another library's error
 
 
 class TracefoldError(Exception):
@@ -24,10 +26,14 @@ class TracefoldError(Exception):
         self.hint = hint
 
     def __str__(self) -> str:
-        where = "" if self.file is None else f"{self.file}: "
+        if self.file is None:
+            return self._cause_and_hint()
+        return f"{self.file}: {self._cause_and_hint()}"
+
+    def _cause_and_hint(self) -> str:
         if "\n" in self.cause:
-            return f"{where}{self.cause}\n{self.hint}".rstrip()
-        return f"{where}{self.cause.rstrip('.')}. {self.hint}".rstrip()
+            return f"{self.cause}\n{self.hint}".rstrip()
+        return f"{self.cause.rstrip('.')}. {self.hint}".rstrip()
 
 
 class OptionError(TracefoldError, ValueError):
@@ -47,37 +53,59 @@ def suggest(typed: str, names: Iterable[str]) -> str:
     known = list(dict.fromkeys(names))
     if not known:
         return "There are none to choose from."
-    core = typed.strip("*?").lower()
-    lowered = {name.lower(): name for name in reversed(known)}
-    close = difflib.get_close_matches(core, lowered, n=3, cutoff=0.5) or [n for n in lowered if core in n][:3]
-    near = [lowered[name] for name in close]
-    if near:
-        return f"Did you mean {' or '.join(map(repr, near))}?"
-    return f"Choose from {', '.join(map(repr, known[:8]))}{' and others' if len(known) > 8 else ''}."
+    nearest = _nearest(typed, known)
+    if nearest:
+        return f"Did you mean {' or '.join(map(repr, nearest))}?"
+    choices = ", ".join(map(repr, known[:_MOST_CHOICES]))
+    if len(known) > _MOST_CHOICES:
+        choices += " and others"
+    return f"Choose from {choices}."
+
+
+def _nearest(typed: str, names: Sequence[str]) -> list[str]:
+    """Return the names that are spelled like `typed`, or else those that contain it. Case does not count."""
+    wanted = typed.strip("*?").lower()
+    by_lowercase = {name.lower(): name for name in reversed(names)}
+    found = difflib.get_close_matches(wanted, by_lowercase, n=_MOST_SUGGESTED, cutoff=0.5)
+    if not found:
+        found = [name for name in by_lowercase if wanted in name][:_MOST_SUGGESTED]
+    return [by_lowercase[name] for name in found]
 
 
 def counted(count: int, noun: str) -> str:
     """Return "1 compile" or "2 compiles"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
     """Return the first few names, and how many more there are."""
     shown = ", ".join(map(repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
 
 
 def brief(error: object) -> str:
     """Return another library's error as one line of reasonable length."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= 400 else text[:400] + "..."
+    if len(text) > _LONGEST_DETAIL:
+        return text[:_LONGEST_DETAIL] + "..."
+    return text
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot break a line or steer a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def reading_hint(error: OSError) -> str:

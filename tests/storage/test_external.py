@@ -13,8 +13,7 @@ import pytest
 
 import tracefold
 from support import FUNCTION, entry, floats, parse, run, save, shell, weights
-from tracefold.storage import lazy_proto as skeleton
-from tracefold.storage import reader
+from tracefold.storage import lazy_proto, reader
 from tracefold.weights import spans
 
 X = {"x": floats(300)}
@@ -72,7 +71,7 @@ def test_what_other_tools_need_inline_stays_inline(place, fold):
     assert os.path.getsize("out.onnx") < 20_000
     np.testing.assert_allclose(run("out.onnx", X)[0], run("m.onnx", X)[0], 1e-5, 1e-4)
     onnx.checker.check_model("out.onnx")
-    assert not any(tensor.external_data for tensor in skeleton.tensors(onnx.load("out.onnx")))
+    assert not any(tensor.external_data for tensor in lazy_proto.tensors(onnx.load("out.onnx")))
     assert entry(tracefold.optimize("m.onnx", fold=fold))["verified"] == entry(result)["verified"] == "passed"
 
 
@@ -152,7 +151,7 @@ def test_the_data_of_a_model_in_memory_is_not_overwritten():
 
 
 def test_a_proto_past_protobufs_limit_is_held_as_references(monkeypatch):
-    for module in (reader, skeleton):
+    for module in (reader, lazy_proto):
         monkeypatch.setattr(module, "INLINE_LIMIT", 200_000)
     model = after_matmul("y = MatMul(h, typed)")
     model.graph.initializer.append(onnx.helper.make_tensor("typed", 1, [300, 300], floats(300, 300, seed=1)))

@@ -13,7 +13,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, parse, run, save, weights
-from tracefold.storage import lazy_proto as skeleton
+from tracefold.storage import lazy_proto
 
 GRAPH = "(float[N,300] x) => (float[N,300] y) { n = Neg(w) a = MatMul(x, n) y = MatMul(a, v) }"
 
@@ -155,7 +155,7 @@ def test_a_result_outlives_its_file_but_never_reads_a_changed_one():
 
 
 def test_a_result_past_protobufs_limit_gets_a_data_file(monkeypatch):
-    monkeypatch.setattr(skeleton, "INLINE_LIMIT", 500_000)
+    monkeypatch.setattr(lazy_proto, "INLINE_LIMIT", 500_000)
     result = tracefold.optimize(save(model(), "m.onnx"), "out.onnx", verify=True)
     assert os.path.getsize("out.onnx") < 1000
     assert entry(result)["bytes"]["after"] == os.path.getsize("out.onnx") + os.path.getsize("out.onnx.data")

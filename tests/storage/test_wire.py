@@ -23,9 +23,9 @@ DTYPES = [dtype for dtype in DataType if dtype not in (DataType.UNDEFINED, DataT
 
 def test_weights_everywhere_become_references():
     onnx.save(seed_model(), "m.onnx")
-    skeleton = read_model("m.onnx").lazy
-    assert [type(payload) for payload in skeleton.payloads] == [Span] * 7
-    assert skeleton.proto.ByteSize() < 2500
+    lazy = read_model("m.onnx").lazy
+    assert [type(payload) for payload in lazy.payloads] == [Span] * 7
+    assert lazy.proto.ByteSize() < 2500
 
 
 @settings(max_examples=150)

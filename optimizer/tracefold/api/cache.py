@@ -47,3 +47,8 @@ class TraceCache:
     def clear(self) -> None:
         """Drop the sessions, forget what was seen, and set the counts to zero."""
         self._cache.clear()
+
+
+def session_cache_of(cache: TraceCache) -> SessionCache:
+    """For lazy tensors, which choose promotion run by run and show what was promoted. It is not public API."""
+    return cache._cache

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from tracefold.compiler.compiler import Compiler
 from tracefold.dump import log, structured
+from tracefold.dump.dot import as_dot
 from tracefold.dump.trace import trace
 from tracefold.options import Options
 from tracefold.passes.contract import PassContext
@@ -27,19 +28,20 @@ def inspect_models(models: Sequence[ModelLike], options: Options, form: Format, 
     compiler, policy = Compiler(options), PromotionPolicy()
     lines: list[str] = []
     notes: list[str] = []
-    described = []
+    json_models: list[structured.ModelJson] = []
     for model in models:
         source = compiler.read(model)
-        context = compiler.transform(source, policy.decide(source.candidate, options.promotes_changes).promoted)
+        decision = policy.decide(source.candidate, options.promotes_changes)
+        context = compiler.transform(source, decision.promoted)
         notes += [*source.notes, *context.notes]
         if form == "json":
-            described.append(structured.as_json(context.view(verbose)))
+            json_models.append(structured.as_json(context.view(verbose)))
             continue
         if form == "log" and len(models) > 1:
             lines.append(log.heading(source.label))
         lines += _text(context, form, verbose)
     if form == "json":
-        lines = [json.dumps({"version": structured.JSON_VERSION, "models": described}, indent=2)]
+        lines = [json.dumps({"version": structured.JSON_VERSION, "models": json_models}, indent=2)]
     return Inspection(lines, notes)
 
 
@@ -49,4 +51,4 @@ def _text(context: PassContext, form: Format, verbose: bool) -> Iterable[str]:
         return log.model_log(context.records, view)
     if form == "trace":
         return trace(view)
-    return structured.as_dot(view)
+    return as_dot(view)

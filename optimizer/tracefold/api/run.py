@@ -20,8 +20,8 @@ from tracefold.options import PathLike
 from tracefold.report.records import PromotionCost, RunEntry, RunReport
 from tracefold.runtime.feeds import Feed, check_passable, conform_to, required
 from tracefold.runtime.sandbox import RunError
-from tracefold.storage.arrays import is_written_by_tracefold, read_arrays, widened, write_arrays
-from tracefold.storage.destination import Stems
+from tracefold.storage.arrays import read_arrays, widened, write_arrays, written_array_names
+from tracefold.storage.naming import Stems
 from tracefold.storage.staging import Staging
 from tracefold.verify.inputs import CannotGuessError, generate
 from tracefold.weights.blocks import Array
@@ -41,20 +41,29 @@ def run_models(
 ) -> RunReport:
     """Run each model once for its outputs and `runs` more times for its speed."""
     sessions = SessionCache(_SESSIONS_KEPT, provider)
-    arrays = None if given is None else read_arrays(given)
+    arrays = None
+    if given is not None:
+        arrays = read_arrays(given)
+    files = []
+    if folder is not None:
+        files = _output_files(sources, Path(folder), given)
     entries: list[RunEntry] = []
-    files = [] if folder is None else _output_files(sources, Path(folder), given)
     with Staging() as staging:
         for index, source in enumerate(sources):
             progress(f"Running {source}", index, len(sources))
             bound = sessions.bind(source, promote)
             feed, outputs = _first_run(bound, arrays, given)
-            saved = files[index] if files else None
-            if saved is not None:
+            saved = None
+            if files:
+                saved = files[index]
                 with writing(saved):
                     write_arrays(staging.path(saved), _as_arrays(outputs, source))
             entries.append(_entry(bound, _median_seconds(bound, feed, runs), saved))
         staging.commit(files)
+    return _report(sessions, entries)
+
+
+def _report(sessions: SessionCache, entries: list[RunEntry]) -> RunReport:
     return RunReport(
         sessions=sessions.compiles,
         hits=sessions.hits,
@@ -81,7 +90,7 @@ def _output_files(sources: Sequence[PathLike], folder: Path, given: PathLike | N
         if given is not None and os.path.samefile(file, given):
             cause = "holds the inputs, and the outputs would replace it"
             raise TracefoldError(cause, file=file, hint="Give -o another folder.")
-        if not is_written_by_tracefold(file):
+        if written_array_names(file) is None:
             cause = "was not written by tracefold, and the outputs would replace it"
             raise TracefoldError(cause, file=file, hint="Move it, or give -o another folder.")
     return files
@@ -103,10 +112,10 @@ def _first_run(bound: BoundSession, arrays: Mapping[str, Array] | None, given: o
 
 def _run_on_generated_inputs(bound: BoundSession) -> tuple[Feed, list[Any]]:
     """Return the first set of inputs that the model runs on, with its outputs."""
-    stored = bound.source.file
+    model = bound.source.file
     failures: list[str] = []
     try:
-        for feed in generate(stored.lazy.proto.graph):
+        for feed in generate(model.lazy.proto.graph):
             try:
                 return feed, bound.run(feed)
             except TracefoldError as error:
@@ -114,9 +123,9 @@ def _run_on_generated_inputs(bound: BoundSession) -> tuple[Feed, list[Any]]:
     except CannotGuessError as error:
         if not failures:
             cause = f"its inputs cannot be generated: {error}"
-            raise TracefoldError(cause, file=stored.label, hint="Pass --inputs.") from error
+            raise TracefoldError(cause, file=model.label, hint="Pass --inputs.") from error
     hint = "The inputs were generated; if it needs particular sizes or values, pass --inputs."
-    raise TracefoldError(failures[0], file=stored.label, hint=hint)
+    raise TracefoldError(failures[0], file=model.label, hint=hint)
 
 
 def _as_arrays(outputs: Mapping[str, Any], source: PathLike) -> dict[str, Array]:

@@ -1,104 +1,129 @@
-"""The JSON and DOT formats."""
+"""The JSON format. Each field of these records is a key, in the same order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal, NotRequired, TypedDict
 
 from tracefold.dump.text import dtype_text, format_attribute
 from tracefold.dump.view import View
-from tracefold.errors import printable
-from tracefold.ir.graph import Node, Value
-from tracefold.ir.query import reads
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.shapes.facts import Facts
 
 JSON_VERSION = 1
+ValueIds = list[int | None]  # None stands for an input or an output that is left out.
+ValueKind = Literal["input", "constant", "result"]
 
 
-def as_json(view: View) -> dict[str, Any]:
-    values: dict[int, dict[str, Any]] = {}
+class ValueJson(TypedDict):
+    id: int
+    name: str
+    kind: ValueKind
+    dtype: str
+    shape: list[int | str] | None
 
-    def refer(items: Iterable[Value | None]) -> list[int | None]:
-        return [None if value is None or not value.name else enter(value) for value in items]
 
-    def enter(value: Value) -> int:
-        number, facts = view.numbering.value(value), view.facts(value)
-        shape = None if facts.shape is None else [s if isinstance(s, int) else str(s) for s in facts.shape]
-        kind = "input" if value in inputs else "constant" if value.weight or value in view.model.sparse else "result"
-        values[number] = {
-            "id": number,
-            "name": value.name,
-            "kind": kind,
-            "dtype": dtype_text(facts.dtype),
-            "shape": shape,
-        }
+class SubgraphJson(TypedDict):
+    inputs: ValueIds
+    outputs: ValueIds
+    nodes: list[NodeJson]
+
+
+class NodeJson(TypedDict):
+    id: int
+    name: str | None
+    op: str
+    domain: str
+    inputs: ValueIds
+    outputs: ValueIds
+    attributes: dict[str, str]
+    subgraphs: NotRequired[list[SubgraphJson]]
+
+
+class ModelJson(TypedDict):
+    source: str
+    inputs: ValueIds
+    outputs: ValueIds
+    nodes: list[NodeJson]
+    forward: list[int]
+    backward: list[int] | None
+    parameters: ValueIds
+    values: list[ValueJson]
+
+
+def as_json(view: View) -> ModelJson:
+    return _JsonBuilder(view).model()
+
+
+class _JsonBuilder:
+    """Describes a model, and collects the values that the description refers to."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._inputs = set(view.inputs)
+        self._values: dict[int, ValueJson] = {}
+
+    def model(self) -> ModelJson:
+        view = self._view
+        return ModelJson(
+            source=view.model.label,
+            inputs=self._value_ids(view.inputs),
+            outputs=self._value_ids(view.outputs),
+            nodes=[self._node(node) for node in view.forward],
+            forward=[view.numbering.node(node) for node in view.forward],
+            backward=self._backward_order(),
+            parameters=self._value_ids(view.parameters),
+            values=[self._values[number] for number in sorted(self._values)],
+        )
+
+    def _backward_order(self) -> list[int] | None:
+        if self._view.backward is None:
+            return None
+        return [self._view.numbering.node(node) for node in self._view.backward]
+
+    def _node(self, node: Node) -> NodeJson:
+        entry = NodeJson(
+            id=self._view.numbering.node(node),
+            name=node.name,
+            op=node.op_type,
+            domain=node.domain,
+            inputs=self._value_ids(node.inputs),
+            outputs=self._value_ids(node.outputs),
+            attributes={name: format_attribute(attribute.value) for name, attribute in node.attributes.items()},
+        )
+        if node.subgraphs:
+            entry["subgraphs"] = [self._subgraph(graph) for graph in node.subgraphs]
+        return entry
+
+    def _subgraph(self, graph: Graph) -> SubgraphJson:
+        return SubgraphJson(
+            inputs=self._value_ids(graph.inputs),
+            outputs=self._value_ids(graph.outputs),
+            nodes=[self._node(node) for node in graph],
+        )
+
+    def _value_ids(self, values: Iterable[Value | None]) -> ValueIds:
+        return [self._value_id(value) for value in values]
+
+    def _value_id(self, value: Value | None) -> int | None:
+        """Return a value's number, and add the value to those that are listed."""
+        if value is None or not value.name:
+            return None
+        number, facts = self._view.numbering.value(value), self._view.facts(value)
+        self._values[number] = ValueJson(
+            id=number, name=value.name, kind=self._kind(value), dtype=dtype_text(facts.dtype), shape=_shape(facts)
+        )
         return number
 
-    def describe(node: Node) -> dict[str, Any]:
-        entry = {
-            "id": view.numbering.node(node),
-            "name": node.name,
-            "op": node.op_type,
-            "domain": node.domain,
-            "inputs": refer(node.inputs),
-            "outputs": refer(node.outputs),
-            "attributes": {name: format_attribute(attribute.value) for name, attribute in node.attributes.items()},
-        }
-        bodies = [
-            {"inputs": refer(graph.inputs), "outputs": refer(graph.outputs), "nodes": list(map(describe, graph))}
-            for graph in node.subgraphs
-        ]
-        return entry | ({"subgraphs": bodies} if bodies else {})
-
-    inputs = set(view.inputs)
-    return {
-        "source": view.model.label,
-        "inputs": refer(view.inputs),
-        "outputs": refer(view.outputs),
-        "nodes": list(map(describe, view.forward)),
-        "forward": list(map(view.numbering.node, view.forward)),
-        "backward": None if view.backward is None else list(map(view.numbering.node, view.backward)),
-        "parameters": refer(view.parameters),
-        "values": [values[number] for number in sorted(values)],
-    }
+    def _kind(self, value: Value) -> ValueKind:
+        if value in self._inputs:
+            return "input"
+        if value.weight is not None or value in self._view.model.sparse:
+            return "constant"
+        return "result"
 
 
-def _quoted(*lines: str) -> str:
-    escaped = (printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for text in lines)
-    return '"' + "\\n".join(escaped) + '"'
-
-
-def as_dot(view: View) -> Iterator[str]:
-    """Ops are boxes, red where a gradient flows. Inputs and outputs are ellipses, and constants are notes."""
-    backward, inputs = set(view.backward or ()), set(view.inputs)
-    drawn: set[Value] = set()
-
-    def text(value: Value) -> list[str]:
-        return [view.number(value), *[view.describe(value)] * view.verbose]
-
-    def edge(value: Value, target: str) -> Iterator[str]:
-        producer = value.producer
-        if producer is not None:
-            yield f"  n{view.numbering.node(producer)} -> {target} [label={_quoted(*text(value))}];"
-        else:
-            yield from leaf(value)
-            yield f"  v{view.numbering.value(value)} -> {target};"
-
-    def leaf(value: Value) -> Iterator[str]:
-        if value not in drawn:
-            drawn.add(value)
-            shape = "ellipse" if value in inputs else "note"
-            label = text(value) if view.verbose else [view.number(value), value.name]
-            yield f"  v{view.numbering.value(value)} [shape={shape}, label={_quoted(*label)}];"
-
-    yield f"digraph {_quoted(view.model.label)} {{"
-    for value in view.inputs:
-        yield from leaf(value)
-    for node in view.forward:
-        name, colour = f"n{view.numbering.node(node)}", ", color=red" * (node in backward)
-        yield f"  {name} [shape=box{colour}, label={_quoted(view.numbering.label(node))}];"
-        for value in dict.fromkeys(reads(node)):
-            yield from edge(value, name)
-    for index, value in enumerate(view.outputs):
-        yield f"  out{index} [shape=ellipse, label={_quoted(value.name)}];"
-        yield from edge(value, f"out{index}")
-    yield "}"
+def _shape(facts: Facts) -> list[int | str] | None:
+    if facts.shape is None:
+        return None
+    return [size if isinstance(size, int) else str(size) for size in facts.shape]

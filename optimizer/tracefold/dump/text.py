@@ -10,14 +10,18 @@ import onnx
 from tracefold.ir.graph import Graph
 from tracefold.shapes.facts import PLAIN, Facts
 from tracefold.weights import spans
+from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
-_MOST_SHOWN, _LEADING = 12, 4
+_MOST_SHOWN = 12  # items of a tensor or a list
+_LEADING = 4  # items that are shown of a larger tensor
 
 
 def dtype_text(dtype: int) -> str:
-    return DataType(dtype).name.lower() if 0 < dtype <= max(DataType) else "?"
+    if 0 < dtype <= max(DataType):
+        return DataType(dtype).name.lower()
+    return "?"
 
 
 def type_text(proto: onnx.TypeProto) -> str:
@@ -25,10 +29,10 @@ def type_text(proto: onnx.TypeProto) -> str:
     kind = proto.WhichOneof("value")
     if kind in ("tensor_type", "sparse_tensor_type"):
         tensor = getattr(proto, kind)
-        sizes = (
-            str(dim.dim_value) if dim.HasField("dim_value") else str(dim.dim_param) or "?" for dim in tensor.shape.dim
-        )
-        return dtype_text(tensor.elem_type) + (f"[{','.join(sizes)}]" if tensor.HasField("shape") else "")
+        text = dtype_text(tensor.elem_type)
+        if tensor.HasField("shape"):
+            text += f"[{','.join(map(_dim_text, tensor.shape.dim))}]"
+        return text
     if kind in ("sequence_type", "optional_type"):
         return f"{kind.removesuffix('_type')}({type_text(getattr(proto, kind).elem_type)})"
     if kind == "map_type":
@@ -36,27 +40,41 @@ def type_text(proto: onnx.TypeProto) -> str:
     return "?"
 
 
+def _dim_text(dim: onnx.TensorShapeProto.Dimension) -> str:
+    if dim.HasField("dim_value"):
+        return str(dim.dim_value)
+    return str(dim.dim_param) or "?"
+
+
 def facts_text(facts: Facts) -> str:
     if facts.container is not None:
         return type_text(onnx.TypeProto.FromString(facts.container))
-    return dtype_text(facts.dtype) + ("" if facts.shape is None else f"[{','.join(map(str, facts.shape))}]")
+    text = dtype_text(facts.dtype)
+    if facts.shape is not None:
+        text += f"[{','.join(map(str, facts.shape))}]"
+    return text
 
 
 def format_tensor(weight: Weight) -> str:
     if weight.size <= _MOST_SHOWN and max(weight.dims, default=0) <= _MOST_SHOWN:
-        return _nested(weight.numpy())
+        return _item_text(weight.numpy())
+    items = [*map(_item_text, _leading_items(weight)), "..."]
+    return f"[{', '.join(items)}] ({'x'.join(map(str, weight.dims))})"
+
+
+def _leading_items(weight: Weight) -> Array:
+    """Return a tensor's first items, if possible without reading the rest."""
     if weight.payload is not None and weight.dtype in PLAIN:
-        leading = np.frombuffer(
-            spans.read(weight.payload, 0, _LEADING * weight.dtype.bitwidth // 8), weight.dtype.numpy()
-        )
-    else:
-        leading = weight.numpy().ravel()[:_LEADING]
-    return f"[{', '.join([*map(_nested, leading), '...'])}] ({'x'.join(map(str, weight.dims))})"
+        data = spans.read(weight.payload, 0, _LEADING * weight.dtype.bitwidth // 8)
+        return np.frombuffer(data, weight.dtype.numpy())
+    return weight.numpy().ravel()[:_LEADING]
 
 
-def _nested(item: Any) -> str:
+def _item_text(item: Any) -> str:
     if isinstance(item, np.ndarray):
-        return f"[{', '.join(map(_nested, item))}]" if item.ndim else _nested(item[()])
+        if item.ndim == 0:
+            return _item_text(item[()])
+        return f"[{', '.join(map(_item_text, item))}]"
     if isinstance(item, bytes):
         return repr(item[:40].decode(errors="replace"))
     return str(item).lower()
@@ -64,7 +82,9 @@ def _nested(item: Any) -> str:
 
 def format_attribute(value: Any) -> str:
     if isinstance(value, tuple):
-        shown = [*map(format_attribute, value[:_MOST_SHOWN]), *["..."] * (len(value) > _MOST_SHOWN)]
+        shown = [format_attribute(item) for item in value[:_MOST_SHOWN]]
+        if len(value) > _MOST_SHOWN:
+            shown.append("...")
         return f"[{', '.join(shown)}]"
     if isinstance(value, Weight):
         return format_tensor(value)
@@ -72,4 +92,6 @@ def format_attribute(value: Any) -> str:
         return f"<graph of {len(value)} nodes>"
     if isinstance(value, float):
         return str(np.float32(value))
-    return repr(value) if isinstance(value, int | str) else "<...>"
+    if isinstance(value, int | str):
+        return repr(value)
+    return "<...>"

@@ -29,8 +29,11 @@ class View:
         self, model: Model, numbering: Numbering, verbose: bool = False, training: TrainingView | None = None
     ) -> None:
         self.model, self.numbering, self.verbose = model, numbering, verbose
-        self.backward = training.backward if training else None
-        training = training or TrainingView()
+        self.backward: list[Node] | None = None
+        if training is None:
+            training = TrainingView()
+        else:
+            self.backward = training.backward
         self.loss, self.parameters, self.added = training.loss, training.parameters, training.added
 
     @cached_property
@@ -38,11 +41,16 @@ class View:
         return ShapeAnalysis(self.model).infer_all()
 
     def facts(self, value: Value) -> Facts:
-        return self.added.get(value) or self._shapes[value]
+        if value in self.added:
+            return self.added[value]
+        return self._shapes[value]
 
     @property
     def forward(self) -> list[Node]:
-        return [*self.model.graph, *([] if self.loss is None else [self.loss])]
+        nodes = list(self.model.graph)
+        if self.loss is not None:
+            nodes.append(self.loss)
+        return nodes
 
     @property
     def inputs(self) -> list[Value]:
@@ -50,10 +58,14 @@ class View:
 
     @property
     def outputs(self) -> list[Value]:
-        return list(self.model.graph.outputs if self.loss is None else self.loss.outputs)
+        if self.loss is not None:
+            return list(self.loss.outputs)
+        return list(self.model.graph.outputs)
 
     def number(self, value: Value | None) -> str:
-        return "-" if value is None or not value.name else f"%{self.numbering.value(value)}"
+        if value is None or not value.name:
+            return "-"
+        return f"%{self.numbering.value(value)}"
 
     def describe(self, value: Value | None) -> str:
         if value is None or not value.name:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,28 +23,29 @@ CONSTANT, INPUT, COMPUTED = "constant", "input", "computed"
 
 
 @dataclass(eq=False)
-class Cell:
-    """A value: an array, or an output of a call that has not run yet."""
+class LazyValue:
+    """A value: an array, or an output of a node that has not run yet."""
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
     array: Array | None = None
     kind: str = CONSTANT
     name: str | None = None
-    call: Call | None = None
+    producer: LazyNode | None = None  # until the value is computed
 
-    def settle(self, array: Array) -> None:
-        self.array, self.shape, self.kind, self.call = array, array.shape, COMPUTED, None
+    def set_result(self, array: Array) -> None:
+        self.array, self.shape = array, array.shape
+        self.kind, self.producer = COMPUTED, None
 
     def type(self) -> onnx.TypeProto:
         return onnx.helper.make_tensor_type_proto(DataType.from_numpy(self.dtype), self.shape)
 
 
 @dataclass(eq=False)
-class Call:
-    node: onnx.NodeProto  # without the names of its inputs and outputs
-    inputs: Sequence[Cell | None]
-    outputs: list[Cell] = field(default_factory=list)
+class LazyNode:
+    proto: onnx.NodeProto  # without the names of its inputs and outputs
+    inputs: Sequence[LazyValue | None]
+    outputs: list[LazyValue] = field(default_factory=list)
 
 
 def schema_of(op_type: str) -> onnx.defs.OpSchema:
@@ -55,38 +56,60 @@ def schema_of(op_type: str) -> onnx.defs.OpSchema:
     return found.schema
 
 
-def record(op_type: str, inputs: Sequence[Cell | None], attributes: Mapping[str, Any], outputs: int) -> list[Cell]:
-    """Return the outputs of a new call. Types and shapes are checked now, where the mistake was made."""
-    schema, node = schema_of(op_type), onnx.NodeProto(op_type=op_type)
-    given = {f"i{index}": cell for index, cell in enumerate(inputs) if cell is not None}
+def record(
+    op_type: str, inputs: Sequence[LazyValue | None], attributes: Mapping[str, Any], outputs: int
+) -> list[LazyValue]:
+    """Return the outputs of a new node. Types and shapes are checked now, where the mistake was made."""
+    schema = schema_of(op_type)
     try:
-        for name, value in attributes.items():
-            kind = int(schema.attributes[name].type) if name in schema.attributes else None  # type: ignore[call-overload]
-            node.attribute.append(onnx.helper.make_attribute(name, _attribute(value, kind), attr_type=kind))
-        named = onnx.NodeProto(op_type=op_type, attribute=node.attribute, output=[f"o{i}" for i in range(outputs)])
-        named.input.extend("" if cell is None else f"i{index}" for index, cell in enumerate(inputs))
-        small = {
-            n: c.array
-            for n, c in given.items()
-            if c.kind == CONSTANT and c.array is not None and c.array.size <= MOST_VALUES
-        }
-        data = {name: Weight.from_array(array).to_proto() for name, array in small.items()}
-        types = {name: cell.type() for name, cell in given.items()}
-        inferred = onnx.shape_inference.infer_node_outputs(schema, named, types, data)
+        proto = onnx.NodeProto(op_type=op_type)
+        proto.attribute.extend(_attribute(schema, name, value) for name, value in attributes.items())
+        types = _infer_types(schema, proto, inputs, outputs)
     except Exception as error:  # C++ exceptions of many classes
-        operands = ", ".join(f"{cell.dtype}{list(cell.shape or ())}" for cell in given.values())
+        operands = ", ".join(f"{value.dtype}{list(value.shape or ())}" for value in inputs if value is not None)
         raise TracefoldError(f"{op_type} cannot take {operands or 'that'}: {brief(error)}") from error
-    call = Call(node, inputs)
-    for name in named.output:
-        dtype, shape, _ = read_type(inferred.get(name, onnx.TypeProto()))
-        if dtype == DataType.UNDEFINED:
-            raise TracefoldError(f"{op_type} does not give a tensor of a known type")
-        sizes = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
-        call.outputs.append(Cell(dtype.numpy(), sizes, call=call))
-    return call.outputs
+    node = LazyNode(proto, inputs)
+    node.outputs = [_output_of(node, inferred) for inferred in types]
+    return node.outputs
 
 
-def _attribute(value: Any, kind: int | None) -> Any:
+def _infer_types(
+    schema: onnx.defs.OpSchema, proto: onnx.NodeProto, inputs: Sequence[LazyValue | None], outputs: int
+) -> list[onnx.TypeProto]:
+    named = onnx.NodeProto(op_type=proto.op_type, attribute=proto.attribute)
+    named.output.extend(f"o{index}" for index in range(outputs))
+    types, small_constants = {}, {}
+    for index, value in enumerate(inputs):
+        if value is None:
+            named.input.append("")
+            continue
+        name = f"i{index}"
+        named.input.append(name)
+        types[name] = value.type()
+        if value.kind == CONSTANT and value.array is not None and value.array.size <= MOST_VALUES:
+            small_constants[name] = Weight.from_array(value.array).to_proto()
+    inferred = onnx.shape_inference.infer_node_outputs(schema, named, types, small_constants)
+    return [inferred.get(name, onnx.TypeProto()) for name in named.output]
+
+
+def _output_of(node: LazyNode, inferred: onnx.TypeProto) -> LazyValue:
+    dtype, shape, _ = read_type(inferred)
+    if dtype == DataType.UNDEFINED:
+        raise TracefoldError(f"{node.proto.op_type} does not give a tensor of a known type")
+    sizes = None
+    if shape is not None:
+        sizes = tuple(size if isinstance(size, int) else None for size in shape)
+    return LazyValue(dtype.numpy(), sizes, producer=node)
+
+
+def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> onnx.AttributeProto:
+    kind = None
+    if name in schema.attributes:
+        kind = int(schema.attributes[name].type)  # type: ignore[call-overload]
+    return onnx.helper.make_attribute(name, _attribute_value(value, kind), attr_type=kind)
+
+
+def _attribute_value(value: Any, kind: int | None) -> Any:
     if kind == onnx.AttributeProto.TENSOR and not isinstance(value, onnx.TensorProto):
         return Weight.from_array(value).to_proto()
     if kind in (onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS):
@@ -98,50 +121,60 @@ def _attribute(value: Any, kind: int | None) -> Any:
 
 @dataclass
 class Trace:
-    """What has to run for some cells. Random results are outputs too, so that each is drawn only once."""
+    """What has to run for some values. Random results are outputs too, so that each is drawn only once."""
 
     model: onnx.ModelProto
     feed: dict[str, Array]
     computed: set[str]  # the inputs that are results of earlier traces
-    outputs: list[Cell]
+    outputs: list[LazyValue]
 
     @staticmethod
-    def of(cells: Sequence[Cell]) -> Trace:
+    def of(values: Sequence[LazyValue]) -> Trace:
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
         model.graph.name = "lazy"
-        trace = Trace(model, {}, set(), list(cells))
-        calls = depth_first(cells, lambda cell: cell.call, lambda call: filter(None, call.inputs))
-        trace.outputs += [
-            c for call in calls if call.node.op_type in RANDOM | {"Dropout"} for c in call.outputs if c.call
-        ]
-        trace.outputs = list(dict.fromkeys(trace.outputs))
-        names = {cell: f"output{index or ''}" for index, cell in enumerate(trace.outputs) if cell.call is not None}
-        for call in calls:
-            node = model.graph.node.add()
-            node.CopyFrom(call.node)
-            node.input.extend("" if cell is None else trace._name(cell, names) for cell in call.inputs)
-            for index, cell in enumerate(call.outputs):  # One that has its value already keeps it.
-                name = f"value{len(model.graph.node)}.{index}"
-                node.output.append(name if cell.call is None else names.setdefault(cell, name))
-        for cell in trace.outputs:
-            model.graph.output.add(name=trace._name(cell, names), type=cell.type())
+        nodes = depth_first(values, lambda value: value.producer, lambda node: filter(None, node.inputs))
+        outputs = list(dict.fromkeys([*values, *_random_results(nodes)]))
+        trace = Trace(model, {}, set(), outputs)
+        names = {value: _output_name(index) for index, value in enumerate(outputs) if value.producer is not None}
+        for node in nodes:
+            trace._add_node(node, names)
+        for value in outputs:
+            model.graph.output.add(name=trace._name(value, names), type=value.type())
         return trace
 
-    def _name(self, cell: Cell, names: dict[Cell, str]) -> str:
-        if cell not in names:
-            assert cell.array is not None
-            graph = self.model.graph
-            if cell.kind == CONSTANT:
-                names[cell] = f"constant{len(graph.initializer)}"
-                store_array(graph, names[cell], cell.array)
-            else:
-                names[cell] = name = cell.name or f"input{len(graph.input)}"
-                if name in self.feed:
-                    raise TracefoldError(f"two inputs are called {name!r}", hint="Give `as_input` distinct names.")
-                graph.input.add(name=name, type=cell.type())
-                self.feed[name] = cell.array
-                self.computed |= {name} if cell.kind == COMPUTED else set()
-        return names[cell]
+    def _add_node(self, node: LazyNode, names: dict[LazyValue, str]) -> None:
+        proto = self.model.graph.node.add()
+        proto.CopyFrom(node.proto)
+        proto.input.extend(self._name(value, names) for value in node.inputs)
+        for index, value in enumerate(node.outputs):
+            name = f"value{len(self.model.graph.node)}.{index}"
+            if value.producer is not None:  # An output that was computed before keeps that result.
+                name = names.setdefault(value, name)
+            proto.output.append(name)
+
+    def _name(self, value: LazyValue | None, names: dict[LazyValue, str]) -> str:
+        """Return a value's name in the graph. An array is added to the graph when it is first met."""
+        if value is None:
+            return ""
+        if value not in names:
+            names[value] = self._add_array(value)
+        return names[value]
+
+    def _add_array(self, value: LazyValue) -> str:
+        assert value.array is not None
+        graph = self.model.graph
+        if value.kind == CONSTANT:
+            name = f"constant{len(graph.initializer)}"
+            store_array(graph, name, value.array)
+            return name
+        name = value.name or f"input{len(graph.input)}"
+        if name in self.feed:
+            raise TracefoldError(f"two inputs are called {name!r}", hint="Give `as_input` distinct names.")
+        graph.input.add(name=name, type=value.type())
+        self.feed[name] = value.array
+        if value.kind == COMPUTED:
+            self.computed.add(name)
+        return name
 
     def export(self) -> onnx.ModelProto:
         """Return a copy in which results of earlier traces are constants."""
@@ -153,3 +186,15 @@ class Trace:
         for name in sorted(self.computed):
             store_array(model.graph, name, self.feed[name])
         return model
+
+
+def _random_results(nodes: Iterable[LazyNode]) -> Iterator[LazyValue]:
+    for node in nodes:
+        if node.proto.op_type in RANDOM or node.proto.op_type == "Dropout":
+            yield from (value for value in node.outputs if value.producer is not None)
+
+
+def _output_name(index: int) -> str:
+    if index == 0:
+        return "output"
+    return f"output{index}"

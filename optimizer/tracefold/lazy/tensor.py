@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
 import onnx
 
-from tracefold.api.cache import TraceCache
+from tracefold.api.cache import TraceCache, session_cache_of
+from tracefold.compiler.source import SourceModel
 from tracefold.dump.trace import trace as trace_lines
 from tracefold.dump.view import View
 from tracefold.errors import TracefoldError
 from tracefold.ir.numbering import Numbering
-from tracefold.lazy.graph import INPUT, Cell, Trace, record, schema_of
+from tracefold.lazy.graph import INPUT, LazyValue, Trace, record, schema_of
 from tracefold.weights.blocks import Array
 
 cache = TraceCache()
@@ -35,23 +36,50 @@ def no_promotion() -> Iterator[None]:
         _promoting.reset(token)
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    return op("Floor", a / b) if a.dtype.kind == "f" else op("Div", a - a % b, b)
+def _floor_divide(left: Tensor, right: Tensor) -> Tensor:
+    if _is_float(left.dtype):
+        return op("Floor", left / right)
+    return op("Div", left - left % right, right)  # Div alone would round toward zero.
 
 
-def _modulo(a: Tensor, b: Tensor) -> Tensor:
-    return a - (a // b) * b if a.dtype.kind == "f" else op("Mod", a, b)
+def _modulo(left: Tensor, right: Tensor) -> Tensor:
+    if _is_float(left.dtype):
+        return left - (left // right) * right  # For floats, Mod takes the sign of the dividend, and Python does not.
+    return op("Mod", left, right)
 
 
-def _binary(how: str | Callable[[Tensor, Tensor], Tensor], reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _is_float(dtype: npt.DTypeLike) -> bool:
+    return np.dtype(dtype).kind == "f"
+
+
+def _is_untyped(value: Any) -> bool:
+    """Return whether a value is a Python number or list, whose type may follow that of another operand."""
+    return not hasattr(value, "dtype")
+
+
+def _binary(
+    operation: str | Callable[[Tensor, Tensor], Tensor], reflected: bool = False
+) -> Callable[[Tensor, Any], Tensor]:
+    """Return the method behind an operator. `operation` is an ONNX op, or a function that records several."""
+
     def method(self: Tensor, other: Any) -> Tensor:
         if other is None or isinstance(other, str):
             return NotImplemented  # type: ignore[no-any-return]
-        operands = _in_common_type(self, other, fractional=how == "Div")
-        a, b = reversed(operands) if reflected else operands
-        return op(how, a, b) if isinstance(how, str) else how(a, b)
+        left, right = _in_common_type(self, other, needs_float=operation == "Div")
+        if reflected:
+            left, right = right, left
+        if isinstance(operation, str):
+            return op(operation, left, right)
+        return operation(left, right)
 
     return method
+
+
+class _Run(NamedTuple):
+    """How a tensor was computed."""
+
+    trace: Trace
+    promoted: dict[int, str]
 
 
 class Tensor:
@@ -62,32 +90,32 @@ class Tensor:
     def __init__(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> None:
         array = np.array(value, dtype)
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
-        if dtype is None and array.dtype == np.float64 and not hasattr(value, "dtype"):
+        if dtype is None and array.dtype == np.float64 and _is_untyped(value):
             array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":
             raise TracefoldError(f"a Tensor holds numbers or booleans, not {array.dtype}")
-        self._cell = Cell(array.dtype, array.shape, array)
-        self._ran: tuple[Trace, dict[int, str]] | None = None
+        self._value = LazyValue(array.dtype, array.shape, array)
+        self._run: _Run | None = None
 
     @classmethod
-    def _of(cls, cell: Cell) -> Tensor:
+    def _of(cls, value: LazyValue) -> Tensor:
         tensor = cls.__new__(cls)
-        tensor._cell, tensor._ran = cell, None
+        tensor._value, tensor._run = value, None
         return tensor
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._cell.dtype
+        return self._value.dtype
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
         """None stands for what is not known until the tensor is computed."""
-        return self._cell.shape
+        return self._value.shape
 
     def as_input(self, name: str | None = None) -> Tensor:
         """Return this value as one that enters traces as an input from the start."""
         array = self.numpy()
-        return Tensor._of(Cell(array.dtype, array.shape, array, INPUT, name))
+        return Tensor._of(LazyValue(array.dtype, array.shape, array, INPUT, name))
 
     def numpy(self) -> Array:
         """Compute the tensor if that has not happened yet, and return a copy of its value."""
@@ -95,27 +123,35 @@ class Tensor:
 
     def trace(self) -> str:
         """Return the trace that computed this tensor, or that would now. The cache counts that as seeing it."""
-        sessions = cache._cache
-        trace = self._ran[0] if self._ran else Trace.of([self._cell])
-        source = sessions.compiler.read(trace.model)
-        promoted = self._ran[1] if self._ran else sessions.decide(source, _promoting.get()).promoted
-        model = sessions.compiler.transform(source, promoted).model
+        compiler = session_cache_of(cache).compiler
+        source = compiler.read(self._trace().model)
+        model = compiler.transform(source, self._promoted(source)).model
         view = View(model, Numbering(model, inputs_first=False))
         model.graph.set_inputs(sorted(model.graph.inputs, key=view.numbering.value))
         return "".join(f"{line}\n" for line in trace_lines(view))
 
     def to_onnx(self) -> onnx.ModelProto:
         """Return the graph behind this tensor. Its inputs are those made with `as_input`."""
-        return (Trace.of([self._cell]) if self._ran is None else self._ran[0]).export()
+        return self._trace().export()
 
-    __add__, __radd__ = _binary("Add"), _binary("Add", True)
-    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
-    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
-    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
-    __floordiv__, __rfloordiv__ = _binary(_floor_divide), _binary(_floor_divide, True)
-    __mod__, __rmod__ = _binary(_modulo), _binary(_modulo, True)
-    __pow__, __rpow__ = _binary("Pow"), _binary("Pow", True)
-    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
+    def _trace(self) -> Trace:
+        if self._run is None:
+            return Trace.of([self._value])
+        return self._run.trace
+
+    def _promoted(self, source: SourceModel) -> dict[int, str]:
+        if self._run is None:
+            return session_cache_of(cache).decide(source, _promoting.get()).promoted
+        return self._run.promoted
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", reflected=True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", reflected=True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary(_floor_divide), _binary(_floor_divide, reflected=True)
+    __mod__, __rmod__ = _binary(_modulo), _binary(_modulo, reflected=True)
+    __pow__, __rpow__ = _binary("Pow"), _binary("Pow", reflected=True)
+    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", reflected=True)
     __and__, __or__, __xor__ = _binary("And"), _binary("Or"), _binary("Xor")
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
@@ -124,7 +160,9 @@ class Tensor:
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         equal = self.__eq__(other)
-        return equal if equal is NotImplemented else ~equal
+        if equal is NotImplemented:
+            return NotImplemented
+        return ~equal
 
     def __neg__(self) -> Tensor:
         return op("Neg", self)
@@ -145,23 +183,35 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
-        array = self._cell.array
+        array = self._value.array
         return f"Tensor({'<not computed>' if array is None else array}, dtype={self.dtype}, shape={self.shape})"
 
 
-def _in_common_type(first: Tensor, other: Any, fractional: bool = False) -> list[Tensor]:
-    """Python numbers take the tensor's type. Floats win over integers without getting wider."""
-    literal = not hasattr(other, "dtype")
+def _in_common_type(first: Tensor, other: Any, needs_float: bool) -> tuple[Tensor, Tensor]:
     second = other if isinstance(other, Tensor) else Tensor(other)
-    floats = [tensor.dtype for tensor in (first, second) if tensor.dtype.kind == "f"]
-    if literal and (first.dtype.kind == "f" or (not floats and first.dtype.kind != "b")):
-        dtype = first.dtype
-    else:
-        dtype = np.result_type(*(floats or (first.dtype, second.dtype)))
-    if fractional and dtype.kind != "f":
+    dtype = _common_type(first.dtype, second.dtype, second_is_untyped=_is_untyped(other))
+    if needs_float and not _is_float(dtype):
         dtype = np.dtype(np.float32)
-    second = Tensor(other, dtype) if literal else second
-    return [tensor if tensor.dtype == dtype else op("Cast", tensor, to=dtype) for tensor in (first, second)]
+    if _is_untyped(other):
+        second = Tensor(other, dtype)
+    return _cast(first, dtype), _cast(second, dtype)
+
+
+def _common_type(first: np.dtype[Any], second: np.dtype[Any], second_is_untyped: bool) -> np.dtype[Any]:
+    """Python numbers take the tensor's type. Floats win over integers without getting wider."""
+    if _is_float(first) and (second_is_untyped or not _is_float(second)):
+        return first
+    if _is_float(second) and not _is_float(first):
+        return second
+    if second_is_untyped and first != np.bool_:
+        return first
+    return np.result_type(first, second)
+
+
+def _cast(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return op("Cast", tensor, to=dtype)
 
 
 @overload
@@ -173,33 +223,46 @@ def op(op_type: str, /, *inputs: Any, outputs: int = 1, **attributes: Any) -> Te
 
     None leaves an input out. A Python number or list takes the type that the op needs beside its other inputs.
     """
+    typed_inputs = list(zip(inputs, _type_parameters(op_type, len(inputs)), strict=True))
+    dtypes = {parameter: value.dtype for value, parameter in typed_inputs if not _is_untyped(value)}
+    dtypes["tensor(int64)"] = np.int64
+    operands = [_operand(value, dtypes.get(parameter)) for value, parameter in typed_inputs]
+    results = tuple(map(Tensor._of, record(op_type, operands, attributes, outputs)))
+    if outputs == 1:
+        return results[0]
+    return results
+
+
+def _type_parameters(op_type: str, count: int) -> list[str]:
+    """Return what the schema calls the type of each input, such as "T". A variadic last input repeats."""
     formals = schema_of(op_type).inputs
-    kinds = [formals[min(index, len(formals) - 1)].type_str if formals else "" for index in range(len(inputs))]
-    bound = {kind: value.dtype for kind, value in zip(kinds, inputs, strict=True) if hasattr(value, "dtype")}
-    bound["tensor(int64)"] = np.int64
-    cells = [
-        None if value is None else _cell(value, bound.get(kind)) for kind, value in zip(kinds, inputs, strict=True)
-    ]
-    results = tuple(map(Tensor._of, record(op_type, cells, attributes, outputs)))
-    return results[0] if outputs == 1 else results
+    if not formals:
+        return [""] * count
+    return [formals[min(index, len(formals) - 1)].type_str for index in range(count)]
 
 
-def _cell(value: Any, dtype: npt.DTypeLike | None) -> Cell:
+def _operand(value: Any, dtype: npt.DTypeLike | None) -> LazyValue | None:
+    """A Python number or list takes `dtype`, unless that would cut off fractions."""
+    if value is None:
+        return None
     if isinstance(value, Tensor):
-        return value._cell
+        return value._value
     tensor = Tensor(value)
-    truncates = dtype is not None and np.dtype(dtype).kind != "f" and tensor.dtype.kind == "f" and np.size(value)
-    return (tensor if truncates or hasattr(value, "dtype") else Tensor(value, dtype))._cell
+    if dtype is None or not _is_untyped(value):
+        return tensor._value
+    if _is_float(tensor.dtype) and not _is_float(dtype) and np.size(value) > 0:
+        return tensor._value
+    return Tensor(value, dtype)._value
 
 
 def compute(*tensors: Tensor) -> Sequence[Array]:
     """Compute several tensors in one trace, and return copies of their values."""
-    pending = [tensor for tensor in tensors if tensor._cell.array is None]
+    pending = [tensor for tensor in tensors if tensor._value.array is None]
     if pending:
-        trace = Trace.of([tensor._cell for tensor in pending])
-        bound = cache._cache.bind(trace.model, _promoting.get())
-        for cell, array in zip(trace.outputs, bound.run(trace.feed), strict=True):
-            cell.settle(array)
+        trace = Trace.of([tensor._value for tensor in pending])
+        bound = session_cache_of(cache).bind(trace.model, _promoting.get())
+        for value, array in zip(trace.outputs, bound.run(trace.feed), strict=True):
+            value.set_result(array)
         for tensor in pending:
-            tensor._ran = (trace, bound.session.promoted)
-    return [np.array(tensor._cell.array) for tensor in tensors]
+            tensor._run = _Run(trace, bound.session.promoted)
+    return [np.array(tensor._value.array) for tensor in tensors]

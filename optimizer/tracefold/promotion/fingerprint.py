@@ -20,7 +20,7 @@ from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
 from tracefold.ir.order import canonical_order
 from tracefold.promotion import outline
-from tracefold.promotion.outline import Constant, Outline, Step
+from tracefold.promotion.outline import Constant, NodeOutline, Outline
 from tracefold.promotion.roles import shape_deciders
 from tracefold.shapes.facts import PLAIN
 from tracefold.weights import markers
@@ -28,6 +28,7 @@ from tracefold.weights.spans import digest
 from tracefold.weights.weight import Weight
 
 ID_LENGTH = 16
+_MOST_SHOWN = 8  # items of a shape or an attribute that an outline keeps as text
 
 
 def _hash(content: object) -> str:
@@ -41,27 +42,29 @@ class Fingerprint:
         self.model = model
         self.values: list[Value] = []
         self.weights: list[Weight] = []
-        self._tokens: dict[Value, int | str] = {}
+        self._tokens: dict[Value, int | str] = {}  # what stands for each value in place of its name
         self._nodes: list[Node] = []
-        self._settings: list[list[tuple[str, Any]]] = []
-        self._wiring: list[object] = []
-        self._others: list[object] = []
-        self._graph(model.graph)
-        self._in_main = len(self.values)
+        self._attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
+        self._wiring: list[object] = []  # the ops, and the tokens that they read
+        self._others: list[object] = []  # functions, sparse tensors and training graphs
+        self._add_graph(model.graph)
+        self._main_graph_constants = len(self.values)  # The later ones are inside functions.
         for identifier in sorted(model.functions):
             function = model.functions[identifier]
-            defaults = [(name, self._setting(function.attributes[name])) for name in sorted(function.attributes)]
+            defaults = [
+                (name, self._encode_attribute(function.attributes[name])) for name in sorted(function.attributes)
+            ]
             self._others.append([identifier, sorted(function.graph.opset_imports.items()), defaults])
-            self._graph(function.graph)
-        self._others += [self._message(info) for info in model.header.training_info]
+            self._add_graph(function.graph)
+        self._others += [self._message_digest(info) for info in model.header.training_info]
 
-    def _graph(self, graph: Graph) -> None:
+    def _add_graph(self, graph: Graph) -> None:
         for value in graph.inputs:
             self._tokens[value] = len(self._tokens)
-            if (default := value.weight) is not None:
+            if value.weight is not None:
                 self._wiring.append(["default", self._tokens[value]])
                 self.values.append(value)
-                self.weights.append(default)
+                self.weights.append(value.weight)
         for node in canonical_order(graph):
             if node.op_type == "Constant" and node.outputs and node.outputs[0].weight is not None:
                 continue
@@ -69,12 +72,13 @@ class Fingerprint:
             while inputs and inputs[-1] is None:
                 inputs.pop()
             attributes = node.attributes
-            settings = [(name, self._setting(attributes[name])) for name in sorted(attributes)]
+            encoded = [(name, self._encode_attribute(attributes[name])) for name in sorted(attributes)]
             for value in node.outputs:
                 self._tokens[value] = len(self._tokens)
             self._nodes.append(node)
-            self._settings.append(settings)
-            self._wiring.append([*node.op_id, inputs, [int(bool(value.name)) for value in node.outputs]])
+            self._attributes.append(encoded)
+            outputs_present = [1 if value.name else 0 for value in node.outputs]
+            self._wiring.append([*node.op_id, inputs, outputs_present])
         self._wiring.append([len(graph.inputs), [self._token(value) for value in graph.outputs]])
 
     def _token(self, value: Value) -> int | str:
@@ -89,59 +93,67 @@ class Fingerprint:
                 sparse = onnx.SparseTensorProto()
                 sparse.CopyFrom(self.model.sparse[value])
                 sparse.values.name = sparse.indices.name = ""
-                self._others.append(self._message(sparse))
+                self._others.append(self._message_digest(sparse))
         return self._tokens[value]
 
-    def _setting(self, attribute: Attr) -> Any:
+    def _encode_attribute(self, attribute: Attr) -> Any:
+        """Return an attribute in a form that JSON can hold. Its subgraphs are added to the wiring."""
         value = attribute.value
         if attribute.ref_attr_name:
             return {"ref": attribute.ref_attr_name}
         if isinstance(value, Weight):
             return {"tensor": [value.dtype.value, value.dims, value.digest()]}
         if isinstance(value, Message):
-            return {"message": self._message(value)}
+            return {"message": self._message_digest(value)}
         items = value if isinstance(value, tuple) else (value,)
         if items and isinstance(items[0], float):
             return {"float": struct.pack(f"<{len(items)}f", *items).hex()}
         if items and isinstance(items[0], Graph):
             for graph in items:
-                self._graph(graph)
+                self._add_graph(graph)
             return {"graphs": len(items)}
         return value
 
-    def _message(self, message: Message) -> str:
+    def _message_digest(self, message: Message) -> str:
         data = message.SerializeToString(deterministic=True)
         return digest(markers.substitute(data, self.model.payloads, lambda payload: digest(payload).encode()))
 
     @cached_property
     def roles(self) -> list[str]:
-        deciders, roles = shape_deciders(self.model), []
+        """For each constant, FREE or the reason why it cannot be promoted."""
+        deciders = shape_deciders(self.model)
+        roles = []
         for slot, (value, weight) in enumerate(zip(self.values, self.weights, strict=True)):
-            if slot >= self._in_main:
+            if slot >= self._main_graph_constants:
                 roles.append(outline.IN_FUNCTION)
             elif value in deciders:
                 roles.append(outline.SHAPE)
             elif weight.dtype not in PLAIN or (value.is_graph_input and value.graph is not self.model.graph):
                 roles.append(outline.UNFEEDABLE)
+            elif value in self.model.pinned:
+                roles.append(outline.PINNED)
             else:
-                roles.append(outline.PINNED if value in self.model.pinned else outline.FREE)
+                roles.append(outline.FREE)
         return roles
 
     @cached_property
     def _interface(self) -> list[list[str]]:
         graph, declared = self.model.graph, self.model.declared
         sides = [("input", graph.inputs), ("output", graph.outputs)]
-        return [[side, v.name, type_text(declared[v].type)] for side, values in sides for v in values]
+        return [[side, value.name, type_text(declared[value].type)] for side, values in sides for value in values]
 
     @cached_property
     def _opsets(self) -> dict[str, int]:
         used = {"", *(node.domain for node in self._nodes)}
         return {domain: version for domain, version in sorted(self.model.opsets.items()) if domain in used}
 
-    def _digest(self, with_bytes: list[bool]) -> str:
-        pairs = zip(self.weights, with_bytes, strict=True)
-        constants = [[weight.dtype.value, weight.dims, weight.digest() if whole else None] for weight, whole in pairs]
-        return _hash([self._opsets, self._interface, self._wiring, self._settings, constants, self._others])
+    def _digest(self, hashes_values: list[bool]) -> str:
+        """`hashes_values` says for each constant whether its values count, or only its type and shape."""
+        constants = []
+        for weight, is_hashed in zip(self.weights, hashes_values, strict=True):
+            content = weight.digest() if is_hashed else None
+            constants.append([weight.dtype.value, weight.dims, content])
+        return _hash([self._opsets, self._interface, self._wiring, self._attributes, constants, self._others])
 
     def program_digest(self) -> str:
         """Return a digest of the structure and of every constant."""
@@ -149,25 +161,35 @@ class Fingerprint:
 
     def outline(self, numbering: Numbering) -> Outline:
         constants = [
-            Constant(value.name, w.dtype.name.lower(), list(w.dims), role, w.digest(), _preview(w, role))
-            for value, w, role in zip(self.values, self.weights, self.roles, strict=True)
+            _constant_outline(value, weight, role)
+            for value, weight, role in zip(self.values, self.weights, self.roles, strict=True)
         ]
-        nodes = [
-            Step(numbering.label(node), node.op_type, {name: _shown(node, name, setting) for name, setting in settings})
-            for node, settings in zip(self._nodes, self._settings, strict=True)
-        ]
-        structure = self._digest([role != outline.FREE for role in self.roles])
-        family = _hash([entry[:2] for entry in self._interface])
-        return Outline(structure, _hash(self._wiring), family, self._opsets, self._interface, constants, nodes)
+        nodes = []
+        for node, attributes in zip(self._nodes, self._attributes, strict=True):
+            texts = {name: _attribute_text(node.attributes[name].value, encoded) for name, encoded in attributes}
+            nodes.append(NodeOutline(numbering.label(node), node.op_type, texts))
+        return Outline(
+            structure=self._digest([role != outline.FREE for role in self.roles]),
+            frame=_hash(self._wiring),
+            family=_hash([[side, name] for side, name, _ in self._interface]),
+            opsets=self._opsets,
+            interface=self._interface,
+            constants=constants,
+            nodes=nodes,
+        )
 
 
-def _preview(weight: Weight, role: str) -> str:
-    return format_tensor(weight) if weight.size == 1 or (role == outline.SHAPE and weight.size <= 8) else ""
+def _constant_outline(value: Value, weight: Weight, role: str) -> Constant:
+    preview = ""
+    if weight.size == 1 or (role == outline.SHAPE and weight.size <= _MOST_SHOWN):
+        preview = format_tensor(weight)
+    return Constant(value.name, weight.dtype.name.lower(), list(weight.dims), role, weight.digest(), preview)
 
 
-def _shown(node: Node, name: str, setting: Any) -> str:
+def _attribute_text(value: Any, encoded: Any) -> str:
     """Return a short attribute as text, and any other as `#` and a digest."""
-    value = node.attributes[name].value
-    short = isinstance(value, int | float | str) or (isinstance(value, tuple) and len(value) <= 8)
-    plain = not isinstance(setting, dict) or "float" in setting
-    return format_attribute(value) if short and plain else "#" + _hash(setting)
+    is_short = isinstance(value, int | float | str) or (isinstance(value, tuple) and len(value) <= _MOST_SHOWN)
+    is_numbers_or_text = not isinstance(encoded, dict) or "float" in encoded
+    if is_short and is_numbers_or_text:
+        return format_attribute(value)
+    return "#" + _hash(encoded)

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# The roles of a constant: it is free to be promoted, or `WHY_FIXED` says why not.
 FREE, SHAPE, UNFEEDABLE, IN_FUNCTION, PINNED = "free", "shape", "type", "function", "pinned"
 WHY_FIXED = {
     SHAPE: "decides a shape",
@@ -25,7 +26,7 @@ class Constant(NamedTuple):
     preview: str  # of a scalar or a short shape; otherwise empty
 
 
-class Step(NamedTuple):
+class NodeOutline(NamedTuple):
     label: str
     op: str
     attributes: dict[str, str]
@@ -41,13 +42,17 @@ class Outline:
     opsets: dict[str, int]
     interface: list[list[str]]  # "input" or "output", name, type
     constants: list[Constant]
-    nodes: list[Step]
+    nodes: list[NodeOutline]
 
     def share_with(self, other: Outline) -> None:
         """Hold what is equal in the two only once, so that many models take little more memory than one."""
-        if self.frame == other.frame:
-            self.nodes = other.nodes if self.nodes == other.nodes else self.nodes
-            self.constants = [b if a == b else a for a, b in zip(self.constants, other.constants, strict=True)]
+        if self.frame != other.frame:
+            return
+        if self.nodes == other.nodes:
+            self.nodes = other.nodes
+        for slot, theirs in enumerate(other.constants):
+            if self.constants[slot] == theirs:
+                self.constants[slot] = theirs
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode())
@@ -56,7 +61,7 @@ class Outline:
     def unpack(data: bytes) -> Outline:
         outline = Outline(**json.loads(zlib.decompress(data)))
         outline.constants = [Constant(*entry) for entry in outline.constants]
-        outline.nodes = [Step(*entry) for entry in outline.nodes]
+        outline.nodes = [NodeOutline(*entry) for entry in outline.nodes]
         return outline
 
 

@@ -70,9 +70,12 @@ class PromotionPolicy:
         if candidate is None:
             return Decision()
         outline = candidate.outline
-        known = self.find(outline.structure)
-        closest = known.outline if known else self._closest_relative(outline)
-        record = known or StructureRecord(outline)
+        record = self.find(outline.structure)
+        if record is None:
+            closest = self._closest_relative(outline)
+            record = StructureRecord(outline)
+        else:
+            closest = record.outline
         if promote_changes:
             were_inputs = set(record.promoted)
             _promote_differences(record, candidate)
@@ -80,9 +83,7 @@ class PromotionPolicy:
             are_inputs = set(record.promoted)
         else:
             were_inputs, are_inputs = set(candidate.named), set()
-            promoted = {}
-            for slot in candidate.named:
-                promoted[slot] = _input_name(outline, slot, promoted.values())
+            promoted = _promote_named(candidate)
         self._remember(record, outline)
         if closest is None:
             return Decision(promoted)
@@ -96,9 +97,11 @@ class PromotionPolicy:
             if promote_changes and candidate is not None:
                 by_structure.setdefault(candidate.outline.structure, []).append(decision)
         for group in by_structure.values():
+            first, last = group[0], group[-1]
             for decision in group:
-                decision.promoted = group[-1].promoted
-                group[0].changes = group[0].changes or decision.changes  # It may compile for the sake of a later one.
+                decision.promoted = last.promoted
+                if not first.changes:  # The first model is the one that compiles, even if a later one is the reason.
+                    first.changes = decision.changes
         return decisions
 
     def find(self, structure: str) -> StructureRecord | None:
@@ -119,6 +122,13 @@ class PromotionPolicy:
         self.records.move_to_end(outline.structure)
         if self._capacity is not None and len(self.records) > self._capacity:
             self.records.popitem(last=False)
+
+
+def _promote_named(candidate: Candidate) -> dict[int, str]:
+    promoted: dict[int, str] = {}
+    for slot in candidate.named:
+        promoted[slot] = _input_name(candidate.outline, slot, promoted.values())
+    return promoted
 
 
 def _promote_differences(record: StructureRecord, candidate: Candidate) -> None:

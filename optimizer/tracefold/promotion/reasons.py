@@ -4,36 +4,55 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
-from tracefold.promotion.outline import FREE, WHY_FIXED, Constant, Outline, cannot_promote
+from tracefold.promotion.outline import FREE, WHY_FIXED, Constant, NodeOutline, Outline, cannot_promote
 
 FIRST = "first model of this structure"
 _MOST_LISTED = 4
 
 
+class Distance(NamedTuple):
+    """It sorts the closest model first: any with the same wiring is closer than all with another."""
+
+    is_wired_differently: bool
+    changes: int
+
+
 def differences(old: Outline, new: Outline, was_input: Container[int], is_input: Container[int]) -> list[str]:
-    """List the changes that call for a compile. The slots in `was_input` of one structure do not."""
+    """List the changes that call for a compile. A new value of a constant that was an input already does not."""
     if old.frame != new.frame:
         return [f"{FIRST}: {_op_changes(old, new)}"]
     changes = list(_structure_changes(old, new))
     for slot, (before, after) in enumerate(zip(old.constants, new.constants, strict=True)):
-        if (change := _constant_change(before, after)) is not None:
+        change = _constant_change(before, after)
+        if change is not None:
             changes.append(change)
         elif before.digest != after.digest and old.structure == new.structure and slot not in was_input:
-            changes.append(f"`{after.name}` {_changed(before, after)}" + " and is now an input" * (slot in is_input))
-    return changes or [FIRST] * (old.structure != new.structure)
+            change = f"`{after.name}` {_changed(before, after)}"
+            if slot in is_input:
+                change += " and is now an input"
+            changes.append(change)
+    if not changes and old.structure != new.structure:
+        return [FIRST]
+    return changes
 
 
 def sentence(changes: list[str]) -> str:
-    more = len(changes) - _MOST_LISTED
-    return "; ".join(changes[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
+    text = "; ".join(changes[:_MOST_LISTED])
+    if len(changes) > _MOST_LISTED:
+        text += f"; and {len(changes) - _MOST_LISTED} more"
+    return text
 
 
 def _changed(before: Constant, after: Constant) -> str:
-    return f"changed from {before.preview} to {after.preview}" if before.preview != after.preview else "changed"
+    if before.preview == after.preview:
+        return "changed"
+    return f"changed from {before.preview} to {after.preview}"
 
 
 def _constant_change(before: Constant, after: Constant) -> str | None:
+    """Describe a change that promotion cannot absorb, if there is one."""
     if before.dtype != after.dtype:
         return f"`{after.name}` changed type from {before.dtype} to {after.dtype}"
     if before.dims != after.dims:
@@ -49,28 +68,47 @@ def _structure_changes(old: Outline, new: Outline) -> Iterator[str]:
         if old.opsets.get(domain) != version:
             yield f"opset {domain or 'ai.onnx'} changed from {old.opsets.get(domain)} to {version}"
     for before, after in zip(old.nodes, new.nodes, strict=True):
-        for name in sorted(before.attributes.keys() | after.attributes.keys()):
-            a, b = before.attributes.get(name, "its default"), after.attributes.get(name, "its default")
-            if a != b:
-                values = "" if "#" in (a[:1], b[:1]) else f" from {a} to {b}"
-                yield f"attribute `{name}` of {after.label} changed{values}"
-    reshaped = any(_constant_change(a, b) for a, b in zip(old.constants, new.constants, strict=True))
-    for (side, old_name, old_type), (_, name, kind) in zip(old.interface, new.interface, strict=True):
-        if old_name != name:
-            yield f"{side} `{old_name}` is now called `{name}`"
-        elif old_type != kind and not (side == "output" and reshaped):  # That would only repeat its cause.
-            yield f"{side} `{name}` changed from {old_type} to {kind}"
+        yield from _attribute_changes(before, after)
+    yield from _interface_changes(old, new)
+
+
+def _attribute_changes(before: NodeOutline, after: NodeOutline) -> Iterator[str]:
+    for name in sorted(before.attributes.keys() | after.attributes.keys()):
+        old = before.attributes.get(name, "its default")
+        new = after.attributes.get(name, "its default")
+        if old == new:
+            continue
+        if old.startswith("#") or new.startswith("#"):  # Only its digest was kept.
+            yield f"attribute `{name}` of {after.label} changed"
+        else:
+            yield f"attribute `{name}` of {after.label} changed from {old} to {new}"
+
+
+def _interface_changes(old: Outline, new: Outline) -> Iterator[str]:
+    """An output's new type is left out if a changed constant explains it."""
+    is_explained = any(_constant_change(*pair) for pair in zip(old.constants, new.constants, strict=True))
+    for (side, old_name, old_type), (_, new_name, new_type) in zip(old.interface, new.interface, strict=True):
+        if old_name != new_name:
+            yield f"{side} `{old_name}` is now called `{new_name}`"
+        elif old_type != new_type and not (side == "output" and is_explained):
+            yield f"{side} `{new_name}` changed from {old_type} to {new_type}"
+
+
+def _op_counts(outline: Outline) -> Counter[str]:
+    return Counter(node.op for node in outline.nodes)
 
 
 def _op_changes(old: Outline, new: Outline) -> str:
-    before, after = (Counter(step.op for step in outline.nodes) for outline in (old, new))
+    before, after = _op_counts(old), _op_counts(new)
     parts = [f"{count} more {op}" for op, count in (after - before).most_common(3)]
     parts += [f"{count} fewer {op}" for op, count in (before - after).most_common(3)]
-    return f"it has {', '.join(parts)} than the closest" if parts else "it is wired differently from the closest"
+    if not parts:
+        return "it is wired differently from the closest"
+    return f"it has {', '.join(parts)} than the closest"
 
 
-def distance(old: Outline, new: Outline) -> tuple[bool, int]:
+def distance(old: Outline, new: Outline) -> Distance:
     if old.frame == new.frame:
-        return False, len(differences(old, new, (), ()))
-    before, after = (Counter(step.op for step in outline.nodes) for outline in (old, new))
-    return True, (after - before).total() + (before - after).total()
+        return Distance(is_wired_differently=False, changes=len(differences(old, new, (), ())))
+    before, after = _op_counts(old), _op_counts(new)
+    return Distance(is_wired_differently=True, changes=(after - before).total() + (before - after).total())

@@ -30,26 +30,41 @@ _DECIDING_INPUTS = {
     for op_type in ops.split()
 }
 # Integers pass through these on their way into a shape, even beside values that come from an input.
-_PLUMBING = names("Add Cast Concat Div Gather Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
-_MEASURES = ("Shape", "Size")
+_SHAPE_ARITHMETIC = names("Add Cast Concat Div Gather Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze")
+_SHAPE_READERS = ("Shape", "Size")
+_FIRST_CARRIED_INPUT = {"Loop": 2, "Scan": 0}  # A Loop's first two are its trip count and its condition.
 
 
 def shape_deciders(model: Model) -> set[Value]:
-    """Return the constants, and the values on the way, from which a shape or an axis is computed."""
-    pending: list[tuple[Value | None, bool]] = []
-    passed: dict[Value, list[Value | None]] = {}  # across the borders of functions and subgraphs
-    from_data: set[Value] = {value for value in model.graph.inputs if not value.is_initializer}
-    for node in (node for root in model.roots() for node in all_nodes(root)):
-        inputs = node.inputs
-        if not node.domain:
-            deciding = _DECIDING_INPUTS.get(node.op_type, ())
-            pending += [(inputs[index], False) for index in deciding if index < len(inputs)]
-            if node.op_type == "Loop" and inputs and len(node.outputs) > len(inputs) - 2:
-                pending.append((inputs[0], False))  # The trip count is the length of what it scans out.
-        if node.op_type not in _MEASURES and not from_data.isdisjoint(inputs):
-            from_data.update(node.outputs)
-        _link(model, node, passed)
+    """Return the constants from which a shape or an axis is computed."""
+    deciding: list[Value | None] = []
+    sources: dict[Value, list[Value | None]] = {}  # across the borders of functions and subgraphs
+    from_data = {value for value in model.graph.inputs if not value.is_initializer}
+    for root in model.roots():
+        for node in all_nodes(root):
+            deciding += _deciding_inputs(node)
+            if node.op_type not in _SHAPE_READERS and not from_data.isdisjoint(node.inputs):
+                from_data.update(node.outputs)
+            for value, source in _passed_values(model, node):
+                sources.setdefault(value, []).append(source)
+    return _constants_behind(deciding, sources, from_data)
 
+
+def _deciding_inputs(node: Node) -> list[Value | None]:
+    """Return the inputs that a node reads as a shape or an axis."""
+    if node.domain:
+        return []
+    inputs = node.inputs
+    if node.op_type == "Loop" and inputs and len(node.outputs) > len(inputs) - 2:
+        return [inputs[0]]  # The trip count is the length of what it scans out.
+    return [inputs[index] for index in _DECIDING_INPUTS.get(node.op_type, ()) if index < len(inputs)]
+
+
+def _constants_behind(
+    deciding: list[Value | None], sources: dict[Value, list[Value | None]], from_data: set[Value]
+) -> set[Value]:
+    """Walk back from `deciding`. Behind a value that also depends on the model's inputs, only integers count."""
+    pending = [(value, False) for value in deciding]
     found: set[Value] = set()
     seen: set[tuple[Value, bool]] = set()
     while pending:
@@ -60,26 +75,25 @@ def shape_deciders(model: Model) -> set[Value]:
         weight, producer = value.weight, value.producer
         if weight is not None and not (integers_only and weight.dtype.is_floating_point()):
             found.add(value)
-        if value in passed:
-            pending += [(source, integers_only) for source in passed[value]]
-        elif producer is not None and producer.op_type not in _MEASURES:
-            mixed = value in from_data
-            if not mixed or producer.op_type in _PLUMBING:
-                pending += [(operand, integers_only or mixed) for operand in producer.inputs]
+        if value in sources:
+            pending += [(source, integers_only) for source in sources[value]]
+        elif producer is not None and producer.op_type not in _SHAPE_READERS:
+            if value not in from_data:
+                pending += [(operand, integers_only) for operand in producer.inputs]
+            elif producer.op_type in _SHAPE_ARITHMETIC:
+                pending += [(operand, True) for operand in producer.inputs]
     return found
 
 
-def _link(model: Model, node: Node, passed: dict[Value, list[Value | None]]) -> None:
-    pairs: list[tuple[Value, Value | None]] = []
-    if model.functions and (function := model.functions.get(node.op_id)):
-        pairs = [
-            *zip(function.graph.inputs, node.inputs, strict=False),
-            *zip(node.outputs, function.graph.outputs, strict=False),
-        ]
-    elif node.op_type == "If":
-        pairs = [pair for graph in node.subgraphs for pair in zip(node.outputs, graph.outputs, strict=False)]
-    elif node.op_type in ("Loop", "Scan") and isinstance(body := attr(node, "body"), Graph):
-        skip = 2 if node.op_type == "Loop" else 0
-        pairs = list(zip(body.inputs[skip:], node.inputs[skip:], strict=False))
-    for value, source in pairs:
-        passed.setdefault(value, []).append(source)
+def _passed_values(model: Model, node: Node) -> list[tuple[Value, Value | None]]:
+    """Return each value that a node passes into or out of a function or a subgraph, with where it comes from."""
+    if model.functions and node.op_id in model.functions:
+        graph = model.functions[node.op_id].graph
+        return [*zip(graph.inputs, node.inputs, strict=False), *zip(node.outputs, graph.outputs, strict=False)]
+    if node.op_type == "If":
+        return [pair for graph in node.subgraphs for pair in zip(node.outputs, graph.outputs, strict=False)]
+    if node.op_type in _FIRST_CARRIED_INPUT:
+        body, first = attr(node, "body"), _FIRST_CARRIED_INPUT[node.op_type]
+        if isinstance(body, Graph):
+            return list(zip(body.inputs[first:], node.inputs[first:], strict=False))
+    return []

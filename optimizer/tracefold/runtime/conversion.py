@@ -12,73 +12,77 @@ import onnx
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, brief
 from tracefold.shapes.fallback import read_type
-from tracefold.storage.arrays import as_array, widened
+from tracefold.storage.arrays import as_array, is_extension_type, widened
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
 FLOAT_MAPS_ONLY = "onnxruntime takes only maps of float values from Python"
 
 
-def convert_value(value: Any, name: str, kind: onnx.TypeProto) -> Any:
+def convert_value(value: Any, name: str, declared: onnx.TypeProto) -> Any:
     """Return an array, a list, a dict or None, as onnxruntime takes them. The errors name no file."""
     if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 0:
         value = value.item()
-    if kind.HasField("optional_type"):
+    if declared.HasField("optional_type"):
         if value is None:
             return None
-        kind = kind.optional_type.elem_type
+        declared = declared.optional_type.elem_type
     if value is None:
-        raise TracefoldError(f"{name!r} is None, and the model takes {type_text(kind)}", hint="Give it a value.")
-    if kind.HasField("sequence_type"):
-        return _sequence(value, name, kind)
-    if kind.HasField("map_type"):
-        return _map(value, name, kind)
-    return _tensor(value, name, kind)
+        raise TracefoldError(f"{name!r} is None, and the model takes {type_text(declared)}", hint="Give it a value.")
+    if declared.HasField("sequence_type"):
+        return _sequence(value, name, declared)
+    if declared.HasField("map_type"):
+        return _map(value, name, declared)
+    return _tensor(value, name, declared)
 
 
-def _sequence(value: Any, name: str, kind: onnx.TypeProto) -> list[Any]:
+def _sequence(value: Any, name: str, declared: onnx.TypeProto) -> list[Any]:
     if not isinstance(value, list | tuple):
         value = as_array(value, name)
         if value.ndim == 0:
-            cause = f"{name!r} is a single value, and the model takes {type_text(kind)}"
+            cause = f"{name!r} is a single value, and the model takes {type_text(declared)}"
             raise TracefoldError(cause, hint=f"Save the items as '{name}.0', '{name}.1' and so on.")
-    return [convert_value(item, f"{name}.{index}", kind.sequence_type.elem_type) for index, item in enumerate(value)]
+    return [
+        convert_value(item, f"{name}.{index}", declared.sequence_type.elem_type) for index, item in enumerate(value)
+    ]
 
 
-def holds_floats(kind: onnx.TypeProto) -> bool:
+def holds_floats(declared: onnx.TypeProto) -> bool:
     """Return whether a map's values are float32."""
-    return kind.map_type.value_type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    return declared.map_type.value_type.tensor_type.elem_type == onnx.TensorProto.FLOAT
 
 
-def _map(value: Any, name: str, kind: onnx.TypeProto) -> dict[Any, float]:
+def _map(value: Any, name: str, declared: onnx.TypeProto) -> dict[Any, float]:
     """A map is a dict, or its JSON text, which is how an .npz file can hold one."""
-    if not holds_floats(kind):
-        raise TracefoldError(f"{name!r} is a {type_text(kind)}, and {FLOAT_MAPS_ONLY}", hint="Export it with those.")
+    if not holds_floats(declared):
+        raise TracefoldError(
+            f"{name!r} is a {type_text(declared)}, and {FLOAT_MAPS_ONLY}", hint="Export it with those."
+        )
     hint = "Give a dict of numbers, or in an .npz file its JSON text."
     try:
         if not isinstance(value, Mapping):
             value = json.loads(np.asarray(value).item())
-        entries = {_map_key(key, kind): float(number) for key, number in value.items()}
+        entries = {_map_key(key, declared): float(number) for key, number in value.items()}
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise TracefoldError(f"{name!r} is not a {type_text(kind)} ({brief(error)})", hint=hint) from error
+        raise TracefoldError(f"{name!r} is not a {type_text(declared)} ({brief(error)})", hint=hint) from error
     if not entries:
         raise TracefoldError(f"{name!r} is an empty map, which onnxruntime does not take", hint="Add an entry.")
     return entries
 
 
-def _map_key(key: Any, kind: onnx.TypeProto) -> str | int:
-    if kind.map_type.key_type == onnx.TensorProto.STRING:
+def _map_key(key: Any, declared: onnx.TypeProto) -> str | int:
+    if declared.map_type.key_type == onnx.TensorProto.STRING:
         return _text(key)
     return int(str(key))  # JSON has only strings as keys, and int(1.5) would not fail.
 
 
-def _tensor(value: Any, name: str, kind: onnx.TypeProto) -> Any:
-    dtype, shape, _ = read_type(kind)
+def _tensor(value: Any, name: str, declared: onnx.TypeProto) -> Any:
+    dtype, shape, _ = read_type(declared)
     if dtype == DataType.UNDEFINED:
         return value
     array = as_array(value, name)
     if shape is not None and not _fits(array.shape, shape):
-        cause = f"{name!r} has the shape {list(array.shape)}, and the model takes {type_text(kind)}"
+        cause = f"{name!r} has the shape {list(array.shape)}, and the model takes {type_text(declared)}"
         raise TracefoldError(cause, hint="Reshape the array.")
     try:
         converted = convert(array, dtype)
@@ -86,15 +90,15 @@ def _tensor(value: Any, name: str, kind: onnx.TypeProto) -> Any:
         hint = "Decode it from its own encoding, and save it as str."
         raise TracefoldError(f"{name!r} holds text that is not UTF-8 ({brief(error)})", hint=hint) from error
     if converted is None:
-        cause = f"{name!r} holds {array.dtype} values that do not fit the model's {type_text(kind)}"
+        cause = f"{name!r} holds {array.dtype} values that do not fit the model's {type_text(declared)}"
         raise TracefoldError(cause, hint="Convert the array.")
     return np.asarray(converted, order="C")
 
 
-def _fits(sizes: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
-    if len(sizes) != len(declared):
+def _fits(sizes: tuple[int, ...], declared_sizes: tuple[int | str | None, ...]) -> bool:
+    if len(sizes) != len(declared_sizes):
         return False
-    return all(size == wanted for size, wanted in zip(sizes, declared, strict=True) if isinstance(wanted, int))
+    return all(size == wanted for size, wanted in zip(sizes, declared_sizes, strict=True) if isinstance(wanted, int))
 
 
 def convert(array: Array, dtype: DataType) -> Array | None:
@@ -111,16 +115,23 @@ def convert(array: Array, dtype: DataType) -> Array | None:
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(wanted)
+    if not _keeps_values(array, converted, dtype):
+        return None
+    return converted
+
+
+def _keeps_values(original: Array, converted: Array, dtype: DataType) -> bool:
+    """Integers must stay the same. Floats may be rounded, but must not overflow."""
     if not dtype.is_floating_point():
-        return converted if np.array_equal(widened(converted), array) else None
-    if dtype.bitwidth < 8 and np.any(np.abs(array) > dtype.largest):
-        return None  # These types have no infinity to show an overflow.
-    return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
+        return np.array_equal(widened(converted), original)
+    if dtype.bitwidth < 8 and np.any(np.abs(original) > dtype.largest):
+        return False  # These types have no infinity to show an overflow.
+    return np.array_equal(np.isfinite(converted), np.isfinite(original))
 
 
 def _is_saved_without_type(array: Array, wanted: np.dtype[Any]) -> bool:
     """`numpy.save` writes bfloat16 and the other types of ml_dtypes as bare bytes."""
-    return wanted.isbuiltin == 2 and array.dtype == np.dtype((np.void, wanted.itemsize))
+    return is_extension_type(wanted) and array.dtype == np.dtype((np.void, wanted.itemsize))
 
 
 def _strings(array: Array) -> Array | None:

@@ -29,11 +29,16 @@ def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
     """Accept `cuda` as well as `CUDAExecutionProvider`."""
     available = ort.get_available_providers()
     spellings = {text.lower(): name for name in available for text in (name, name.removesuffix(_SUFFIX))}
-    wanted = [names] if isinstance(names, str) else list(names or ["cpu"])
-    for name in wanted:
+    if isinstance(names, str):
+        names = [names]
+    elif not names:
+        names = ["cpu"]
+    providers = []
+    for name in names:
         if name.lower() not in spellings:
             raise TracefoldError(f"this onnxruntime has no execution provider {name!r}", hint=_advice(name, available))
-    return [spellings[name.lower()] for name in wanted]
+        providers.append(spellings[name.lower()])
+    return providers
 
 
 def _advice(name: str, available: Sequence[str]) -> str:
@@ -55,6 +60,7 @@ def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
 
 
 def create_session(lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False) -> Any:
+    """`alone` says that no other session will run between the runs of this one."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = cores.thread_count()

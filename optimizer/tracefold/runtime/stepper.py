@@ -13,20 +13,25 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.weights.blocks import Array
 
 
+def _as_ort_values(arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """Each value shares its array's memory."""
+    return {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
+
+
 class Stepper:
-    """Each step reads one of two sets of buffers and writes the other, so the old state is whole until it ends."""
+    """Keeps the state twice. Each step reads one side and writes the other, so the old state is whole until it ends."""
 
     def __init__(self, state: Mapping[str, Array], outputs: Mapping[str, str], loss: str, label: str) -> None:
         """`state` is taken over, not copied. `outputs` names the output that follows each state input."""
         self.sides = [dict(state), {name: np.empty_like(array) for name, array in state.items()}]
         self.sessions = 0
         self._outputs, self._loss, self._label = outputs, loss, label
-        self._values = [{name: ort.OrtValue.ortvalue_from_numpy(a) for name, a in side.items()} for side in self.sides]
+        self._values = [_as_ort_values(side) for side in self.sides]
         self._session: Any = None
         self._bindings: list[Any] = []
 
     def compile(self, step: LazyProto) -> None:
-        self._session, self._bindings = None, []
+        self._session, self._bindings = None, []  # Free the old session before the new one takes its memory.
         self._session = create_session(step, self._label, resolve_providers(None), alone=True)
         self.sessions += 1
         for now, following in (self._values, self._values[::-1]):

@@ -56,7 +56,8 @@ def _strip(parts: Iterable[_Annotated]) -> None:
 def layout_digest(lazy: LazyProto) -> str:
     """Return a digest on which two files of one program agree if they are the same bytes. It reads no weights."""
     data = markers.substitute(lazy.proto.SerializeToString(), lazy.payloads, _length)
-    return spans.digest(data + bytes([lazy.external]))
+    external_flag = b"\x01" if lazy.external else b"\x00"
+    return spans.digest(data + external_flag)
 
 
 def _length(payload: spans.Payload) -> bytes:

@@ -15,29 +15,35 @@ from tracefold.weights.blocks import CHUNK
 from tracefold.weights.spans import Bytes, Payload, Span
 
 _Batch = list[Span | Bytes]
-_COPIED_IN_KERNEL = CHUNK // 16
-_WORTH_A_THREAD = 8 * CHUNK
+_COPIED_IN_KERNEL = CHUNK // 16  # the least bytes of a span
+_WORTH_A_THREAD = 8 * CHUNK  # the least bytes of a file
 _BATCHES_AHEAD = 4
 
 
 def write(pieces: Sequence[Payload], file: BinaryIO) -> None:
     batches = _batches(part for piece in pieces for part in _parts(piece))
-    with closing(_made_ahead(batches) if sum(map(len, pieces)) >= _WORTH_A_THREAD else batches) as ready:
-        for batch in ready:
+    if sum(map(len, pieces)) >= _WORTH_A_THREAD:
+        batches = _prefetched(batches)
+    with closing(batches):
+        for batch in batches:
             for part in batch:
                 if isinstance(part, Span):
-                    file.writelines(part.chunks(_copy_in_kernel(part, file)))
+                    copied = _copy_in_kernel(part, file)
+                    file.writelines(part.chunks(start=copied))
                 else:
                     file.write(part)
 
 
 def _parts(piece: Payload) -> Iterable[Span | Bytes]:
+    """Return a piece as spans for the kernel to copy and bytes to write. Its digest is computed on the way."""
     if isinstance(piece, bytes):
         return [piece]
     if isinstance(piece, Span) and len(piece) >= _COPIED_IN_KERNEL:
         spans.digest(piece)
         return [piece]
-    return piece.chunks() if piece.digest else spans.hashed_chunks(piece)
+    if piece.digest is None:
+        return spans.hashed_chunks(piece)
+    return piece.chunks()
 
 
 def _batches(parts: Iterable[Span | Bytes]) -> Generator[_Batch]:
@@ -52,7 +58,8 @@ def _batches(parts: Iterable[Span | Bytes]) -> Generator[_Batch]:
     yield batch
 
 
-def _made_ahead(batches: Iterator[_Batch]) -> Generator[_Batch]:
+def _prefetched(batches: Iterator[_Batch]) -> Generator[_Batch]:
+    """Yield the same batches, while a second thread makes the next few."""
     with ThreadPoolExecutor(1) as pool:
         try:
             pending = deque(pool.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))

@@ -28,8 +28,9 @@ class Encoder:
         self.model = model
         self.payloads = list(model.payloads)
         self.names: dict[Value, str] = {}
-        self._taken: list[set[str]] = [set()]
+        self._taken: list[set[str]] = [set()]  # the names in each open scope, the innermost last
         self._suffixes: dict[str, int] = {}
+        self._initializers_are_inputs = model.header.ir_version < 4  # as those versions require
 
     def header(self) -> onnx.ModelProto:
         """Return the model's proto with everything in it but the main graph."""
@@ -37,7 +38,10 @@ class Encoder:
         proto.CopyFrom(self.model.header)
         listed = {plain_domain(entry.domain): entry for entry in proto.opset_import}
         for domain, version in self.model.opsets.items():
-            (listed[domain] if domain in listed else proto.opset_import.add(domain=domain)).version = version
+            if domain in listed:
+                listed[domain].version = version
+            else:
+                proto.opset_import.add(domain=domain, version=version)
         for identifier, function in self.model.functions.items():
             target = proto.functions.add()
             target.CopyFrom(self.model.function_headers[identifier])
@@ -65,10 +69,12 @@ class Encoder:
             self._taken[-1].add(name)
 
     def _enter(self, graph: Graph) -> list[Node]:
+        """Open a graph's scope and return its nodes. Its interface and pinned values get their names first."""
         nodes = list(graph)
         self._taken.append(set())
         inner = [*graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
-        self.name([*graph.inputs, *graph.outputs, *filter(self.model.pinned.__contains__, inner), *inner])
+        pinned = self.model.pinned
+        self.name([*graph.inputs, *graph.outputs, *(value for value in inner if value in pinned), *inner])
         return nodes
 
     def graph(self, graph: Graph, proto: onnx.GraphProto) -> None:
@@ -80,25 +86,32 @@ class Encoder:
         nodes = self._enter(graph)
         for value in graph.inputs:
             self._info(value, proto.input.add())
-        old = model.header.ir_version < 4  # Then each initializer had to be an input too.
+        self._initializers(graph, proto)
+        self._nodes(nodes, proto)
+        for value in graph.outputs:
+            self._info(value, proto.output.add())
+        if not self._initializers_are_inputs:
+            for value in graph.initializers.values():
+                self._inner_info(value, proto)
+        self._taken.pop()
+
+    def _initializers(self, graph: Graph, proto: onnx.GraphProto) -> None:
+        """A subgraph can neither gain inputs nor return an initializer, so it gets Constant nodes in those cases."""
+        is_subgraph = graph is not self.model.graph
         for value in graph.initializers.values():
             weight = value.weight
             if weight is None:
                 sparse = proto.sparse_initializer.add()
-                sparse.CopyFrom(model.sparse[value])
+                sparse.CopyFrom(self.model.sparse[value])
                 sparse.values.name = self.names[value]
-            elif graph is not model.graph and not value.is_graph_input and (old or value.is_graph_output):
+            elif value.is_graph_input:
+                self.initializer(value, weight, proto)
+            elif is_subgraph and (self._initializers_are_inputs or value.is_graph_output):
                 self._constant_node(value, weight, proto.node.add())
             else:
                 self.initializer(value, weight, proto)
-                if old and not value.is_graph_input:
+                if self._initializers_are_inputs:
                     proto.input.append(onnx.helper.make_tensor_value_info(self.names[value], weight.dtype, weight.dims))
-        self._nodes(nodes, proto)
-        for value in graph.outputs:
-            self._info(value, proto.output.add())
-        for value in () if old else graph.initializers.values():
-            self._inner_info(value, proto)
-        self._taken.pop()
 
     def initializer(self, value: Value, weight: Weight, proto: onnx.GraphProto) -> None:
         tensor = proto.initializer.add()
@@ -130,7 +143,7 @@ class Encoder:
                 self._inner_info(value, proto)
 
     def node(self, node: Node, proto: onnx.NodeProto) -> None:
-        """Write a node. A kept proto without an op type lends only its doc string and metadata."""
+        """Start from the proto that the node keeps. If that has no op type, it holds only a doc string and metadata."""
         if node.proto is not None:
             proto.CopyFrom(node.proto)
             del proto.input[:], proto.output[:]
@@ -145,7 +158,7 @@ class Encoder:
         elif node.subgraphs:
             del proto.attribute[:]
         else:
-            return
+            return  # The copy has its attributes already.
         for attribute in node.attributes.values():
             self._attribute(attribute, proto.attribute.add())
 

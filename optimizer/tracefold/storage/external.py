@@ -32,26 +32,31 @@ class ExternalData:
 
 def attach_external_data(lazy: LazyProto, folder_of: Callable[[str], Path]) -> ExternalData:
     """Replace each external tensor's entries with a marker."""
-    found, sources = ExternalData([]), dict[str, Source]()
-    external = list(filter(_is_external, tensors(lazy.proto)))
-    if external:
-        found.misplaced = sum(map(_is_external, movable_tensors(lazy.proto))) < len(external)
+    found = ExternalData([])
+    sources: dict[str, Source] = {}
+    external = [tensor for tensor in tensors(lazy.proto) if _is_external(tensor)]
+    if not external:
+        return found
+    movable = [tensor for tensor in movable_tensors(lazy.proto) if _is_external(tensor)]
+    found.misplaced = len(movable) < len(external)
+    lazy.external = True
     for tensor in external:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries["location"]
         if location not in sources:
             sources[location] = _open(location, folder_of(location))
-            found.plain &= _is_direct(location, folder_of(location))
-        found.plain &= entries.keys() <= _RUNTIME_KEYS
+            if not _is_direct(location, folder_of(location)):
+                found.plain = False
+        if not _RUNTIME_KEYS.issuperset(entries):
+            found.plain = False
         span = _span(tensor, entries, sources[location])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
         if len(span) >= markers.LARGE:
             tensor.raw_data = markers.mark(span, lazy.payloads)
-        else:  # like the scales of a Resize
+        else:  # Shape inference may need to read a tensor this small, such as the scales of a Resize.
             tensor.raw_data = bytes(spans.read(span))
             found.misplaced = True
-        lazy.external = True
     found.files = list(dict.fromkeys(source.path for source in sources.values()))
     return found
 

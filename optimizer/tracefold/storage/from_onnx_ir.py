@@ -16,7 +16,8 @@ def serialize(model: object) -> tuple[onnx.ModelProto, dict[str, Path]]:
     held = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     held += [attr.value for node in model.graph.all_nodes() for attr in node.attributes.values()]
     names = [(tensor, tensor.name) for tensor in held if isinstance(tensor, ir.TensorProtocol)]
-    folders = {os.fspath(t.location): Path(t.base_dir) for t in held if isinstance(t, ir.ExternalTensor)}
+    external = [tensor for tensor in held if isinstance(tensor, ir.ExternalTensor)]
+    folders = {os.fspath(tensor.location): Path(tensor.base_dir) for tensor in external}
     try:
         return ir.serde.serialize_model(model), folders
     finally:

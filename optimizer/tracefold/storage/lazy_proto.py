@@ -1,4 +1,4 @@
-"""A model as it is stored: a proto whose large tensors are references, and how to write it out."""
+"""A model's proto whose large tensors are references, and how to write it out."""
 
 from __future__ import annotations
 
@@ -59,17 +59,16 @@ class LazyProto:
 
     def write(self, path: Path, data_name: str | None = None) -> list[Path]:
         """Write the model, and its data file beside it if it needs one. Return the files, the model last."""
-        pieces = [] if self.external else self._inline_pieces()
+        if not self.external:
+            pieces = self._inline_pieces()
+            if sum(map(len, pieces)) <= INLINE_LIMIT:
+                return [_write_file(path, pieces)]
+        pieces, data = self._split(data_name or f"{path.name}.data")
         written = []
-        if self.external or sum(map(len, pieces)) > INLINE_LIMIT:
-            pieces, data = self._split(data_name or f"{path.name}.data")
-            if data.pieces:
-                written.append(path.with_name(data.name))
-                with written[0].open("wb") as file:
-                    copying.write(data.pieces, file)
-        with path.open("wb") as file:
-            copying.write(pieces, file)
-        return [*written, path]
+        if data.pieces:
+            written.append(_write_file(path.with_name(data.name), data.pieces))
+        written.append(_write_file(path, pieces))
+        return written
 
     def _split(self, data_name: str) -> tuple[list[Payload], _DataFile]:
         """Return the pieces of the model file, and a data file with the tensors that may lie there."""
@@ -84,9 +83,15 @@ class LazyProto:
             return data.place(payload)
 
         pieces = wire.splice(self._serialized(), self.payloads, place)
-        if sum(map(len, pieces)) > INLINE_LIMIT:  # No tool could open that.
+        if sum(map(len, pieces)) > INLINE_LIMIT:  # No tool could open that, so every large tensor has to move.
             pieces = wire.splice(self._serialized(), self.payloads, data.place)
         return pieces, data
+
+
+def _write_file(path: Path, pieces: list[Payload]) -> Path:
+    with path.open("wb") as file:
+        copying.write(pieces, file)
+    return path
 
 
 class _DataFile:
@@ -98,26 +103,33 @@ class _DataFile:
 
     def place(self, payload: Payload) -> list[Payload]:
         """Give a payload its place in the file, and return the tensor fields that point there."""
-        key = id(payload) if isinstance(payload, bytes) else payload
+        key = id(payload) if isinstance(payload, bytes) else payload  # Hashing bytes would read them all.
         if key not in self._offsets:
-            alignment = _PAGE if len(payload) >= _LEAST_MAPPED else _ALIGNMENT
-            padding = bytes(-self._size % alignment)
-            self._offsets[key] = self._size + len(padding)
-            self.pieces += [padding, payload]
-            self._size += len(padding) + len(payload)
+            self._offsets[key] = self._append(payload)
         fields = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
         for name, value in (("location", self.name), ("offset", self._offsets[key]), ("length", len(payload))):
             fields.external_data.add(key=name, value=str(value))
         return [fields.SerializeToString()]
 
+    def _append(self, payload: Payload) -> int:
+        """Add a payload at the next aligned offset, and return that."""
+        alignment = _PAGE if len(payload) >= _LEAST_MAPPED else _ALIGNMENT
+        padding = bytes(-self._size % alignment)
+        offset = self._size + len(padding)
+        self.pieces += [padding, payload]
+        self._size = offset + len(payload)
+        return offset
+
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield every tensor of a model, wherever it is kept."""
-    graphs = [model.graph, *(g for info in model.training_info for g in (info.initialization, info.algorithm))]
-    for graph in graphs:
-        yield from _graph_tensors(graph)
+    yield from _graph_tensors(model.graph)
+    for info in model.training_info:
+        yield from _graph_tensors(info.initialization)
+        yield from _graph_tensors(info.algorithm)
     for function in model.functions:
-        yield from _attribute_tensors([*function.attribute_proto, *(a for n in function.node for a in n.attribute)])
+        yield from _attribute_tensors(function.attribute_proto)
+        yield from _attribute_tensors(attribute for node in function.node for attribute in node.attribute)
 
 
 def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -132,7 +144,11 @@ def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[on
         if attribute.HasField("t"):
             yield attribute.t
         yield from attribute.tensors
-        for sparse in [*attribute.sparse_tensors, *[attribute.sparse_tensor] * attribute.HasField("sparse_tensor")]:
+        for sparse in attribute.sparse_tensors:
             yield from (sparse.values, sparse.indices)
-        for graph in [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]:
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for graph in attribute.graphs:
             yield from _graph_tensors(graph)
+        if attribute.HasField("g"):
+            yield from _graph_tensors(attribute.g)

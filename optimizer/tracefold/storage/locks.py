@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 SLICE_SECONDS = 0.05  # of a wait; signals are handled between two slices
-QUIET_SECONDS = 1.0  # A shorter wait is not worth a word.
-_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP")
+QUIET_SECONDS = 1.0  # A shorter wait is not reported.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _logger = logging.getLogger("tracefold")
 
 
@@ -91,7 +91,10 @@ def uninterrupted() -> Iterator[None]:
     try:
         with ExitStack() as handlers:
             for number in signal.Signals:
-                if number.name in _STOPPING and (handler := signal.getsignal(number)) is not None:
+                if number.name not in _STOP_SIGNALS:
+                    continue
+                handler = signal.getsignal(number)
+                if handler is not None:  # None is a handler from outside Python, which could not be put back.
                     handlers.callback(signal.signal, number, handler)
                     signal.signal(number, remember)
             yield

@@ -1,11 +1,10 @@
-"""Tells from their contents whose the files are that already lie where a run is about to write."""
+"""Reads the files that already lie where a run is about to write, to find out which model each belongs to."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-import zipfile
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,21 +13,12 @@ from typing import Any, NamedTuple
 import onnx
 
 from tracefold.errors import TracefoldError, unreadable
+from tracefold.storage.arrays import written_array_names
 from tracefold.storage.external import locations
+from tracefold.storage.naming import FOLDER_REPORT, SideFiles, data_name, stem_of
 from tracefold.storage.reader import peek
 
-Identity = tuple[int, int]
-FOLDER_REPORT = "report.json"
-
-
-class SideFiles(NamedTuple):
-    feeds: Path
-    step: Path
-    state: Path
-
-    @staticmethod
-    def around(stem: Path) -> SideFiles:
-        return SideFiles(Path(f"{stem}.feeds.npz"), Path(f"{stem}.step.onnx"), Path(f"{stem}.state.npz"))
+Identity = tuple[int, int]  # a file's device and inode
 
 
 class ModelSummary(NamedTuple):
@@ -37,7 +27,7 @@ class ModelSummary(NamedTuple):
     path: Path
     needed: set[str]  # the inputs that have no default
     is_step: bool
-    data: set[str]
+    data: set[str]  # the paths of its data files, relative to its folder
 
     @staticmethod
     def describe(path: Path, proto: onnx.ModelProto, data: Collection[str] = ()) -> ModelSummary:
@@ -57,10 +47,6 @@ class ModelSummary(NamedTuple):
         return not self.needed.isdisjoint(array_names(feeds))
 
 
-def stem_of(model: Path) -> Path:
-    return model.with_suffix("") if model.suffix.lower() == ".onnx" else model
-
-
 def identity(path: Path) -> Identity | None:
     try:
         status = path.stat()
@@ -74,26 +60,12 @@ def is_same_file(first: Path, second: Path) -> bool:
     return found is not None and found == identity(second)
 
 
-def data_name(model: Path, number: int = 0) -> str:
-    """Return one of the names that a model's data file may get. `onnx.load` refuses any with two dots in a row."""
-    name = f"{model.name}.{number}.data" if number else f"{model.name}.data"
-    return re.sub(r"\.\.+", ".", name)
-
-
 def array_names(path: Path) -> set[str]:
     """Return the arrays of a feeds or state file that tracefold wrote, and none for any other file."""
-    if not os.path.isfile(path):
+    names = written_array_names(path)
+    if names is None or "tracefold.checkpoint" in names:
         return set()
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = {name.removesuffix(".npy") for name in archive.namelist()}
-            if archive.comment.startswith(b"tracefold ") and "tracefold.checkpoint" not in names:
-                return names
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, FileNotFoundError, PermissionError):
-        pass
-    except OSError as error:
-        raise unreadable(path, error) from error
-    return set()
+    return names
 
 
 def read_report(path: Path) -> dict[str, Any] | None:
@@ -111,7 +83,7 @@ def read_report(path: Path) -> dict[str, Any] | None:
     return None
 
 
-class Survey:
+class FolderScan:
     """One look at an output folder. Each file is read when it is first asked about, and only once."""
 
     def __init__(self, folder: Path, unopened: Collection[Path]) -> None:
@@ -134,7 +106,9 @@ class Survey:
             return None
         except OSError as error:
             raise unreadable(path, error) from error
-        return None if proto is None else ModelSummary.describe(path, proto, locations(proto))
+        if proto is None:
+            return None
+        return ModelSummary.describe(path, proto, locations(proto))
 
     def is_ours(self, side_file: Path) -> bool:
         if side_file.suffix == ".npz":
@@ -148,11 +122,11 @@ class Survey:
             if is_same_file(side_file, files.feeds):
                 return model.is_fed_by(side_file)
             if is_same_file(side_file, files.step) or is_same_file(side_file, files.state):
-                return model.is_step or side_file.name not in self.listed
+                return model.is_step or side_file.name not in self.reported_side_files
         return False
 
     @cached_property
-    def listed(self) -> set[str]:
+    def reported_side_files(self) -> set[str]:
         """The side files of the last run that had this folder as its output."""
         report = read_report(self._folder / FOLDER_REPORT) or {}
         names = set()
@@ -165,7 +139,7 @@ class Survey:
         return {name for name in names if name is not None}
 
     @cached_property
-    def _names(self) -> list[str]:
+    def _file_names(self) -> list[str]:
         try:
             return os.listdir(self._folder)
         except OSError:  # Then no data file counts as a model's own.
@@ -174,8 +148,10 @@ class Survey:
     def own_data(self, path: Path) -> list[Path]:
         """Return the data files that are named after a model, and that it uses and no model beside it does."""
         pattern = re.escape(data_name(path).removesuffix("data")) + r"(\d+\.)?data"
-        names = {name for name in self._names if name.endswith(".data") and re.fullmatch(pattern, name)}
-        model = self.model(path) if names else None
+        names = {name for name in self._file_names if name.endswith(".data") and re.fullmatch(pattern, name)}
+        if not names:
+            return []
+        model = self.model(path)
         if model is None:
             return []
         files = [self._folder / name for name in sorted(names & model.data)]
@@ -183,9 +159,13 @@ class Survey:
 
     @cached_property
     def _data_users(self) -> dict[Identity | None, set[str]]:
+        """For each data file, the names of the folder's models that use it."""
         users: dict[Identity | None, set[str]] = {}
-        for name in self._names:
-            if ".onnx" in name.lower() and not name.endswith(".data") and (model := self.model(self._folder / name)):
+        for name in self._file_names:
+            if ".onnx" not in name.lower() or name.endswith(".data"):
+                continue
+            model = self.model(self._folder / name)
+            if model is not None:
                 for location in model.data:
                     users.setdefault(identity(self._folder / location), set()).add(name)
         return users

@@ -24,14 +24,16 @@ def movable_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         for graph in _subgraphs(node):
             graphs.append(graph)
             nodes += graph.node
-    read = _one_hot_indices(model, nodes)
+    indices = _one_hot_indices(model, nodes)
     for graph in graphs:
         for tensor in graph.initializer:
-            if tensor.name not in read and not _may_be_sizes(tensor):
+            if tensor.name not in indices and not _may_be_sizes(tensor):
                 yield tensor
     for node in nodes:
-        if node.op_type == "Constant" and read.isdisjoint(node.output):
-            yield from (a.t for a in node.attribute if a.HasField("t") and not _may_be_sizes(a.t))
+        if node.op_type == "Constant" and indices.isdisjoint(node.output):
+            for attribute in node.attribute:
+                if attribute.HasField("t") and not _may_be_sizes(attribute.t):
+                    yield attribute.t
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

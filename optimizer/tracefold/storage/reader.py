@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
@@ -41,35 +42,62 @@ _TEXT_STARTS = [
     (rb"(ir_version|producer_name|opset_import|graph)\s*[:{]", "protobuf's text format", ".txtpb"),
     (rb'\{\s*"(ir_?version|producer_?name|opset_?import|graph)"', "JSON text", ".json"),
 ]
+_EXPORT = "Export the model with torch.onnx.export first."
+_CONVERT = "Convert it with tf2onnx first."
+_TEXT_PREFIX = rb"(?i)(\xef\xbb\xbf)?\s*"  # a byte order mark and white space
+# How the files start that people take for models: what each is, and what to do.
+_OTHER_FORMATS = [
+    (_TEXT_PREFIX + rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull` to fetch the model."),
+    (
+        _TEXT_PREFIX + rb"<(!doctype|html|head|\?xml)",
+        "an HTML page",
+        "Download the file itself, from its raw or download link.",
+    ),
+    (rb".{4}TFL3", "a TFLite file", _CONVERT),
+    (rb".{4}ORTM", "in onnxruntime's ORT format", "Use the .onnx file that it was made from."),
+    (rb"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint", _EXPORT),
+    (rb"\x80[\x02-\x05]", "a pickle, such as a PyTorch checkpoint", _EXPORT),
+    (rb'.{8}\{"', "a safetensors file", _EXPORT),
+    (rb"\x89HDF", "an HDF5 file, such as a Keras model", _CONVERT),
+    (rb"\x1f\x8b", "a gzip archive", "Unpack it first."),
+]
 _WIDEST_ELEMENT = 16  # bytes of a complex128
 
 
 @dataclass
 class ModelFile:
-    """A model as it came."""
+    """A model as it was read, and the files that it came from."""
 
     lazy: LazyProto
     label: str  # the path as typed, or a description of an object
     files: list[Path] = field(default_factory=list)  # the model file, then its data files
     runnable: bool = False  # whether onnxruntime can open `files[0]` as it is
-    misplaced: bool = False  # whether the only doubt about that is a tensor that may have to be in the model file
+    misplaced: bool = False  # whether it would be runnable, but for an external tensor that may have to be inline
     borrowed: list[Path] = field(default_factory=list)  # the data files of a model in memory
 
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files) if self.files else self.lazy.size()
+        if not self.files:
+            return self.lazy.size()
+        return sum(file.stat().st_size for file in self.files)
+
+
+class _Parsed(NamedTuple):
+    lazy: LazyProto
+    may_have_data_files: bool  # False spares a walk over all tensors.
 
 
 @contextmanager
-def on_disk(stored: ModelFile) -> Iterator[Path]:
+def on_disk(model_file: ModelFile) -> Iterator[Path]:
     """Yield a model's own file if onnxruntime can open that, and otherwise a temporary copy."""
-    if stored.runnable:
-        yield stored.files[0]
+    if model_file.runnable:
+        yield model_file.files[0]
         return
     with writing(Path(tempfile.gettempdir())):
         folder = tempfile.TemporaryDirectory(prefix="tracefold-", ignore_cleanup_errors=True)
     with folder:
-        with writing(path := Path(folder.name, "model.onnx")):
-            stored.lazy.write(path)
+        path = Path(folder.name, "model.onnx")
+        with writing(path):
+            model_file.lazy.write(path)
         yield path
 
 
@@ -94,12 +122,14 @@ def peek(path: Path) -> onnx.ModelProto | None:
     """Return a binary model without its weights or its data files, and None for any other file."""
     source = Source(path)
     try:
-        proto = _parse_binary(source)[0].proto
+        proto = _parse_binary(source).lazy.proto
     except (ValueError, DecodeError):
         return None
     finally:
         source.close()
-    return proto if proto.HasField("graph") else None
+    if not proto.HasField("graph"):
+        return None
+    return proto
 
 
 def _from_memory(proto: onnx.ModelProto, folders: dict[str, Path]) -> ModelFile:
@@ -110,20 +140,26 @@ def _from_memory(proto: onnx.ModelProto, folders: dict[str, Path]) -> ModelFile:
     elements = 0
     for tensor in tensors(proto):
         elements += math.prod(tensor.dims)
-        if any(entry.key == "location" and entry.value not in folders for entry in tensor.external_data):
+        if _is_unloaded(tensor, folders):
             hint = "Pass the model's path instead, or load it with its external data."
-            if tensor.data_location == tensor.EXTERNAL:
-                raise TracefoldError(f"the data of tensor {tensor.name!r} is not loaded", file=label, hint=hint)
-    stored = ModelFile(LazyProto(proto), label)
+            raise TracefoldError(f"the data of tensor {tensor.name!r} is not loaded", file=label, hint=hint)
+    model_file = ModelFile(LazyProto(proto), label)
     try:
         if folders:
-            stored.borrowed = attach_external_data(stored.lazy, folders.__getitem__).files
+            model_file.borrowed = attach_external_data(model_file.lazy, folders.__getitem__).files
         if elements * _WIDEST_ELEMENT > INLINE_LIMIT and not _fits_one_message(proto):
-            stored.lazy = _with_weights_apart(stored.lazy)
+            model_file.lazy = _with_weights_apart(model_file.lazy)
     except TracefoldError as error:
         error.file = label
         raise
-    return stored
+    return model_file
+
+
+def _is_unloaded(tensor: onnx.TensorProto, folders: dict[str, Path]) -> bool:
+    """Return whether a tensor's data is in a file whose folder is not known."""
+    if tensor.data_location != tensor.EXTERNAL:
+        return False
+    return any(entry.key == "location" and entry.value not in folders for entry in tensor.external_data)
 
 
 def _fits_one_message(proto: onnx.ModelProto) -> bool:
@@ -149,70 +185,103 @@ def _with_weights_apart(lazy: LazyProto) -> LazyProto:
 
 
 def _from_file(path: Path, label: str) -> ModelFile:
+    source = _open(path)
+    try:
+        lazy, may_have_data_files = _parse(source)
+        _check_is_model(lazy.proto)
+    except (ValueError, DecodeError) as error:
+        raise _not_a_model(source, error) from error
+    data = ExternalData([])
+    if may_have_data_files:
+        data = attach_external_data(lazy, lambda _: path.parent)
+    opens = _runtime_accepts(source, data)
+    return ModelFile(
+        lazy, label, [path, *data.files], runnable=opens and not data.misplaced, misplaced=opens and data.misplaced
+    )
+
+
+def _open(path: Path) -> Source:
+    hint = "Give the path of an .onnx file."
+    if path.is_dir():
+        raise TracefoldError("is a folder", hint=hint)
     if path.exists() and not path.is_file():
-        what = "a folder" if path.is_dir() else "not a regular file"
-        raise TracefoldError(f"is {what}", hint="Give the path of an .onnx file.")
+        raise TracefoldError("is not a regular file", hint=hint)
     source = Source(path)
     if not source.size:
         raise TracefoldError("is empty", hint="Export or download the model again.")
-    text_format = TEXT_FORMATS.get(path.suffix.lower())
-    try:
-        lazy, has_locations = _parse_text(path, text_format) if text_format else _parse_binary(source)
-        if not lazy.proto.HasField("graph") or lazy.proto.ir_version < 1:
-            raise ValueError("it has no graph or no IR version")
-        if lazy.proto.ir_version >= 3 and not lazy.proto.opset_import:
-            raise ValueError("it names no opset")
-    except (ValueError, DecodeError) as error:
-        raise _not_a_model(source, error) from error
-    data = attach_external_data(lazy, lambda _: path.parent) if has_locations else ExternalData([])
-    linked = bool(data.files) and (path.is_symlink() or path.stat().st_nlink > 1)
-    binary = not text_format and source.size <= INLINE_LIMIT and path.suffix.lower() != ".ort"
-    opens = binary and data.plain and not linked
-    return ModelFile(lazy, label, [path, *data.files], opens and not data.misplaced, opens and data.misplaced)
+    return source
 
 
-def _parse_binary(source: Source) -> tuple[LazyProto, bool]:
+def _runtime_accepts(source: Source, data: ExternalData) -> bool:
+    """Return whether onnxruntime takes a file's format, its size and the paths of its data files."""
+    path = source.path
+    suffix = path.suffix.lower()
+    if suffix in TEXT_FORMATS or suffix == ".ort" or source.size > INLINE_LIMIT:
+        return False
+    if data.files and (path.is_symlink() or path.stat().st_nlink > 1):
+        return False
+    return data.plain
+
+
+def _parse(source: Source) -> _Parsed:
+    text_format = TEXT_FORMATS.get(source.path.suffix.lower())
+    if text_format is None:
+        return _parse_binary(source)
+    return _parse_text(source.path, text_format)
+
+
+def _check_is_model(proto: onnx.ModelProto) -> None:
+    """Protobuf parses many a file that is no model, and a model that was cut off between two fields."""
+    if not proto.HasField("graph") or proto.ir_version < 1:
+        raise ValueError("it has no graph or no IR version")
+    if proto.ir_version >= 3 and not proto.opset_import:
+        raise ValueError("it names no opset")
+
+
+def _parse_binary(source: Source) -> _Parsed:
     data, payloads = wire.strip(source)
-    return LazyProto(onnx.ModelProto.FromString(data), payloads), b"location" in data
+    lazy = LazyProto(onnx.ModelProto.FromString(data), payloads)
+    return _Parsed(lazy, may_have_data_files=b"location" in data)
 
 
-def _parse_text(path: Path, text_format: str) -> tuple[LazyProto, bool]:
+def _parse_text(path: Path, text_format: str) -> _Parsed:
     data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     try:
         with warnings.catch_warnings(action="ignore"):
             serializer = onnx.serialization.registry.get(text_format)
-            return LazyProto(serializer.deserialize_proto(text, onnx.ModelProto())), True
+            proto = serializer.deserialize_proto(text, onnx.ModelProto())
     except Exception as error:  # Each format's parser has exceptions of its own.
-        detail = error.args[0] if error.args else error
-        raise ValueError(detail.decode(errors="replace") if isinstance(detail, bytes) else detail) from error
+        raise ValueError(_parser_message(error)) from error
+    return _Parsed(LazyProto(proto), may_have_data_files=True)
+
+
+def _parser_message(error: Exception) -> object:
+    if not error.args:
+        return error
+    if isinstance(error.args[0], bytes):
+        return error.args[0].decode(errors="replace")
+    return error.args[0]
 
 
 def _not_a_model(source: Source, error: Exception) -> TracefoldError:
+    """Say what a file is instead, if its first bytes show that."""
     head = source.read(0, min(source.size, 512)).tobytes()
-    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    export = "Export the model with torch.onnx.export first."
-    for found, what, hint in [
-        (start.startswith(b"version https://git-lfs"), "a Git LFS pointer", "Run `git lfs pull` to fetch the model."),
-        (
-            start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")),
-            "an HTML page",
-            "Download the file itself, from its raw or download link.",
-        ),
-        (head[4:8] == b"TFL3", "a TFLite file", "Convert it with tf2onnx first."),
-        (head[4:8] == b"ORTM", "in onnxruntime's ORT format", "Use the .onnx file that it was made from."),
-        (head.startswith(b"PK\x03\x04"), "a zip archive, such as a PyTorch checkpoint", export),
-        (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05", "a pickle, such as a PyTorch checkpoint", export),
-        (head[8:10] == b'{"', "a safetensors file", export),
-        (head.startswith(b"\x89HDF"), "an HDF5 file, such as a Keras model", "Convert it with tf2onnx first."),
-        (head.startswith(b"\x1f\x8b"), "a gzip archive", "Unpack it first."),
-    ]:
-        if found:
+    for pattern, what, hint in _OTHER_FORMATS:
+        if re.match(pattern, head, re.DOTALL):
             return TracefoldError(f"is {what}, not an ONNX model", hint=hint)
-    text = re.sub(rb"(?m)^\s*#.*$", b"", start.replace(b"\0", b"").lstrip(b"\xff\xfe")).lstrip()
+    text = _first_words(head)
     for pattern, syntax, suffix in _TEXT_STARTS:
         if re.match(pattern, text) and TEXT_FORMATS.get(source.path.suffix.lower()) != TEXT_FORMATS[suffix]:
             cause = f"looks like a model in {syntax}, which is read only under its own extension"
             return TracefoldError(cause, hint=f"Rename it so that it ends in {suffix}.")
     cause = f"is truncated, damaged or not an ONNX model ({brief(error)})"
     return TracefoldError(cause, hint="Export or download the model again.")
+
+
+def _first_words(head: bytes) -> bytes:
+    """Return the start of a UTF-8 or UTF-16 text in lower case, without its byte order mark and its comments."""
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    text = text.replace(b"\0", b"").lstrip(b"\xff\xfe")
+    return re.sub(rb"(?m)^\s*#.*$", b"", text).lstrip()

@@ -17,7 +17,7 @@ from tracefold.storage.locks import locked, try_lock, uninterrupted
 from tracefold.weights.spans import close_sources
 
 _PREFIX = ".tracefold-staging-"
-_SETTLED_SECONDS = 60
+_SETTLED_SECONDS = 60  # A younger staging folder may be one that its run has yet to lock.
 
 
 class Staging(ExitStack):
@@ -44,11 +44,7 @@ class Staging(ExitStack):
         self.callback(shutil.rmtree, folder, ignore_errors=True)
         with suppress(OSError):
             self.enter_context(try_lock(folder))
-        for other in parent.glob(f"{_PREFIX}*"):  # left by runs that were killed
-            with suppress(OSError):
-                if time.time() - other.stat().st_mtime > _SETTLED_SECONDS:
-                    with try_lock(other):
-                        shutil.rmtree(other)
+        _remove_abandoned_folders(parent)
         return folder
 
     def commit(self, finals: Sequence[Path], durable: bool = False) -> None:
@@ -58,6 +54,7 @@ class Staging(ExitStack):
             self._swap(finals, remove_first=())
 
     def _prepare(self, finals: Sequence[Path], durable: bool) -> None:
+        """Make the staged files ready to be renamed. Each gets the permissions of the file that it replaces."""
         if sys.platform == "win32":
             close_sources()
         for final in finals:
@@ -77,10 +74,11 @@ class Staging(ExitStack):
         try:
             with uninterrupted():
                 for path in filter(os.path.lexists, remove_first):
-                    removed.append(self.path(path).with_name(f"{_PREFIX}replaced-{len(removed)}"))
+                    aside = self.path(path).with_name(f"{_PREFIX}replaced-{len(removed)}")
+                    removed.append(aside)
                     with writing(path):
-                        path.replace(removed[-1])
-                    moves.append((path, removed[-1]))
+                        path.replace(aside)
+                    moves.append((path, aside))
                 for final in finals:
                     staged, overwrites = self.path(final), os.path.lexists(final)
                     with writing(final):
@@ -95,6 +93,15 @@ class Staging(ExitStack):
         for path in removed:
             with suppress(OSError):
                 path.unlink()
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    """Remove the staging folders of runs that were killed. A run that is alive holds the lock of its own."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _SETTLED_SECONDS:
+                with try_lock(folder):
+                    shutil.rmtree(folder)
 
 
 def _undo(moves: Sequence[tuple[Path, Path]]) -> None:

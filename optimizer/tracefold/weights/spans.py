@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import sys
 import tempfile
@@ -24,7 +25,7 @@ from tracefold.weights.blocks import CHUNK, Array, raw_blocks
 Bytes = bytes | memoryview
 _MOST_OPEN = 64
 _SHARE_OF_LIMIT = 8
-_READ_BY_ELEMENT = 128
+_READ_BY_ELEMENT = 128  # Up to this many bytes of a transpose are read without computing all of it.
 _hasher = xxhash.xxh3_128  # SHA-256 would take longer than all the rest of a run.
 
 
@@ -60,8 +61,8 @@ class Source:
             self._file = io.FileIO(self.path)
             self._closer = weakref.finalize(self, self._file.close)
             _open_sources.append(weakref.ref(self))
-            if len(_open_sources) > _most_open() and (oldest := _open_sources.popleft()()):
-                oldest.close()
+            if len(_open_sources) > _most_open():
+                _close_oldest_source()
         return self._file
 
     def close(self) -> None:
@@ -112,8 +113,14 @@ _open_sources: deque[weakref.ref[Source]] = deque()
 def close_sources() -> None:
     """Close every source, for systems that cannot replace an open file."""
     while _open_sources:
-        if source := _open_sources.popleft()():
-            source.close()
+        _close_oldest_source()
+
+
+def _close_oldest_source() -> None:
+    reference = _open_sources.popleft()
+    source = reference()
+    if source is not None:
+        source.close()
 
 
 class Spill(Source):
@@ -140,7 +147,8 @@ class Spill(Source):
             with self.opened() as file:
                 start = self.size
                 for part in parts:
-                    state.update(view := memoryview(part))
+                    view = memoryview(part)
+                    state.update(view)
                     file.seek(self.size)
                     while view:
                         written = file.write(view) or 0
@@ -160,8 +168,10 @@ _open_spills: list[weakref.ref[Spill]] = []
 def spill_for_model() -> Spill:
     """Return a new spill, or share the latest if many are open. A nameless file cannot be closed and reopened."""
     spills = list(_open_spills)
-    if len(spills) >= _most_open() and (latest := spills[-1]()) is not None:
-        return latest
+    if len(spills) >= _most_open():
+        latest = spills[-1]()
+        if latest is not None:
+            return latest
     return Spill()
 
 
@@ -196,13 +206,17 @@ class Transposed:
         return self.span.length
 
     def read(self, start: int, length: int) -> Bytes:
-        first, skipped = divmod(start, self.width)
         if length > _READ_BY_ELEMENT:
             return np.ascontiguousarray(self._array()).reshape(-1).view(np.uint8)[start : start + length].data
-        places = (divmod(index, self.rows) for index in range(first, -(-(start + length) // self.width)))
-        stride = len(self) // self.rows
-        data = b"".join(self.span.read(row * stride + column * self.width, self.width) for column, row in places)
+        first, skipped = divmod(start, self.width)
+        stop = math.ceil((start + length) / self.width)
+        data = b"".join(self._element(index) for index in range(first, stop))
         return data[skipped : skipped + length]
+
+    def _element(self, index: int) -> Bytes:
+        column, row = divmod(index, self.rows)  # in the matrix of the span
+        row_bytes = len(self) // self.rows
+        return self.span.read(row * row_bytes + column * self.width, self.width)
 
     def chunks(self) -> Iterator[Bytes]:
         return raw_blocks(self._array())
@@ -216,8 +230,12 @@ Payload = Span | Transposed | bytes
 
 def read(payload: Payload, start: int = 0, length: int | None = None) -> Bytes:
     """Return a payload's bytes, or a part of them."""
-    length = len(payload) - start if length is None else min(length, len(payload) - start)
-    return memoryview(payload)[start : start + length] if isinstance(payload, bytes) else payload.read(start, length)
+    available = len(payload) - start
+    if length is None or length > available:
+        length = available
+    if isinstance(payload, bytes):
+        return memoryview(payload)[start : start + length]
+    return payload.read(start, length)
 
 
 def chunks(payload: Payload) -> Iterator[Bytes]:
@@ -240,6 +258,7 @@ def digest(payload: Payload) -> str:
     if isinstance(payload, bytes):
         return _hasher(payload).hexdigest()
     if payload.digest is None:
-        deque(hashed_chunks(payload), maxlen=0)
+        for _ in hashed_chunks(payload):
+            pass  # Reading to the end sets the digest.
     assert payload.digest is not None
     return payload.digest

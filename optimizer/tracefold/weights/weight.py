@@ -16,8 +16,9 @@ from tracefold.weights.blocks import LEAST_TILED, Array, raw_blocks
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.spans import Payload, Span, Spill, Transposed
 
-_SPILLED = 1 << 16
-_OWN_SAMPLE, _SAMPLE = 256, 32
+_SPILLED = 1 << 16  # An array of this many bytes or more goes to a temporary file.
+_OWN_SAMPLE = 256  # A tensor of up to this many bytes is its own sample.
+_SAMPLE = 32  # bytes from the middle of a larger one
 
 
 class Weight:
@@ -39,40 +40,46 @@ class Weight:
 
     @staticmethod
     def from_proto(proto: onnx.TensorProto, payloads: list[Payload]) -> Weight:
-        try:
-            dtype = DataType(proto.data_type)
-        except ValueError:
-            dtype = DataType.UNDEFINED
-        dims = tuple(proto.dims)
-        if dtype == DataType.UNDEFINED:
-            raise _damaged(proto, f"has the unknown element type {proto.data_type}")
+        dtype, dims = _element_type(proto), tuple(proto.dims)
         if min(dims, default=0) < 0:
             raise _damaged(proto, f"has the impossible shape {list(dims)}")
         if proto.data_location == proto.EXTERNAL:
             raise _damaged(proto, "is external but names no file")
-        raw = proto.HasField("raw_data") and dtype != DataType.STRING
+        payload = None
+        if proto.HasField("raw_data") and dtype != DataType.STRING:
+            payload = markers.resolve(proto.raw_data, payloads)
         kept = None
-        if not raw or proto.doc_string or proto.metadata_props or len(UnknownFieldSet(proto)):
+        if payload is None or proto.doc_string or proto.metadata_props or len(UnknownFieldSet(proto)):
             kept = onnx.TensorProto()
             kept.CopyFrom(proto)
             kept.ClearField("raw_data")
-        weight = Weight(dtype, dims, markers.resolve(proto.raw_data, payloads) if raw else None, kept)
-        if weight.payload is not None:
-            found, needed, unit = len(weight.payload), weight.nbytes, "bytes"
-        else:
-            found, unit = len(getattr(proto, onnx.helper.tensor_dtype_to_field(dtype))), "values"
-            packed = dtype != DataType.STRING and dtype.bitwidth in (2, 4)
-            needed = weight.nbytes if packed else weight.size * (2 if dtype.name.startswith("COMPLEX") else 1)
-        if found != needed:
-            raise _damaged(proto, f"has {found} {unit} where its shape {list(dims)} needs {needed}")
+        weight = Weight(dtype, dims, payload, kept)
+        weight._check_length(proto)
         return weight
+
+    def _check_length(self, proto: onnx.TensorProto) -> None:
+        if self.payload is not None:
+            found, needed, unit = len(self.payload), self.nbytes, "bytes"
+        else:
+            values = getattr(proto, onnx.helper.tensor_dtype_to_field(self.dtype))
+            found, needed, unit = len(values), self._typed_field_length(), "values"
+        if found != needed:
+            raise _damaged(proto, f"has {found} {unit} where its shape {list(self.dims)} needs {needed}")
+
+    def _typed_field_length(self) -> int:
+        """Return how many entries a field such as `float_data` needs for this tensor."""
+        if self.dtype in (DataType.COMPLEX64, DataType.COMPLEX128):
+            return 2 * self.size
+        if self.dtype != DataType.STRING and self.dtype.bitwidth in (2, 4):  # Each entry packs one byte.
+            return self.nbytes
+        return self.size
 
     @staticmethod
     def from_array(array: npt.ArrayLike, spill: Spill | None = None) -> Weight:
         """Copy an array; a large one goes to `spill` if there is one."""
         array = np.asarray(array)
         if array.dtype.kind in "OUS":
-            strings = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
+            strings = [_encoded(item) for item in array.flat]
             proto = onnx.TensorProto(data_type=onnx.TensorProto.STRING, string_data=strings)
             return Weight(DataType.STRING, array.shape, None, proto)
         dtype = DataType.from_numpy(array.dtype)
@@ -128,8 +135,9 @@ class Weight:
         raw = self.raw()
         if len(raw) <= _OWN_SAMPLE:
             return (self.dtype, self.dims, raw if isinstance(raw, bytes) else bytes(spans.read(raw)))
-        if self._middle is None:  # Tables often start with a row of zeros.
-            self._middle = bytes(spans.read(raw, len(raw) // (2 * _SAMPLE) * _SAMPLE, _SAMPLE))
+        if self._middle is None:  # not the start, as tables often start with a row of zeros
+            offset = len(raw) // (2 * _SAMPLE) * _SAMPLE
+            self._middle = bytes(spans.read(raw, offset, _SAMPLE))
         return (self.dtype, self.dims, self._middle)
 
     def digest(self) -> str:
@@ -172,12 +180,29 @@ class Weight:
 
 def store_array(graph: onnx.GraphProto, name: str, array: npt.ArrayLike) -> None:
     """Add an initializer to a graph's proto."""
-    Weight.from_array(array).write_into(tensor := graph.initializer.add(), None)
+    tensor = graph.initializer.add()
+    Weight.from_array(array).write_into(tensor, None)
     tensor.name = name
 
 
 def tensor_bytes(dtype: DataType, size: int) -> int:
     return (size * dtype.bitwidth + 7) // 8
+
+
+def _element_type(proto: onnx.TensorProto) -> DataType:
+    try:
+        dtype = DataType(proto.data_type)
+    except ValueError:
+        dtype = DataType.UNDEFINED
+    if dtype == DataType.UNDEFINED:
+        raise _damaged(proto, f"has the unknown element type {proto.data_type}")
+    return dtype
+
+
+def _encoded(item: object) -> bytes:
+    if isinstance(item, bytes):
+        return item
+    return str(item).encode()
 
 
 def _damaged(proto: onnx.TensorProto, problem: str) -> TracefoldError:
