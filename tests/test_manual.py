@@ -1,4 +1,7 @@
-"""The commands and code in the README and docs/ run, and print what they are shown to print."""
+"""The commands and code in the README and docs/ run, and print what they are shown to print.
+
+Only `console` and `python` blocks are run. One that needs the network, or is a fragment, has another fence.
+"""
 
 import os
 import re
@@ -13,6 +16,7 @@ import onnx
 import pytest
 
 from support import ROOT, SAMPLES
+from test_layers import LAYERS, LIBRARY
 from tracefold import lazy
 from tracefold_cli.main import cli
 
@@ -76,6 +80,23 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
         text = (page.parent / (file or page.name)).read_text(encoding="utf-8")
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_architecture_page_names_real_files():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/(?:\w+/)*(?:\w+\.py)?)`", text)
+    assert paths
+    assert [path for path in paths if not (LIBRARY / path).exists() and not (ROOT / path).exists()] == []
+
+
+def test_the_architecture_page_has_the_layers_in_order():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", text) == LAYERS
 
 
 def test_the_samples_are_what_their_script_builds():
