@@ -193,8 +193,11 @@ def test_an_invalid_node_is_left_as_it_is(nodes):
     ],
 )
 def test_nodes_that_look_alike_do_not_share_what_is_known_of_them(node, first, second):
-    constants = {"far": [70]} | ({} if isinstance(first, str) else {"p": first, "q": second})
-    inputs = "float[1,1] x" + ", int64[2] p, int64[2] q" * isinstance(first, str)
+    constants, inputs = {"far": [70]}, "float[1,1] x"
+    if isinstance(first, str):
+        inputs += ", int64[2] p, int64[2] q"
+    else:
+        constants |= {"p": first, "q": second}
     measure = "Identity" if node.startswith("Gather") else "Shape"
     nodes = f"a = {node.format('p')} b = {node.format('q')} m = {measure}(a) n = {measure}(b) y = Sub(m, n)"
     feed = {"x": floats(1, 1)} | ({"p": np.int64([2, 3]), "q": np.int64([4, 5])} if isinstance(first, str) else {})

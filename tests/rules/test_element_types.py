@@ -152,7 +152,9 @@ def sweep(build, opsets, rows=ROWS):
     """Check every case that a rule rewrites. Return the rules that applied, and what went wrong."""
     applied, faults = set(), []
     for rule, left, graph, arguments in rows:
-        for opset in {arguments.get("opset", 18), *opsets} if left is not None else ():
+        if left is None:
+            continue
+        for opset in {arguments.get("opset", 18), *opsets}:
             try:
                 applied |= check(build(graph, arguments, opset))
             except Exception as error:
@@ -224,7 +226,9 @@ def test_onnxruntime_runs_all_that_the_table_lists(op_type):
     tried = set()
     for opset in OPSETS:
         found = signature(op_type, "", opset)
-        for dtype in KERNEL_TYPES[op_type] if found else ():
+        if found is None:
+            continue
+        for dtype in KERNEL_TYPES[op_type]:
             if f"tensor({dtype.name.lower()})" not in found.first_input_types:
                 continue
             body = USES[op_type].format(

@@ -16,7 +16,9 @@ from tracefold.weights.weight import Weight
 
 def attr(node: Node, name: str, default: Any = None) -> Any:
     attribute = node.attributes.get(name)
-    return default if attribute is None else attribute.value
+    if attribute is None:
+        return default
+    return attribute.value
 
 
 def attrs(node: Node) -> dict[str, Any]:
@@ -79,10 +81,11 @@ def _hashable(value: Any) -> Hashable:
     if isinstance(value, int | str):
         return value
     if isinstance(value, float):
-        return struct.pack("f", value)  # 0.0 == -0.0
+        return struct.pack("f", value)  # by its bits, which tell 0.0 from -0.0
     if isinstance(value, tuple):
-        is_plain = not value or isinstance(value[0], int | str)
-        return value if is_plain else tuple(map(_hashable, value))
+        if not value or isinstance(value[0], int | str):
+            return value
+        return tuple(map(_hashable, value))
     if isinstance(value, Weight):
         return (value.dtype, value.dims, value.digest())
     if isinstance(value, Message):

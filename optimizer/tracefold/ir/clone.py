@@ -41,8 +41,14 @@ class Cloner:
             self.model.sparse[copy] = self.source.sparse[value]
         return copy
 
+    def _input(self, value: Value | None) -> Value | None:
+        """Return a value's copy. One from outside the copied graph stays as it is."""
+        if value is None:
+            return None
+        return self.values.get(value, value)
+
     def _node(self, node: Node) -> Node:
-        inputs = [None if value is None else self.values.get(value, value) for value in node.inputs]
+        inputs = list(map(self._input, node.inputs))
         attributes = list(filter(None, map(self._attribute, node.attributes.values())))
         outputs = [self._value(value) for value in node.outputs]
         copy = Node(
@@ -57,8 +63,10 @@ class Cloner:
         value = attribute.value
         if attribute.ref_attr_name and self.arguments is not None:
             given = self.arguments.get(attribute.ref_attr_name)
-            if given is None or given.ref_attr_name:
-                return given and Attr(attribute.name, given.type, None, given.ref_attr_name)
+            if given is None:
+                return None
+            if given.ref_attr_name:  # The call is in a function too, and passes on an attribute of that.
+                return Attr(attribute.name, given.type, None, given.ref_attr_name)
             attribute = Attr(attribute.name, given.type, given.value)
             value = given.value
         if isinstance(value, Graph):
@@ -70,7 +78,7 @@ class Cloner:
     def _graph(self, graph: Graph) -> Graph:
         inputs = [self._value(value) for value in graph.inputs]
         nodes, constants = self.contents(graph)
-        outputs = [self.values[value] or value for value in graph.outputs]
+        outputs = [self._input(value) or value for value in graph.outputs]
         for old, new in zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True):
             if old in self.source.declared:
                 self.model.declared[new] = self.source.declared[old]

@@ -101,10 +101,11 @@ def remove_dead(model: Model, semantics: OpSemantics, root: Graph) -> int:
 def _remove_dead_nodes(model: Model, semantics: OpSemantics, graph: Graph) -> int:
     removed = 0
     for node in reversed(graph):
-        if not (is_unused(model, node) and semantics.is_removable(node)):
-            removed += sum(_remove_dead_nodes(model, semantics, inner) for inner in node.subgraphs)
-            continue
-        remove_node(node)
-        if not is_constant_node(node):
-            removed += 1
+        if is_unused(model, node) and semantics.is_removable(node):
+            remove_node(node)
+            if not is_constant_node(node):
+                removed += 1
+        else:
+            for inner in node.subgraphs:
+                removed += _remove_dead_nodes(model, semantics, inner)
     return removed

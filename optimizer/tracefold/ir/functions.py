@@ -40,14 +40,17 @@ def expanded_sizes(model: Model) -> dict[OpId, float]:
 
 
 def expands_too_far(model: Model) -> bool:
+    if not model.functions:
+        return False
     sizes = expanded_sizes(model)
-    return bool(sizes) and sum(sizes.get(node.op_id, 0) for node in all_nodes(model.graph)) > INLINED_NODES
+    return sum(sizes.get(node.op_id, 0) for node in all_nodes(model.graph)) > INLINED_NODES
 
 
 def calls_by_function(model: Model) -> dict[OpId, Calls]:
     calls_of: dict[OpId, Calls] = {identifier: {} for identifier in model.functions}
-    for root in model.roots() if calls_of else ():
-        _note_calls(root, root, calls_of)
+    if model.functions:
+        for root in model.roots():
+            _note_calls(root, root, calls_of)
     return calls_of
 
 
@@ -68,25 +71,34 @@ def depth(nodes: Iterable[Node]) -> int:
 
 def can_inline(model: Model, function: Function, calls: Calls) -> bool:
     """Return whether the body means the same at each call, and fits there."""
-    inner = depth(function.graph)
+    body_depth = depth(function.graph)
     ops = {(node.op_type, node.domain) for node in all_nodes(function.graph)}
     for root in set(calls.values()):
-        if inner and inner + depth(root) > GRAPH_DEPTH:
+        if body_depth > 0 and body_depth + depth(root) > GRAPH_DEPTH:
             return False
         for op_type, domain in ops:
-            theirs = function.graph.opset_imports.get(domain, 0)
-            ours = (model.opsets if root is model.graph else root.opset_imports).get(domain, theirs)
-            a, b = signature(op_type, domain, theirs), signature(op_type, domain, ours)
-            if theirs != ours and not (a and b and a.schema.since_version == b.schema.since_version):
+            body_opset = function.graph.opset_imports.get(domain, 0)
+            caller_opset = model.opsets_of(root).get(domain, body_opset)
+            if not _is_same_op(op_type, domain, body_opset, caller_opset):
                 return False
-    return not any(_resists(model, call, function) for call in calls)
+    return all(_can_inline_call(model, call, function) for call in calls)
 
 
-def _resists(model: Model, call: Node, function: Function) -> bool:
-    # An attribute that the caller's own caller may leave out has to fall back on this function's default.
-    deferred = any(a.ref_attr_name and name in function.attributes for name, a in call.attributes.items())
-    misfit = len(call.inputs) > len(function.graph.inputs) or len(call.outputs) > len(function.graph.outputs)
-    return deferred or misfit or not model.pinned.isdisjoint(call.outputs)
+def _is_same_op(op_type: str, domain: str, first_opset: int, second_opset: int) -> bool:
+    if first_opset == second_opset:
+        return True
+    first, second = signature(op_type, domain, first_opset), signature(op_type, domain, second_opset)
+    return first is not None and second is not None and first.schema.since_version == second.schema.since_version
+
+
+def _can_inline_call(model: Model, call: Node, function: Function) -> bool:
+    for name, attribute in call.attributes.items():
+        # If the caller's own caller leaves it out, it has to fall back on this function's default.
+        if attribute.ref_attr_name and name in function.attributes:
+            return False
+    if len(call.inputs) > len(function.graph.inputs) or len(call.outputs) > len(function.graph.outputs):
+        return False
+    return model.pinned.isdisjoint(call.outputs)
 
 
 class InlinedCall(NamedTuple):

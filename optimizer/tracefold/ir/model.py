@@ -37,6 +37,12 @@ class Model:
     def opset(self) -> int:
         return self.opsets.get("", 0)
 
+    def opsets_of(self, root: Graph) -> dict[str, int]:
+        """Return the opsets of the main graph, or those that a function imports for its body."""
+        if root is self.graph:
+            return self.opsets
+        return root.opset_imports
+
     def roots(self) -> list[Graph]:
         """Return the graphs that no node owns: the main graph and the bodies of functions."""
         return [self.graph, *(function.graph for function in self.functions.values())]
@@ -56,10 +62,19 @@ class Model:
         self.declared[value] = onnx.helper.make_tensor_value_info(value.name, dtype, shape)
         return value
 
+    def edit_declaration(self, value: Value) -> onnx.ValueInfoProto:
+        """Return a value's declaration as a copy of its own, since other values or the caller may share it."""
+        info = onnx.ValueInfoProto()
+        info.CopyFrom(self.declared[value])
+        self.declared[value] = info
+        return info
+
 
 def plain_domain(domain: str) -> str:
     """The default domain has two spellings."""
-    return "" if domain == "ai.onnx" else domain
+    if domain == "ai.onnx":
+        return ""
+    return domain
 
 
 def unused_name(stem: str, taken: Container[str]) -> str:

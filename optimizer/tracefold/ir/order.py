@@ -24,15 +24,17 @@ def depth_first(
     order: list[_Node] = []
     stack: list[tuple[_Node | None, Iterator[_Value]]] = [(None, iter(values))]
     while stack:
-        for value in stack[-1][1]:
+        current, operands = stack[-1]
+        for value in operands:
             node = producer(value)
             if node is not None and node not in seen and within(node):
                 seen.add(node)
                 stack.append((node, iter(inputs(node))))
                 break
-        else:
-            if (finished := stack.pop()[0]) is not None:
-                order.append(finished)
+        else:  # All its operands are done.
+            stack.pop()
+            if current is not None:
+                order.append(current)
     return order
 
 
@@ -54,11 +56,14 @@ def canonical_order(graph: Graph) -> list[Node]:
 
     Unknown ops that reach no output count as live, and come last in the order that they have.
     """
+    order: dict[Node, None] = {}
+
+    def is_unplaced(node: Node) -> bool:
+        return node.graph is graph and node not in order
 
     def behind(values: Iterable[Value]) -> list[Node]:
-        return ancestors(values, lambda node: node.graph is graph and node not in order, _canonical_reads)
+        return ancestors(values, is_unplaced, _canonical_reads)
 
-    order: dict[Node, None] = {}
     order.update(dict.fromkeys(behind(graph.outputs)))
     for node in graph:
         if node.domain not in HARMLESS and node not in order:
@@ -68,14 +73,20 @@ def canonical_order(graph: Graph) -> list[Node]:
 
 def named_subgraphs(node: Node) -> list[Graph]:
     """Return a node's subgraphs in the order of their attributes' names."""
-    graphs = list(node.subgraphs)
-    if len(graphs) < 2:
-        return graphs
-    values = (node.attributes[name].value for name in sorted(node.attributes))
-    return [g for value in values for g in (value if isinstance(value, tuple) else [value]) if isinstance(g, Graph)]
+    if len(node.subgraphs) < 2:
+        return list(node.subgraphs)
+    graphs: list[Graph] = []
+    for name in sorted(node.attributes):
+        value = node.attributes[name].value
+        if isinstance(value, Graph):
+            graphs.append(value)
+        elif isinstance(value, tuple):
+            graphs += [item for item in value if isinstance(item, Graph)]
+    return graphs
 
 
 def _canonical_reads(node: Node) -> list[Value]:
+    """Like `reads`, in an order that does not depend on how the nodes of subgraphs are listed."""
     values = [value for value in node.inputs if value is not None]
     for graph in named_subgraphs(node):
         seen: set[Node] = set()

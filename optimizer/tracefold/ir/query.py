@@ -27,7 +27,9 @@ def is_constant_node(node: Node) -> bool:
 
 
 def sole_user(value: Value) -> Node | None:
-    return value.readers()[0] if value.use_count == 1 and not value.is_graph_output else None
+    if value.use_count != 1 or value.is_graph_output:
+        return None
+    return value.readers()[0]
 
 
 def reads(node: Node) -> list[Value]:
@@ -35,7 +37,8 @@ def reads(node: Node) -> list[Value]:
     values = [value for value in node.inputs if value is not None]
     for graph in node.subgraphs:
         inside = set(all_graphs(graph))
-        values += [v for n in all_nodes(graph) for v in n.inputs if v is not None and v.graph not in inside]
+        for inner in all_nodes(graph):
+            values += [value for value in inner.inputs if value is not None and value.graph not in inside]
     return values
 
 

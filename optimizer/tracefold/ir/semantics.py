@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx
 
-from tracefold.ir.graph import Graph, Node, OpId
+from tracefold.ir.graph import AttributeType, Graph, Node, OpId
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.query import constant
 from tracefold.weights.datatypes import DataType
@@ -58,15 +58,9 @@ def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
         return None
     inputs, attributes = schema.inputs, schema.attributes
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    input_types = [formal.type_str for formal in inputs]
-    output_types: list[int | DataType | None] = []
-    for formal in schema.outputs:
-        only = allowed[0] if len(allowed := _allowed_types(schema, formal.type_str)) == 1 else ""
-        if only.startswith("tensor("):
-            output_types.append(DataType[only[7:-1].upper()])
-        else:
-            same = formal.is_homogeneous and formal.type_str in input_types
-            output_types.append(input_types.index(formal.type_str) if same else None)
+    first_input_types = []
+    if inputs:
+        first_input_types = _allowed_types(schema, inputs[0].type_str)
     return OpSignature(
         schema,
         tuple(index for index, formal in enumerate(inputs[: schema.min_input]) if formal.option != optional),
@@ -74,9 +68,20 @@ def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
         schema.min_output,
         {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
-        tuple(output_types),
-        frozenset(_allowed_types(schema, input_types[0]) if inputs else []),
+        tuple(_output_type(schema, formal) for formal in schema.outputs),
+        frozenset(first_input_types),
     )
+
+
+def _output_type(schema: onnx.defs.OpSchema, output: onnx.defs.OpSchema.FormalParameter) -> int | DataType | None:
+    """Return an entry of `OpSignature.output_types`."""
+    allowed = _allowed_types(schema, output.type_str)
+    if len(allowed) == 1 and allowed[0].startswith("tensor("):
+        return DataType[allowed[0].removeprefix("tensor(").removesuffix(")").upper()]
+    input_types = [formal.type_str for formal in schema.inputs]
+    if output.is_homogeneous and output.type_str in input_types:
+        return input_types.index(output.type_str)
+    return None
 
 
 def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
@@ -91,8 +96,17 @@ def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
 
 def _allowed_types(schema: onnx.defs.OpSchema, type_str: str) -> list[str]:
     """`FormalParameter.types` would say the same, but raises in some releases of onnx."""
-    constraints = (c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == type_str)
-    return list(next(constraints, [type_str]))
+    for constraint in schema.type_constraints:
+        if constraint.type_param_str == type_str:
+            return list(constraint.allowed_type_strs)
+    return [type_str]
+
+
+class _FunctionEffects(NamedTuple):
+    """What holds for all that a call of a function runs."""
+
+    is_removable: bool
+    is_pure: bool
 
 
 class OpSemantics:
@@ -100,10 +114,10 @@ class OpSemantics:
 
     def __init__(self, model: Model, root: Graph | None = None) -> None:
         self.model = model
-        self.opsets = model.opsets if root is None or root is model.graph else root.opset_imports
+        self.opsets = model.opsets if root is None else model.opsets_of(root)
         self.opset = self.opsets.get("", 0)
         self._signatures: dict[Node, OpSignature | None] = {}
-        self._calls: dict[OpId, tuple[bool, bool]] = {}
+        self._function_effects: dict[OpId, _FunctionEffects] = {}
 
     def signature(self, node: Node) -> OpSignature | None:
         """Return the node's signature if it is a standard op that follows it, and None for any other node."""
@@ -122,12 +136,16 @@ class OpSemantics:
             if index >= len(inputs) or inputs[index] is None:
                 return None
         for name, attribute in attributes.items():
-            kind = attribute.type or attribute.value.type  # The rarer kinds are held as their protos.
+            kind = attribute.type
+            if kind == AttributeType.UNDEFINED:  # The rarer kinds are held as their protos.
+                kind = attribute.value.type
             if attribute.ref_attr_name or found.attribute_kinds.get(name) != kind:
                 return None
             if name in _FLAGS and attribute.value not in (0, 1):
                 return None
-        return found if attributes.keys() >= found.required_attributes else None
+        if not attributes.keys() >= found.required_attributes:
+            return None
+        return found
 
     def is_random(self, node: Node) -> bool:
         if node.domain:
@@ -140,8 +158,8 @@ class OpSemantics:
     def is_pure(self, node: Node) -> bool:
         """Return whether a node may be computed ahead of time, or merged with its twin."""
         if self.model.functions and node.op_id in self.model.functions:
-            given = not any(attribute.ref_attr_name for attribute in node.attributes.values())
-            return given and not node.subgraphs and self._called(node)[1]
+            has_references = any(attribute.ref_attr_name for attribute in node.attributes.values())
+            return not has_references and not node.subgraphs and self._effects(node.op_id).is_pure
         if self.signature(node) is None or not self._is_repeatable(node):
             return False
         return all(self.is_pure(inner) for graph in node.subgraphs for inner in graph)
@@ -153,20 +171,25 @@ class OpSemantics:
     def is_removable(self, node: Node) -> bool:
         """Return whether a node does nothing but give its outputs. An unknown op might."""
         functions = self.model.functions
-        return all(
-            self._called(inner)[0] if functions and inner.op_id in functions else inner.domain in HARMLESS
-            for inner in all_nodes([node])
-        )
+        for inner in all_nodes([node]):
+            if functions and inner.op_id in functions:
+                if not self._effects(inner.op_id).is_removable:
+                    return False
+            elif inner.domain not in HARMLESS:
+                return False
+        return True
 
-    def _called(self, call: Node) -> tuple[bool, bool]:
-        """Return whether all that a call of a function runs is removable, and whether it is pure."""
-        identifier = call.op_id
-        if identifier not in self._calls:
-            ops = list(called_ops(self.model, identifier))
-            known = all(signature(n.op_type, n.domain, self.model.opsets.get(n.domain, self.opset)) for n in ops)
-            pure = known and all(map(self._is_repeatable, ops))
-            self._calls[identifier] = (all(node.domain in HARMLESS for node in ops), pure)
-        return self._calls[identifier]
+    def _effects(self, function: OpId) -> _FunctionEffects:
+        if function not in self._function_effects:
+            nodes = list(called_ops(self.model, function))
+            self._function_effects[function] = _FunctionEffects(
+                is_removable=all(node.domain in HARMLESS for node in nodes),
+                is_pure=all(self._is_known_op(node) and self._is_repeatable(node) for node in nodes),
+            )
+        return self._function_effects[function]
+
+    def _is_known_op(self, node: Node) -> bool:
+        return signature(node.op_type, node.domain, self.model.opsets.get(node.domain, self.opset)) is not None
 
 
 def called_ops(model: Model, function: OpId) -> Iterator[Node]:

@@ -70,7 +70,9 @@ class PassContext:
         return self.current_shapes
 
     def view(self, verbose: bool) -> View:
-        return View(self.model, self.numbering, verbose, self.plan.view if self.plan else None)
+        if self.plan is None:
+            return View(self.model, self.numbering, verbose, None)
+        return View(self.model, self.numbering, verbose, self.plan.view)
 
 
 PassFunction = Callable[[PassContext], Sequence[Event]]

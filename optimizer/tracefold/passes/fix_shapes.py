@@ -8,7 +8,7 @@ import onnx
 
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, suggest
-from tracefold.ir.graph import Value
+from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.options import Options
 from tracefold.passes.contract import PassContext, compiler_pass
@@ -29,29 +29,46 @@ def fix_input_shapes(context: PassContext) -> list[Changed]:
 
 def _fix_shapes(model: Model, input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]) -> None:
     """A named axis that is fixed on one input is fixed everywhere. A size of -1 leaves an axis as it is."""
+    _require_known_axes(model, axes)
     inputs = {value.name: value for value in model.graph.inputs}
-    declared = {name: read_type(model.declared[value].type).shape or () for name, value in inputs.items()}
-    known_axes = [size for shape in declared.values() for size in shape if isinstance(size, str)]
-    for axis in axes:
-        if axis not in known_axes:
-            hint = suggest(axis, known_axes) if known_axes else "Its inputs have no named axes; use --input-shape."
-            raise TracefoldError(f"--dim {axis!r} names no axis of an input", file=model.label, hint=hint)
     sizes = dict(axes)
     for name, wanted in input_shapes.items():
         if name not in inputs:
             cause = f"--input-shape {name!r} names no input"
             raise TracefoldError(cause, file=model.label, hint=suggest(name, inputs))
         _fix_input(model, inputs[name], list(wanted), sizes)
-    for name, value in inputs.items():
+    for value in inputs.values():
         _fix_named_axes(model, value, sizes)
-        default, shape = value.weight, read_type(model.declared[value].type).shape or ()
-        if default and any(isinstance(a, int) and a != b for a, b in zip(shape, default.dims, strict=False)):
-            cause = f"input {name!r} has a default of shape {list(default.dims)}, which the fixed sizes do not fit"
-            raise TracefoldError(cause, file=model.label, hint="Leave that axis dynamic.")
+        _require_default_fits(model, value)
     shapes = ShapeAnalysis(model).infer_all()
     _require_no_conflict(shapes, _as_flags(input_shapes, axes))
     for value in list(model.declared):
-        _fix_named_axes(model, value, _borne_out(shapes, value, sizes))
+        _fix_named_axes(model, value, _confirmed_sizes(shapes, value, sizes))
+
+
+def _declared_sizes(model: Model, value: Value) -> tuple[int | str | None, ...]:
+    return read_type(model.declared[value].type).shape or ()
+
+
+def _require_known_axes(model: Model, axes: Mapping[str, int]) -> None:
+    named = [size for value in model.graph.inputs for size in _declared_sizes(model, value) if isinstance(size, str)]
+    unknown = [axis for axis in axes if axis not in named]
+    if not unknown:
+        return
+    hint = "Its inputs have no named axes; use --input-shape."
+    if named:
+        hint = suggest(unknown[0], named)
+    raise TracefoldError(f"--dim {unknown[0]!r} names no axis of an input", file=model.label, hint=hint)
+
+
+def _require_default_fits(model: Model, value: Value) -> None:
+    default = value.weight
+    if default is None:
+        return
+    pairs = zip(_declared_sizes(model, value), default.dims, strict=False)
+    if any(isinstance(declared, int) and declared != stored for declared, stored in pairs):
+        cause = f"input {value.name!r} has a default of shape {list(default.dims)}, which the fixed sizes do not fit"
+        raise TracefoldError(cause, file=model.label, hint="Leave that axis dynamic.")
 
 
 def _fix_named_axes(model: Model, value: Value, sizes: Mapping[str, int]) -> None:
@@ -61,7 +78,7 @@ def _fix_named_axes(model: Model, value: Value, sizes: Mapping[str, int]) -> Non
                 dim.dim_value = sizes[dim.dim_param]
 
 
-def _borne_out(shapes: ShapeAnalysis, value: Value, sizes: Mapping[str, int]) -> dict[str, int]:
+def _confirmed_sizes(shapes: ShapeAnalysis, value: Value, sizes: Mapping[str, int]) -> dict[str, int]:
     """Return those of the fixed sizes that a value has. Its axes may bear an input's names without its sizes.
 
     An output of which nothing can be inferred is taken at its word.
@@ -81,23 +98,25 @@ def _as_flags(input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]
     return " ".join(flags)
 
 
+def _describe(node: Node) -> str:
+    if node.name:
+        return f"the {node.op_type} node {node.name!r}"
+    return f"the {node.op_type} node that gives {node.outputs[0].name!r}"
+
+
 def _require_no_conflict(shapes: ShapeAnalysis, flags: str) -> None:
     conflict = shapes.find_conflict()
     if conflict is None:
         return
     node = conflict.node
-    named = repr(node.name) if node.name else f"that gives {node.outputs[0].name!r}"
-    cause = f"cannot run with {flags}: at the {node.op_type} node {named}, {conflict.reason}"
+    cause = f"cannot run with {flags}: at {_describe(node)}, {conflict.reason}"
     hint = "Choose sizes that the model takes, or leave those axes dynamic."
     raise TracefoldError(cause, file=shapes.model.label, hint=hint)
 
 
 def _own_shape(model: Model, value: Value) -> onnx.TensorShapeProto:
     """Return a value's declared shape, in a copy that is safe to change."""
-    info = onnx.ValueInfoProto()
-    info.CopyFrom(model.declared[value])
-    model.declared[value] = info
-    return info.type.tensor_type.shape
+    return model.edit_declaration(value).type.tensor_type.shape
 
 
 def _fix_input(model: Model, value: Value, wanted: list[int], sizes: dict[str, int]) -> None:
@@ -107,14 +126,17 @@ def _fix_input(model: Model, value: Value, wanted: list[int], sizes: dict[str, i
     declared = read_type(model.declared[value].type)
     if declared.container is not None:
         raise refuse("that input is not a tensor", "Name another input.")
-    shape = (None,) * len(wanted) if declared.shape is None else declared.shape
+    shape = declared.shape
+    if shape is None:
+        shape = (None,) * len(wanted)
     shown = "[" + ",".join("?" if size is None else str(size) for size in shape) + "]"
     if len(shape) != len(wanted):
         raise refuse(f"the input {shown} has rank {len(shape)}, not {len(wanted)}", "Give one size for each axis.")
     proto = _own_shape(model, value)
     proto.SetInParent()
+    while len(proto.dim) < len(wanted):  # It declared no rank.
+        proto.dim.add()
     for axis, (old, new) in enumerate(zip(shape, wanted, strict=True)):
-        dim = proto.dim.add() if declared.shape is None else proto.dim[axis]
         if new == -1:
             continue
         if not 0 <= new < 2**62:
@@ -123,20 +145,28 @@ def _fix_input(model: Model, value: Value, wanted: list[int], sizes: dict[str, i
             raise refuse(f"axis {axis} of {shown} is fixed at {old}, not {new}", "Only dynamic axes can be set.")
         if isinstance(old, str) and shape.count(old) == 1 and sizes.setdefault(old, new) != new:
             raise refuse(f"axis {old!r} is set to both {sizes[old]} and {new}", "Give it one size.")
-        dim.dim_value = new
+        proto.dim[axis].dim_value = new
 
 
 @compiler_pass("OutputShapePass", when=_fixes_sizes, keeps_shapes=True)
 def declare_fixed_outputs(context: PassContext) -> list[Changed]:
     """Declare the output sizes that have become static. Folding may also have shown that the fixed ones cannot work."""
-    shapes, fixed = context.shapes(), 0
+    shapes = context.shapes()
     _require_no_conflict(shapes, "the sizes from --input-shape or --dim")
-    model = shapes.model
-    for value in model.graph.outputs:
-        inferred, declared = shapes[value].shape, shapes.declared(value).shape
-        if inferred is not None and declared is not None and len(inferred) == len(declared):
-            for dim, size in zip(_own_shape(model, value).dim, inferred, strict=True):
-                if isinstance(size, int) and not (dim.HasField("dim_value") and dim.dim_value == size):
-                    dim.dim_value = size
-                    fixed += 1
-    return [Changed("output axes fixed", fixed)] if fixed else []
+    fixed = sum(_declare_static_sizes(shapes, value) for value in shapes.model.graph.outputs)
+    if fixed == 0:
+        return []
+    return [Changed("output axes fixed", fixed)]
+
+
+def _declare_static_sizes(shapes: ShapeAnalysis, value: Value) -> int:
+    """Return the number of axes whose declaration changed."""
+    inferred, declared = shapes[value].shape, shapes.declared(value).shape
+    if inferred is None or declared is None or len(inferred) != len(declared):
+        return 0
+    changed = 0
+    for dim, old, new in zip(_own_shape(shapes.model, value).dim, declared, inferred, strict=True):
+        if isinstance(new, int) and new != old:
+            dim.dim_value = new
+            changed += 1
+    return changed

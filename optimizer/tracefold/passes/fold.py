@@ -70,6 +70,4 @@ def _forget_stale_shapes(shapes: ShapeAnalysis) -> None:
             continue
         pairs = zip(declared, inferred, strict=False)
         if len(declared) != len(inferred) or any(isinstance(size, int) and size != real for size, real in pairs):
-            model.declared[value] = copy = onnx.ValueInfoProto()
-            copy.CopyFrom(info)
-            copy.type.tensor_type.ClearField("shape")
+            model.edit_declaration(value).type.tensor_type.ClearField("shape")

@@ -12,4 +12,6 @@ def inline_functions(context: PassContext) -> list[Changed]:
     before = len(context.model.functions)
     inline_all(context.model)
     inlined = before - len(context.model.functions)
-    return [Changed("functions inlined", inlined)] if inlined else []
+    if inlined == 0:
+        return []
+    return [Changed("functions inlined", inlined)]

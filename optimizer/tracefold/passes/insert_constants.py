@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Literal
 
 from tracefold.dump.events import Copied
@@ -13,10 +14,11 @@ from tracefold.ir.numbering import Numbering
 from tracefold.ir.query import constant, matches, require_matches
 from tracefold.options import listed
 from tracefold.passes.contract import Copy, PassContext, compiler_pass
+from tracefold.rewrite.rule import only, require
 from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.dims import static
-from tracefold.shapes.facts import UnknownError, known
+from tracefold.shapes.dims import InvalidNodeError
+from tracefold.shapes.facts import Op, UnknownError, known
 
 
 @compiler_pass("TieCheckPass", when=lambda options: options.keep_tied, keeps_shapes=True)
@@ -76,29 +78,47 @@ def insert_constants(
     order = {node: index for index, node in enumerate(all_nodes(shapes.root))}
     copies: list[Copy] = []
     for value in sorted(constants, key=numbering.value, reverse=True):
-        names = aliases(value)
-        if any(matches(alias.name, keep_tied) for alias in names):
+        if any(matches(name, keep_tied) for name in alias_names(value)):
             continue
-        read = [alias for alias in names if next(_readers(alias), None) is not None]
-        # An alias is a weight with a name of its own, so it keeps that name and the original keeps its readers.
-        keeper = (
-            value if value in read or not read else max(read, key=lambda v: max(map(order.__getitem__, _readers(v))))
-        )
-        separate = [alias if alias is keeper else _detach(shapes.model, alias, value, copies) for alias in read]
-        if keeper is not value:
-            known(keeper.producer).replace_input(0, value)  # It may have read an alias that is now a copy.
-        for alias in separate:
+        for alias in _separate_aliases(shapes.model, value, order, copies):
             readers = sorted(set(_readers(alias)), key=order.__getitem__)
             if len(readers) > 1 and not _are_separate_slices(shapes, alias, readers):
-                for node in reversed(readers[:-1]):
-                    copy = _copy(shapes.model, value, shapes.model.fresh_name(f"{alias.name}.copy"))
-                    for index, operand in enumerate(node.inputs):
-                        if operand is alias:
-                            node.replace_input(index, copy)
-                    copies.append(Copy(copy, value, alias.name))
+                copies += [_copy_for_reader(shapes.model, value, alias, node) for node in reversed(readers[:-1])]
     for each in copies:
         numbering.value(each.value)
     return copies
+
+
+def _separate_aliases(model: Model, value: Value, order: Mapping[Node, int], copies: list[Copy]) -> list[Value]:
+    """Give each alias that is read a tensor of its own, and return them. The new tensors are added to `copies`.
+
+    An alias is a weight with a name of its own, so it keeps that name and the original keeps its readers.
+    """
+
+    def last_read(alias: Value) -> int:
+        return max(order[node] for node in _readers(alias))
+
+    read = [alias for alias in aliases(value) if any(_readers(alias))]
+    keeper = value
+    if read and value not in read:
+        keeper = max(read, key=last_read)
+    separate = []
+    for alias in read:
+        if alias is keeper:
+            separate.append(alias)
+        else:
+            separate.append(_detach(model, alias, value, copies))
+    if keeper is not value:
+        known(keeper.producer).replace_input(0, value)  # It may have read an alias that is now a copy.
+    return separate
+
+
+def _copy_for_reader(model: Model, original: Value, alias: Value, reader: Node) -> Copy:
+    copy = _copy(model, original, model.fresh_name(f"{alias.name}.copy"))
+    for index, operand in enumerate(reader.inputs):
+        if operand is alias:
+            reader.replace_input(index, copy)
+    return Copy(copy, original, alias.name)
 
 
 def separate_statistics(model: Model, numbering: Numbering, value: Value, spared: Collection[str]) -> None:
@@ -137,44 +157,45 @@ def _detach(model: Model, alias: Value, original: Value, copies: list[Copy]) -> 
     """Replace an Identity's output with a copy under the same name."""
     node = alias.producer
     assert node is not None
-    in_place = not alias.is_graph_output and alias not in model.pinned
     copy = _copy(model, original, model.fresh_name(f"{alias.name}.copy"))
-    if in_place:
-        alias.redirect_to(copy)
-        take_over(model, alias, copy)
-        remove_node(node)
-    else:
+    if alias.is_graph_output or alias in model.pinned:  # The Identity has to stay, so it reads the copy.
         node.replace_input(0, copy)
-    copies.append(Copy(copy, original, "" if in_place else alias.name))
-    return copy if in_place else alias
+        copies.append(Copy(copy, original, alias.name))
+        return alias
+    alias.redirect_to(copy)
+    take_over(model, alias, copy)
+    remove_node(node)
+    copies.append(Copy(copy, original))
+    return copy
 
 
 def _are_separate_slices(shapes: ShapeAnalysis, value: Value, readers: list[Node]) -> bool:
     """Return whether each reader takes a part of the constant that no other takes."""
-    parts: list[dict[int, range]] = []
     try:
-        for node in readers:
-            op = known(shapes.op(node))
-            if op[0] is not value or op.type not in ("Slice", "Gather"):
-                return False
-            sizes = op.dims()
-            if op.type == "Gather":
-                [index] = known(op.ints(1))
-                index %= sizes[op.axis()]
-                parts.append({op.axis(): range(index, index + 1)})
-            else:
-                bounds = [(cut, known(static([cut.start, cut.end]))) for cut in families.cuts(op)]
-                parts.append({c.axis: families.clamp(ends[0], ends[1], c.step, sizes[c.axis]) for c, ends in bounds})
-    except (UnknownError, ValueError, ZeroDivisionError):
+        parts = [_part_taken(known(shapes.op(node)), value) for node in readers]
+    except (UnknownError, InvalidNodeError):
         return False
     for axis in set(parts[0]).intersection(*parts):  # Usually one axis parts them all, which spares trying each pair.
-        if len({index for part in parts for index in part[axis]}) == sum(len(part[axis]) for part in parts):
+        indices = [index for part in parts for index in part[axis]]
+        if len(set(indices)) == len(indices):
             return True
-    return all(
-        any(set(a[axis]).isdisjoint(b[axis]) for axis in a.keys() & b.keys())
-        for index, a in enumerate(parts)
-        for b in parts[:index]
-    )
+    return all(_are_disjoint(first, second) for first, second in combinations(parts, 2))
+
+
+def _part_taken(op: Op, value: Value) -> dict[int, range]:
+    """Return the indices that a Slice, or a Gather of one index, takes from each axis that it cuts."""
+    require(op[0] is value and op.type in ("Slice", "Gather"))
+    sizes = op.dims()
+    if op.type == "Slice":
+        return {cut.axis: cut.indices(sizes[cut.axis]) for cut in families.static_cuts(op)}
+    axis = op.axis()
+    require(sizes[axis] > 0)
+    index = only(known(op.ints(1))) % sizes[axis]
+    return {axis: range(index, index + 1)}
+
+
+def _are_disjoint(first: Mapping[int, range], second: Mapping[int, range]) -> bool:
+    return any(set(first[axis]).isdisjoint(second[axis]) for axis in first.keys() & second.keys())
 
 
 def _all_constants(model: Model) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Keeps account of how much folding has grown the file."""
+"""Estimates what nodes and constants take in a file, and limits how much folding may grow it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ SLACK = 1024  # what one chain of constants may store beyond what it frees
 
 
 def name_bytes(value: Value | None) -> int:
-    return 2 if value is None else 2 + len(value.name.encode())
+    """Return what it takes to mention a value: a tag, a length and its name."""
+    if value is None:
+        return 2
+    return 2 + len(value.name.encode())
 
 
 def respelling_bytes(old: Value, new: Value | None) -> int:
@@ -24,8 +27,9 @@ def respelling_bytes(old: Value, new: Value | None) -> int:
 
 
 def constant_bytes(value: Value) -> int:
-    weight = value.weight
-    return name_bytes(value) + (0 if weight is None else _tensor_bytes(weight))
+    if value.weight is None:
+        return name_bytes(value)
+    return name_bytes(value) + _tensor_bytes(value.weight)
 
 
 def _tensor_bytes(weight: Weight) -> int:
@@ -44,7 +48,11 @@ def attribute_bytes(attribute: Attr) -> int:
         return size + _tensor_bytes(value)
     if attribute.type == AttributeType.GRAPH and value is not None:
         return size + graph_bytes(value)
-    return size + (2 * len(value) if isinstance(value, tuple) else len(value) if isinstance(value, str) else 2)
+    if isinstance(value, tuple):
+        return size + 2 * len(value)
+    if isinstance(value, str):
+        return size + len(value)
+    return size + 2
 
 
 def graph_bytes(graph: Graph) -> int:
@@ -60,7 +68,7 @@ class Released:
 
     @property
     def data_bytes(self) -> int:
-        return sum(weight.stored_bytes for value in self.constants if (weight := value.weight))
+        return sum(value.weight.stored_bytes for value in self.constants if value.weight is not None)
 
     @property
     def bytes(self) -> int:
@@ -69,37 +77,47 @@ class Released:
 
 def released(semantics: OpSemantics, replaced: Iterable[Value], kept: Collection[Value] = ()) -> Released:
     """Work out what would go if `replaced` lost all their readers, and `kept` stayed whatever happens."""
-    pinned, result = semantics.model.pinned, Released()
-    left = dict.fromkeys(replaced, 0)
-    stack = list(left)
+    pinned = semantics.model.pinned
+    result = Released()
+    uses_left = dict.fromkeys(replaced, 0)
+    unused = list(uses_left)
 
-    def needed(value: Value) -> bool:
-        return value in kept or value in pinned or left.get(value, value.use_count) > 0
+    def is_needed(value: Value) -> bool:
+        return value in kept or value in pinned or uses_left.get(value, value.use_count) > 0
 
-    while stack:
-        value = stack.pop()
+    while unused:
+        value = unused.pop()
         node = value.producer
         if node is None:
-            if value.is_initializer and not value.is_graph_input and not needed(value):
+            if value.is_initializer and not value.is_graph_input and not is_needed(value):
                 result.constants.append(value)
-        elif node not in result.nodes and not any(map(needed, node.outputs)) and semantics.is_removable(node):
+        elif node not in result.nodes and not any(map(is_needed, node.outputs)) and semantics.is_removable(node):
             result.nodes[node] = None
             for operand in reads(node):
-                left[operand] = left.get(operand, operand.use_count) - 1
-                if not left[operand]:
-                    stack.append(operand)
+                uses_left[operand] = uses_left.get(operand, operand.use_count) - 1
+                if uses_left[operand] == 0:
+                    unused.append(operand)
     return result
 
 
 class SizeBudget:
+    """How many bytes folding has added to the file so far, and how many it may add."""
+
     def __init__(self, model: Model, max_growth: int) -> None:
         self.max_growth = max_growth
         self.growth = 0
-        self._listed = model.header.ir_version < 4  # Each initializer is then declared as an input too.
+        self._initializers_are_inputs = model.header.ir_version < 4
 
     def cost(self, nodes: Iterable[Node], constants: Iterable[Value]) -> int:
-        extra = sum(name_bytes(value) + 24 if self._listed else 2 for value in constants)
-        return sum(map(node_bytes, nodes)) + sum(map(constant_bytes, constants)) + extra
+        """Return the bytes that new nodes and constants take."""
+        size = sum(map(node_bytes, nodes))
+        for value in constants:
+            size += constant_bytes(value)
+            if self._initializers_are_inputs:
+                size += name_bytes(value) + 24  # its declaration as an input
+            else:
+                size += 2
+        return size
 
     def affords(self, growth: int) -> bool:
         return growth <= 0 or self.growth + growth <= self.max_growth

@@ -37,39 +37,55 @@ class Rewrite(Builder):
             return None
         return self.shapes.op(node)
 
+    def is_only_reader(self, reader: Op, value: Value) -> bool:
+        """Return whether one op alone reads a value, and is in the same graph."""
+        return value.use_count == 1 and value.graph is reader.node.graph
+
     def find(self, value: Value | None, op_types: Container[str], reader: Op | None = None) -> Op | None:
-        """Return the op that gives a value. With `reader`, only if that op, in the same graph, alone reads it."""
-        node = None if value is None else value.producer
-        if value is None or node is None or value is not node.outputs[0]:
+        """Return the op that gives a value, if it is of these types. With `reader`, only if that is its only reader."""
+        if value is None:
             return None
-        if node.op_type != op_types if isinstance(op_types, str) else node.op_type not in op_types:
+        node = value.producer
+        if node is None or value is not node.outputs[0]:
             return None
-        if reader is not None and (value.use_count != 1 or node.graph is not reader.node.graph):
+        if isinstance(op_types, str):
+            op_types = (op_types,)
+        if node.op_type not in op_types:
+            return None
+        if reader is not None and not self.is_only_reader(reader, value):
             return None
         return self.view(node)
 
     def source(self, value: Value, op_types: Container[str], reader: Op | None = None) -> Op:
+        """Like `find`, but the rule declines if there is no such op."""
         return known(self.find(value, op_types, reader))
 
     def fill(self, value: Value) -> Array | None:
         """Return the one element that a constant or a fill holds everywhere, as an array without axes."""
         if op := self.find(value, "ConstantOfShape"):
             element = op.attr("value")
-            return np.zeros((), np.float32) if element is None else _uniform(element)
+            if element is None:
+                return np.zeros((), np.float32)
+            return _repeated_element(element)
         if op := self.find(value, "Expand"):
             value = op[0]
         weight = self.shapes.constant(value)
-        return None if weight is None else _uniform(weight)
+        if weight is None:
+            return None
+        return _repeated_element(weight)
 
 
-def _uniform(weight: Weight) -> Array | None:
+def _repeated_element(weight: Weight) -> Array | None:
+    """Return a weight's first element if all the others have the same bits."""
     if not weight.size or (weight.dtype not in PLAIN and weight.dtype != DataType.BFLOAT16):
         return None
-    width, sample = weight.dtype.bitwidth // 8, weight.sample()[-1]
+    width = weight.dtype.bitwidth // 8
+    sample = weight.sample()[-1]
     first = sample[:width]
-    if sample != first * (len(sample) // width):
+    if sample != first * (len(sample) // width):  # That settles it for most weights, without reading them whole.
         return None
-    for part in () if weight.is_own_sample else spans.chunks(weight.raw()):
-        if bytes(part) != first * (len(part) // width):
-            return None
+    if not weight.is_own_sample:
+        for chunk in spans.chunks(weight.raw()):
+            if bytes(chunk) != first * (len(chunk) // width):
+                return None
     return np.frombuffer(first, weight.dtype.numpy()).reshape(())

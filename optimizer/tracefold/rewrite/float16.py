@@ -39,7 +39,7 @@ class Float16Change:
         return not all(self._is_harmless(node) for node in (*removed, *added))
 
     def may_affect_neighbours(self) -> bool:
-        """For the removal of nodes that nothing reads, whose own results do not matter."""
+        """Return whether removing nodes that nothing reads could change the type that their neighbours run in."""
         nodes = [node for node in self.removed if node.op_type not in _WITHOUT_KERNEL]
         return not all(self._is_settled(neighbour) for node in nodes for neighbour in self._lasting_neighbours(node))
 
@@ -51,11 +51,16 @@ class Float16Change:
 
     def _operands(self, node: Node) -> list[Value]:
         """Return the float16 values that a node reads. onnxruntime runs a CastLike as a Cast."""
-        values = reads(node)[:1] if node.op_type == "CastLike" else reads(node)
+        values = reads(node)
+        if node.op_type == "CastLike":
+            values = values[:1]
         return [value for value in values if self._is_float16(value)]
 
     def _role(self, node: Node) -> tuple[str, list[Value]]:
-        return ("Cast" if node.op_type == "CastLike" else node.op_type, self._operands(node))
+        """Return what onnxruntime goes by when it chooses the type to run a node in."""
+        if node.op_type == "CastLike":
+            return "Cast", self._operands(node)
+        return node.op_type, self._operands(node)
 
     def _is_harmless(self, node: Node) -> bool:
         """Return whether a node only measures, or moves what is rounded already, and no neighbour depends on it."""
@@ -66,7 +71,10 @@ class Float16Change:
         return all(map(self._is_settled, self._lasting_neighbours(node)))
 
     def _is_rounded(self, value: Value) -> bool:
-        """A mover that stays is also checked to be settled, and one that changes to be harmless."""
+        """Return whether a value holds float16 numbers even if its producer runs in float32.
+
+        An op that only moves data counts, since `_is_settled` or `_is_harmless` checks that op in its turn.
+        """
         producer = value.producer
         return producer is None or producer.op_type in _MOVERS or self._is_exact_constant(producer)
 

@@ -59,6 +59,11 @@ def can_run(shapes: ShapeAnalysis, node: Node, replaced: Iterable[Node]) -> bool
     return has_kernel and f"tensor({operand.dtype.name.lower()})" in found.first_input_types
 
 
+def is_unlisted(node: Node, replaced: Iterable[Node]) -> bool:
+    """Return whether a rule brings in an op that `KERNEL_TYPES` lacks. That is a bug, as `can_run` would refuse it."""
+    return node.op_type not in KERNEL_TYPES and all(old.op_id != node.op_id for old in replaced)
+
+
 def _first_operand(shapes: ShapeAnalysis, node: Node) -> Facts:
     if not node.inputs or node.inputs[0] is None:
         return Facts()
@@ -76,6 +81,10 @@ def _type_name(proto: onnx.TypeProto) -> str:
     return ""
 
 
+def _is_reshape_with_zero_and_rest(node: Node, target: Weight) -> bool:
+    return node.op_type == "Reshape" and {0, -1} <= set(target.numpy().flat)
+
+
 def fails_as_constant(shapes: ShapeAnalysis, value: Value, weight: Weight) -> bool:
     """Return whether loading would fail on one of a value's readers, once it can see that the value is `weight`.
 
@@ -86,11 +95,12 @@ def fails_as_constant(shapes: ShapeAnalysis, value: Value, weight: Weight) -> bo
         return False
 
     def constant_of(operand: Value) -> Weight | None:
-        return weight if operand is value else shapes.constant(operand)
+        if operand is value:
+            return weight
+        return shapes.constant(operand)
 
     for reader in value.readers():
-        in_subgraph = reader.graph is not shapes.root
-        if not in_subgraph and not (reader.op_type == "Reshape" and {0, -1} <= set(weight.numpy().flat)):
+        if reader.graph is shapes.root and not _is_reshape_with_zero_and_rest(reader, weight):
             continue
         if reader.domain or reader.subgraphs or shapes.semantics.signature(reader) is None:
             continue

@@ -23,4 +23,4 @@ def known_branch(op: Op, b: Rewrite) -> Result:
     b.copies = set(nodes)
     b.constants += constants
     pairs = zip(op.node.outputs, branch.outputs, strict=True)
-    return {old: known(copies[inner]) for old, inner in pairs if old.use_count}
+    return {old: known(copies.get(inner)) for old, inner in pairs if old.use_count}

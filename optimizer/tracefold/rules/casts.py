@@ -45,8 +45,9 @@ def cast_chain(op: Op, b: Rewrite) -> Result:
     if first == last:
         return inner[0]
     # Out of range, a float converts to an integer differently from another integer; float16 may round twice.
-    alike = first.is_floating_point() == middle.is_floating_point() and middle != DataType.DOUBLE
-    require(last == DataType.BOOL or holds(last, first) or (alike and last in PLAIN and last.bitwidth >= 32))
+    same_kind = first.is_floating_point() == middle.is_floating_point() and middle != DataType.DOUBLE
+    ends_wide = last in PLAIN and last.bitwidth >= 32
+    require(last == DataType.BOOL or holds(last, first) or (same_kind and ends_wide))
     require(not (first.is_floating_point() and last.is_integer()))
-    b.source(op[0], "Cast", reader=op)
+    require(b.is_only_reader(op, op[0]))
     return b.again(op, inner[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,40 +25,60 @@ def _number(op: Op, value: Value, like: Value) -> float | None:
     return float(op.scalar(value))
 
 
+def _right_number(op: Op) -> float | None:
+    """Return the divisor of a Div or the exponent of a Pow, if it is one constant number."""
+    return _number(op, op[1], op[0])
+
+
 def _other(op: Op, value: Value) -> Value:
+    """Return the operand of a binary op that is not `value`."""
     require(value in op.inputs)
-    return op[1] if op[0] is value else op[0]
+    if op[0] is value:
+        return op[1]
+    return op[0]
 
 
 def _reader(b: Rewrite, op: Op, *op_types: str) -> Op | None:
+    """Return the only reader of an op, if it is of these types and in the same graph."""
     reader = b.view(sole_user(op.out))
-    return reader if reader is not None and reader.type in op_types and reader.node.graph is op.node.graph else None
+    if reader is None or reader.type not in op_types or reader.node.graph is not op.node.graph:
+        return None
+    return reader
 
 
-def _orders(op: Op) -> Iterator[tuple[Value, Value]]:
-    yield from ((op[0], op[1]), (op[1], op[0]))
+def _both_orders(op: Op) -> list[tuple[Value, Value]]:
+    return [(op[0], op[1]), (op[1], op[0])]
 
 
 def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
     """Multiply out a tree of Mul, Div by a number and small powers: return its number and its other factors."""
-    number, factors, pending = 1.0, [], [op]
-    for part in pending:
+    number = 1.0
+    factors: list[Value] = []
+    parts = [op]
+    for part in parts:  # The list grows on the way.
+        if part.type == "Pow":
+            exponent = known(_right_number(part))
+            require(exponent in (2, 3))
+            factors += [part[0]] * int(exponent)
+            continue
         operands = part.inputs
-        if part.type != "Mul":
-            constant = known(_number(part, part[1], part[0]))
-            require(constant in (2, 3) if part.type == "Pow" else constant)
-            operands = [part[0]] * int(constant) if part.type == "Pow" else [part[0]]
-            number /= 1 if part.type == "Pow" else constant
+        if part.type == "Div":
+            divisor = known(_right_number(part))
+            require(divisor != 0)
+            number /= divisor
+            operands = [part[0]]
         for value in operands:
-            inner = b.find(value, ("Mul", "Div", "Pow"), reader=part) if part.type != "Pow" else None
-            scalar = _number(part, value, _other(part, value)) if part.type == "Mul" else None
+            inner = b.find(value, ("Mul", "Div", "Pow"), reader=part)
+            scalar = None
+            if part.type == "Mul":
+                scalar = _number(part, value, _other(part, value))
             if scalar is not None:
                 number *= scalar
-            elif inner is not None and (inner.type == "Mul" or _number(inner, inner[1], inner[0])):
-                pending.append(inner)
+            elif inner is not None and (inner.type == "Mul" or _right_number(inner)):
+                parts.append(inner)
             else:
                 factors.append(value)
-        require(len(pending) <= _MOST_FACTORS)
+        require(len(parts) <= _MOST_FACTORS)
     return number, factors
 
 
@@ -72,36 +91,43 @@ def _is_close(op: Op, number: float | None, expected: float) -> bool:
 def _scaled(b: Rewrite, reader: Op, value: Value, expected: float) -> Value:
     """Return x from `expected` * x."""
     op = b.source(value, ("Mul", "Div"), reader)
-    for x, constant in _orders(op) if op.type == "Mul" else [(op[0], op[1])]:
-        if _is_close(op, _number(op, constant, x), expected if op.type == "Mul" else 1 / expected):
+    if op.type == "Div":
+        require(_is_close(op, _right_number(op), 1 / expected))
+        return op[0]
+    for x, constant in _both_orders(op):
+        if _is_close(op, _number(op, constant, x), expected):
             return x
-    raise UnknownError
+    raise UnknownError("neither factor is the expected number")
 
 
 def _tanh_argument(b: Rewrite, op: Op) -> Value:
     """Return x from sqrt(2 / pi) * (x + 0.044715 * x ** 3)."""
     total = b.source(_scaled(b, op, op[0], math.sqrt(2 / math.pi)), "Add")
-    for x, term in _orders(total):
+    for x, term in _both_orders(total):
         if cubic := b.find(term, "Mul", reader=total):
             number, factors = _product(b, cubic)
-            if _is_close(op, number, 0.044715) and factors == [x] * 3:
+            if _is_close(op, number, 0.044715) and factors == [x, x, x]:
                 return x
-    raise UnknownError
+    raise UnknownError("neither term is the cubic one")
 
 
 @rule("Erf Tanh", exact=False, late=True)
 def fuse_gelu(op: Op, b: Rewrite) -> Result:
     """0.5 * x * (1 + Erf(x / sqrt(2))), or its approximation with Tanh -> Gelu(x), from opset 20"""
     require(op.opset >= 20 and op.dtype() in (DataType.FLOAT, DataType.FLOAT16))
-    x = _scaled(b, op, op[0], math.sqrt(0.5)) if op.type == "Erf" else _tanh_argument(b, op)
-    last = gate = known(_reader(b, op, "Add"))
+    if op.type == "Erf":
+        x, approximate = _scaled(b, op, op[0], math.sqrt(0.5)), None
+    else:
+        x, approximate = _tanh_argument(b, op), "tanh"
+    gate = known(_reader(b, op, "Add"))
     require(_number(gate, _other(gate, op.out), x) == 1)
-    for _ in range(2):
+    last = gate
+    for _ in range(2):  # The gate meets 0.5 and x in one product or in two.
         last = known(_reader(b, last, "Mul", "Div"))
         number, factors = _product(b, last)
         if number == 0.5 and factors in ([x, gate.out], [gate.out, x]):
-            return {last.out: b.Gelu(x, approximate="tanh" if op.type == "Tanh" else None)}
-    raise UnknownError
+            return {last.out: b.Gelu(x, approximate=approximate)}
+    raise UnknownError("the gate is not multiplied by 0.5 and x")
 
 
 def _trailing_mean(b: Rewrite, value: Value) -> tuple[Op, int]:
@@ -115,11 +141,16 @@ def _trailing_mean(b: Rewrite, value: Value) -> tuple[Op, int]:
 def _deviation(b: Rewrite, root: Op) -> tuple[Value, int, float]:
     """Return d, the first axis and epsilon from Sqrt(ReduceMean(d ** 2) + epsilon)."""
     total = b.source(root[0], "Add", reader=root)
-    variance, small = (total[1], total[0]) if total.constant_of(total[0]) else (total[0], total[1])
-    epsilon = known(_number(total, small, variance))
+    variance, offset = total[0], total[1]
+    if total.constant_of(variance):
+        variance, offset = offset, variance
+    epsilon = known(_number(total, offset, variance))
     mean, axis = _trailing_mean(b, variance)
     square = b.source(mean[0], ("Pow", "Mul"), reader=mean)
-    require(square[0] is square[1] if square.type == "Mul" else _number(square, square[1], square[0]) == 2)
+    if square.type == "Mul":
+        require(square[0] is square[1])
+    else:
+        require(_right_number(square) == 2)
     require(variance.use_count == 1 and epsilon > 0 and math.isclose(np.float32(epsilon), epsilon, rel_tol=1e-12))
     return square[0], axis, epsilon
 

@@ -12,26 +12,45 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.linear import GEMM_TYPES
 from tracefold.shapes import dims, families
-from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.shapes.facts import FLOATS, Op, UnknownError, known
 from tracefold.weights.blocks import Array
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
 def _channels(layer: Op) -> int:
+    """Return the number of channels that a layer gives, going by its weight."""
     shape = layer.dims(1)
     if layer.type == "Gemm":
-        return shape[0 if layer.attr("transB") else 1]
-    return shape[0] if layer.type == "Conv" else shape[1] * int(layer.attr("group", 1))
+        require(len(shape) == 2)
+        if layer.attr("transB"):
+            return shape[0]
+        return shape[1]
+    require(len(shape) >= 3)
+    if layer.type == "Conv":
+        return shape[0]
+    groups = int(layer.attr("group", 1))
+    require(groups > 0 and shape[0] % groups == 0)
+    return shape[1] * groups
+
+
+def _as_float64(op: Op, b: Rewrite, index: int) -> Array:
+    """Return the numbers of an input that is a constant, or the one number of a fill."""
+    require(op.dtype(index) in FLOATS)
+    if op.constant_of(op[index]) is None:
+        return known(b.fill(op[index])).astype(np.float64)
+    return op.weight(index).numpy().astype(np.float64)
 
 
 def _bias(layer: Op, b: Rewrite) -> Array:
     """Return what a layer adds to each channel."""
+    count = _channels(layer)
     if layer.get(2) is None:
-        return np.zeros(_channels(layer))
-    array = b.fill(layer[2]) if layer.constant_of(layer[2]) is None else layer.weight(2).numpy()
+        return np.zeros(count)
     require(layer.rank(2) < 2 or layer.shape(2)[0] == 1)
-    return np.broadcast_to(known(array).astype(np.float64).ravel(), _channels(layer)) * float(layer.attr("beta", 1))
+    bias = _as_float64(layer, b, 2).ravel()
+    require(len(bias) in (1, count))
+    return np.broadcast_to(bias * float(layer.attr("beta", 1)), count)
 
 
 def _by_channel(layer: Op, weight: Array) -> Array:
@@ -83,7 +102,10 @@ def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> Value:
     require(layer.dtype(1) in GEMM_TYPES and 0 not in layer.dims(1))
     dtype = layer.dtype(1).numpy()
     with np.errstate(all="ignore"):
-        exact = _bias(layer, b) * (1 if scale is None else scale) + shift
+        exact = _bias(layer, b)
+        if scale is not None:
+            exact = exact * scale
+        exact = exact + shift
         bias = exact.astype(dtype)
         require(np.isfinite(bias).all())
         weight: Value | Array = layer[1]
@@ -93,8 +115,9 @@ def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> Value:
             excess = np.abs(bias - exact) / np.finfo(dtype).eps - np.abs(exact)
             require((excess <= 0).all() or (excess <= _channel_sums(scaled)).all())
             weight = scaled.reshape(layer.dims(1))
-    needed = bias.any() or layer.get(2) is not None
-    return b.again(layer, layer[0], weight, bias if needed else None, beta=None)
+    if layer.get(2) is None and not bias.any():
+        return b.again(layer, layer[0], weight, beta=None)
+    return b.again(layer, layer[0], weight, bias, beta=None)
 
 
 @rule("BatchNormalization", exact=False)
@@ -108,33 +131,40 @@ def fuse_batch_norm(op: Op, b: Rewrite) -> Result:
         layer.type = "Gemm"
     count = _channels(layer)
     require(all(op.shape(index) == (count,) for index in range(1, 5)))
-    gain, offset, mean, variance = (_vector(op, b, index) for index in range(1, 5))
+    gain, offset, mean, variance = (np.broadcast_to(_as_float64(op, b, index), count) for index in range(1, 5))
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + op.attr("epsilon", np.float32(1e-5)))
         return _fused(layer, b, scale, offset - mean * scale)
 
 
-def _vector(op: Op, b: Rewrite, index: int) -> Array:
-    array = known(b.fill(op[index])) if op.constant_of(op[index]) is None else op.weight(index).numpy()
-    return np.broadcast_to(array.astype(np.float64), op.dims(index))
+def _layer_and_constant(op: Op, b: Rewrite) -> tuple[Op, int]:
+    """Return the layer that gives one operand, and the index of the other operand, which is a constant."""
+    orders = [(0, 1)]
+    if op.type in families.COMMUTATIVE:
+        orders.append((1, 0))
+    for layer_index, constant_index in orders:
+        layer = b.find(op[layer_index], _LAYERS, reader=op)
+        if layer is not None and op.constant_of(op[constant_index]) is not None:
+            return layer, constant_index
+    raise UnknownError("the operands are not a layer and a constant")
 
 
 @rule("Add Sub Mul Div", exact=False)
 def fuse_channelwise(op: Op, b: Rewrite) -> Result:
     """Mul or Add of Conv(x) and a constant for each channel -> Conv(x), and likewise ConvTranspose and Gemm"""
-    for index in (0, 1) if op.type in ("Add", "Mul") else (0,):
-        layer = b.find(op[index], _LAYERS, reader=op)
-        if layer is None or op.constant_of(op[1 - index]) is None:
-            continue
-        count, rank = _channels(layer), layer.rank(1)
-        shape = dims.padded(op.shape(1 - index), rank)
-        require(len(shape) == rank and shape[1] in (1, count) and dims.product(shape) == shape[1])
-        vector = np.broadcast_to(op.weight(1 - index).numpy().astype(np.float64).ravel(), count)
-        if op.type in ("Add", "Sub"):
-            return _fused(layer, b, None, vector if op.type == "Add" else -vector)
-        require(vector.all())
-        return _fused(layer, b, vector if op.type == "Mul" else 1 / vector, np.zeros(count))
-    raise UnknownError
+    layer, index = _layer_and_constant(op, b)
+    count, rank = _channels(layer), layer.rank(1)
+    shape = dims.padded(op.shape(index), rank)
+    require(len(shape) == rank and shape[1] in (1, count) and dims.product(shape) == shape[1])
+    vector = np.broadcast_to(_as_float64(op, b, index).ravel(), count)
+    if op.type == "Add":
+        return _fused(layer, b, None, vector)
+    if op.type == "Sub":
+        return _fused(layer, b, None, -vector)
+    require(vector.all())
+    if op.type == "Mul":
+        return _fused(layer, b, vector, np.zeros(count))
+    return _fused(layer, b, 1 / vector, np.zeros(count))
 
 
 @rule("Conv", exact=False)  # onnxruntime chooses its algorithm by the pads.
@@ -143,8 +173,14 @@ def fuse_pad(op: Op, b: Rewrite) -> Result:
     pad = b.source(op[0], "Pad")
     window = families.window(op)
     require(pad.attr("mode", "constant") == "constant" and window.auto_pad in ("NOTSET", "VALID"))
-    require((pad.attr("value", 0) if pad.get(2) is None else pad.scalar(2)) == 0)
-    before, after = (known(dims.static(side)) for side in zip(*families.paddings(pad), strict=True))
+    if pad.get(2) is None:
+        require(pad.attr("value", 0) == 0)
+    else:
+        require(pad.scalar(2) == 0)
+    paddings = families.paddings(pad)
+    require(len(paddings) == 2 + len(window.kernel))
+    before = known(dims.static(start for start, _ in paddings))
+    after = known(dims.static(end for _, end in paddings))
     require(not any(before[:2] + after[:2]) and min(before + after) >= 0)
     pads = [old + new for old, new in zip(window.before + window.after, before[2:] + after[2:], strict=True)]
     return b.again(op, pad[0], *op.node.inputs[1:], pads=pads, auto_pad=None)
@@ -153,5 +189,7 @@ def fuse_pad(op: Op, b: Rewrite) -> Result:
 @rule("Conv ConvTranspose Gemm")
 def zero_bias(op: Op, b: Rewrite) -> Result:
     """Conv(x, w, zeros) -> Conv(x, w), and likewise ConvTranspose and Gemm"""
-    require(known(b.fill(op[2])) == 0 and (op.type != "Gemm" or (op.opset >= 11 and np.isfinite(op.attr("beta", 1)))))
+    require(known(b.fill(op[2])) == 0)
+    if op.type == "Gemm":
+        require(op.opset >= 11 and np.isfinite(op.attr("beta", 1)))
     return b.again(op, op[0], op[1], beta=None)

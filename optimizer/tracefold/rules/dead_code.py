@@ -15,4 +15,6 @@ class DeadCode(GraphRule):
 
     def visit(self, node: Node) -> bool:
         work = self.work
-        return is_unused(work.model, node) and work.semantics.is_removable(node) and work.drop(node.outputs, self.name)
+        if not is_unused(work.model, node) or not work.semantics.is_removable(node):
+            return False
+        return work.drop(node.outputs, self.name)

@@ -7,37 +7,53 @@ import math
 import numpy as np
 
 from tracefold.rewrite.builder import Rewrite
-from tracefold.rewrite.rule import Result, require, rule
+from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.shapes import families
 from tracefold.shapes.facts import FLOATS, PLAIN, Op, known
+from tracefold.weights.datatypes import DataType
+
+_BOUND_INPUTS = {"min": 1, "max": 2}  # A Clip's bounds were attributes of these names before opset 11.
 
 
 def _extremes(op: Op) -> tuple[float, float]:
+    """Return the least and the greatest finite number of an op's type."""
+    require(op.dtype() in PLAIN and op.dtype() != DataType.BOOL)
     dtype = op.dtype().numpy()
-    require(op.dtype() in PLAIN and dtype.kind in "fiu")
-    return (
-        (-float(np.finfo(dtype).max), float(np.finfo(dtype).max))
-        if dtype.kind == "f"
-        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
+    if op.dtype() in FLOATS:
+        largest = float(np.finfo(dtype).max)
+        return -largest, largest
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _given_bound(op: Op, name: str) -> float | None:
+    index = _BOUND_INPUTS[name]
+    bound: float | None = op.attr(name)
+    if op.get(index) is not None:
+        require(op.dtype(index) == op.dtype())
+        bound = op.scalar(index).item()
+    return bound
 
 
 def _bounds(op: Op) -> tuple[float, float]:
     """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme, not infinity."""
-    least, most = _extremes(op)
+    least, greatest = _extremes(op)
     if op.type == "Relu":
-        return 0, math.inf if op.dtype() in FLOATS else most
-    low = op.attr("min", least) if op.get(1) is None else op.scalar(1).item()
-    high = op.attr("max", most) if op.get(2) is None else op.scalar(2).item()
+        if op.dtype() in FLOATS:
+            return 0, math.inf
+        return 0, greatest
+    low, high = _given_bound(op, "min"), _given_bound(op, "max")
+    if low is None:
+        low = least
+    if high is None:
+        high = greatest
     require(low <= high)
     return low, high
 
 
-def _bound_to_write(bound: float, index: int, *ops: Op) -> float | None:
-    """Return None for an extreme that no Clip spells out. onnxruntime's float16 Clip has float32's extremes."""
-    name = "min" if index == 1 else "max"
-    spelled_out = any(op.get(index) is not None or op.attr(name) is not None for op in ops)
-    return bound if spelled_out or bound not in _extremes(ops[0]) else None
+def _must_be_written(name: str, bound: float, inner: Op, outer: Op) -> bool:
+    """An extreme that neither Clip spells out stays implicit, as onnxruntime's float16 Clip has float32's extremes."""
+    is_spelled_out = _given_bound(inner, name) is not None or _given_bound(outer, name) is not None
+    return is_spelled_out or bound not in _extremes(inner)
 
 
 @rule("Clip Relu")
@@ -45,12 +61,15 @@ def clip_chain(op: Op, b: Rewrite) -> Result:
     """Clip(Relu(x)), Relu(Clip(x)) or Clip(Clip(x)) -> Clip(x)"""
     inner = b.source(op[0], ("Clip", "Relu"), reader=op)
     require("Clip" in (op.type, inner.type))
-    lows, highs = zip(_bounds(inner), _bounds(op), strict=True)
-    require(max(lows) <= min(highs))
-    low, high = _bound_to_write(max(lows), 1, inner, op), _bound_to_write(min(highs), 2, inner, op)
+    inner_low, inner_high = _bounds(inner)
+    outer_low, outer_high = _bounds(op)
+    bounds = {"min": max(inner_low, outer_low), "max": min(inner_high, outer_high)}
+    require(bounds["min"] <= bounds["max"])
+    written = {name: bound for name, bound in bounds.items() if _must_be_written(name, bound, inner, op)}
     if op.opset < 11:
-        return b.Clip(inner[0], min=None if low is None else float(low), max=None if high is None else float(high))
-    return b.Clip(inner[0], *(None if bound is None else b.like(op[0], bound) for bound in (low, high)))
+        return b.Clip(inner[0], **{name: float(bound) for name, bound in written.items()})
+    constants = {name: b.like(op[0], bound) for name, bound in written.items()}
+    return b.Clip(inner[0], constants.get("min"), constants.get("max"))
 
 
 @rule("Abs Ceil Floor Relu Round Sign")
@@ -79,5 +98,6 @@ def index_sign(op: Op, b: Rewrite) -> Result:
     while view := b.find(value, families.VIEWS):
         value = view[0]
     counted = b.source(value, "Range")
-    require(known(counted.ints(0))[0] >= 0 and known(counted.ints(2))[0] > 0)
+    start, step = only(known(counted.ints(0))), only(known(counted.ints(2)))
+    require(start >= 0 and step > 0)
     return b.Expand(np.bool_(op.type == "GreaterOrEqual"), b.Shape(op[0]))

@@ -21,6 +21,19 @@ def _as_gemm(op: Op) -> dict[str, object]:
     return attrs(op.node)
 
 
+def _broadcasts_to_matrix(bias: dims.Shape, matrix: dims.Shape) -> bool:
+    if len(matrix) != 2:
+        return False
+    return all(size in (1, full) for size, full in zip(dims.padded(bias, 2), matrix, strict=True))
+
+
+def _flipped(op: Op, flag: str) -> int | None:
+    """Return the opposite of transA or transB. None leaves the attribute out, which means 0."""
+    if op.attr(flag):
+        return None
+    return 1
+
+
 @rule("Add", exact=False)
 def gemm_bias(op: Op, b: Rewrite) -> Result:
     """Add(MatMul(a, b), c) -> Gemm(a, b, c), for matrices"""
@@ -28,10 +41,9 @@ def gemm_bias(op: Op, b: Rewrite) -> Result:
         inner = b.find(product, ("MatMul", "Gemm"), reader=op)
         if inner is None or inner.get(2) is not None or op.rank(bias) > 2:
             continue
-        shape = op.shape(product)
-        if len(shape) == 2 and all(s in (1, n) for s, n in zip(dims.padded(op.shape(bias), 2), shape, strict=True)):
+        if _broadcasts_to_matrix(op.shape(bias), op.shape(product)):
             return b.Gemm(inner[0], inner[1], bias, **(_as_gemm(inner) | {"beta": None}))
-    raise UnknownError
+    raise UnknownError("the operands are not a matrix product and its bias")
 
 
 @rule("MatMul Gemm", exact=False, late=True)
@@ -44,8 +56,8 @@ def gemm_transpose(op: Op, b: Rewrite) -> Result:
             inputs[index] = inner[0]
             if inputs[2] is None and op.opset < 11:
                 inputs[2] = b.like(op[0], np.zeros(1))
-            return b.Gemm(*inputs, **(_as_gemm(op) | {flag: None if op.attr(flag) else 1}))
-    raise UnknownError
+            return b.Gemm(*inputs, **(_as_gemm(op) | {flag: _flipped(op, flag)}))
+    raise UnknownError("neither operand is a transposed matrix")
 
 
 @rule("Transpose", exact=False)
@@ -53,5 +65,4 @@ def transposed_gemm(op: Op, b: Rewrite) -> Result:
     """Transpose(Gemm(a, b)) -> Gemm(b, a) with both transposed, if it has no bias"""
     inner = b.source(op[0], "Gemm", reader=op)
     require(inner.get(2) is None and families.permutation(op) == (1, 0))
-    flags = {"transA": None if inner.attr("transB") else 1, "transB": None if inner.attr("transA") else 1}
-    return b.again(inner, inner[1], inner[0], **flags)
+    return b.again(inner, inner[1], inner[0], transA=_flipped(inner, "transB"), transB=_flipped(inner, "transA"))

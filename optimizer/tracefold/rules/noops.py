@@ -6,14 +6,12 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.shapes import families
 from tracefold.shapes.facts import Op, UnknownError, known
-from tracefold.shapes.rules import bound
+from tracefold.shapes.rules.slices import bound
 
-# Op -> its neutral element, and the inputs where that may stand.
+# Op -> the second operand with which it gives the first one back.
 _NEUTRAL = {
-    **dict.fromkeys(["Add", "Or", "Xor", "BitwiseOr", "BitwiseXor"], (0, (1, 0))),
-    **dict.fromkeys(["Mul", "And"], (1, (1, 0))),
-    **dict.fromkeys(["Sub", "BitShift"], (0, (1,))),
-    **dict.fromkeys(["Div", "Pow"], (1, (1,))),
+    **dict.fromkeys(["Add", "Sub", "Or", "Xor", "BitwiseOr", "BitwiseXor", "BitShift"], 0),
+    **dict.fromkeys(["Mul", "Div", "Pow", "And"], 1),
 }
 
 
@@ -50,9 +48,10 @@ def same_shape(op: Op, b: Rewrite) -> Result:
     if op.type == "Tile":
         require(set(known(op.ints(1))) <= {1})
         return op[0]
-    measured = b.find(op[1], "Shape") if op.type in ("Reshape", "Expand") else None
-    if measured and measured[0] is op[0] and not measured.node.attributes:
-        return op[0]
+    if op.type in ("Reshape", "Expand"):
+        target = b.find(op[1], "Shape")
+        if target is not None and target[0] is op[0] and not target.node.attributes:
+            return op[0]
     require(op.shape() == op.shape(op.out))
     return op[0]
 
@@ -69,8 +68,10 @@ def whole_slice(op: Op, b: Rewrite) -> Result:
     """Slice(x) over all of each axis -> x"""
     shape = op.shape()
     for axis, start, end, step in families.cuts(op):
-        single = shape[axis] == 1 and op.shape(op.out)[axis] == 1
-        require(single or (step == 1 and bound(start, shape[axis]) == 0 and bound(end, shape[axis]) == shape[axis]))
+        size = shape[axis]
+        if size == 1 and op.shape(op.out)[axis] == 1:
+            continue
+        require(step == 1 and bound(start, size) == 0 and bound(end, size) == size)
     return op[0]
 
 
@@ -90,22 +91,26 @@ def whole_gather(op: Op, b: Rewrite) -> Result:
 @rule(_NEUTRAL)
 def neutral_operand(op: Op, b: Rewrite) -> Result:
     """x + 0, x - 0, x * 1, x / 1, x ** 1, x and true, x or false -> x, if x has the result's shape"""
-    neutral, positions = _NEUTRAL[op.type]
-    require(op.type != "Pow" or op.dtype().is_floating_point())  # Integer powers pass through a double.
-    for position in positions:
-        element = b.fill(op[position])
-        if element is not None and element == neutral and keeps_shape(op, 1 - position):
-            return op[1 - position]
-    raise UnknownError
+    if op.type == "Pow":
+        require(op.dtype().is_floating_point())  # Integer powers pass through a double.
+    orders = [(0, 1)]
+    if op.type in families.COMMUTATIVE:
+        orders += [(1, 0)]
+    for kept, other in orders:
+        element = b.fill(op[other])
+        if element is not None and element == _NEUTRAL[op.type] and keeps_shape(op, kept):
+            return op[kept]
+    raise UnknownError("neither operand is neutral")
 
 
 @rule("Where")
 def decided_where(op: Op, b: Rewrite) -> Result:
     """Where(true, x, y) -> x, Where(false, x, y) -> y and Where(c, x, x) -> x, if that has the result's shape"""
-    condition = b.fill(op[0])
-    chosen = 1 if op[1] is op[2] or known(condition) else 2
-    require(keeps_shape(op, chosen))
-    return op[chosen]
+    if op[1] is op[2] or known(b.fill(op[0])):
+        require(keeps_shape(op, 1))
+        return op[1]
+    require(keeps_shape(op, 2))
+    return op[2]
 
 
 @rule("Clip")

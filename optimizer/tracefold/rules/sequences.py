@@ -7,7 +7,8 @@ import numpy as np
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
-from tracefold.shapes.facts import Op, UnknownError, known, normal_axis
+from tracefold.shapes.dims import static
+from tracefold.shapes.facts import Op, known, normal_axis
 
 _MOST_PIECES = 256
 
@@ -40,11 +41,16 @@ def sequence_edit(op: Op, b: Rewrite) -> Result:
     items = _items(b, op[0])
     if op.type == "SequenceErase":
         require(1 < len(items) <= _MOST_PIECES)
-        del items[-1 if op.get(1) is None else _position(op, 1, len(items))]
+        if op.get(1) is None:
+            items.pop()
+        else:
+            items.pop(_position(op, 1, len(items)))
     else:
-        at_end = op.get(2) is None or op.ints(2) == (len(items),)
         require(len(items) < _MOST_PIECES)
-        items.insert(len(items) if at_end else _position(op, 2, len(items)), op[1])
+        if op.get(2) is None or op.ints(2) == (len(items),):
+            items.append(op[1])
+        else:
+            items.insert(_position(op, 2, len(items)), op[1])
     return b.SequenceConstruct(*items)
 
 
@@ -57,27 +63,33 @@ def sequence_concat(op: Op, b: Rewrite) -> Result:
     return b.Concat(*items, axis=axis)
 
 
+def _piece_sizes(op: Op) -> list[int]:
+    """Return the sizes of a SplitToSequence's pieces along its axis."""
+    if op.get(1) is None:
+        step = 1
+    elif op.rank(1) == 1:
+        return list(known(op.ints(1)))
+    else:
+        # Given one size for all pieces, the standard ignores keepdims and onnxruntime does not.
+        require(op.attr("keepdims", 1))
+        step = only(known(op.ints(1)))
+    whole = only(known(static([op.shape()[op.axis()]])))
+    require(step > 0 and whole <= step * _MOST_PIECES)
+    return [min(step, whole - start) for start in range(0, whole, step)]
+
+
 @rule("SplitToSequence", late=True)
 def sequence_split(op: Op, b: Rewrite) -> Result:
     """SplitToSequence(x) into a known number of pieces -> Split(x), if only its items are read"""
-    readers = [known(b.view(node)) for node in op.out.readers()]
     require(not op.out.is_graph_output)
-    for reader in readers:
+    for node in op.out.readers():
+        reader = known(b.view(node))
         require(reader.type in ("SequenceLength", "ConcatFromSequence", "SequenceAt"))
-        require(reader.type != "SequenceAt" or reader.ints(1))
-    axis = op.axis()
-    if op.get(1) is not None and op.rank(1) == 1:
-        parts = list(known(op.ints(1)))
-    else:
-        # Given one size for all pieces, the standard ignores keepdims and onnxruntime does not.
-        require(op.get(1) is None or op.attr("keepdims", 1))
-        whole, step = op.shape()[axis], only(op.ints(1) or [1])
-        require(step > 0)
-        if not isinstance(whole, int) or whole > step * _MOST_PIECES:
-            raise UnknownError
-        parts = [min(step, whole - start) for start in range(0, whole, step)]
-    require(0 < len(parts) <= _MOST_PIECES)
-    pieces = b.split(op[0], axis, parts)
+        if reader.type == "SequenceAt":
+            require(reader.ints(1))
+    axis, sizes = op.axis(), _piece_sizes(op)
+    require(0 < len(sizes) <= _MOST_PIECES)
+    pieces = b.split(op[0], axis, sizes)
     if op.get(1) is None and not op.attr("keepdims", 1):
         pieces = [b.with_axes("Squeeze", piece, [axis]) for piece in pieces]
     return b.SequenceConstruct(*pieces)
@@ -87,4 +99,6 @@ def sequence_split(op: Op, b: Rewrite) -> Result:
 def known_optional(op: Op, b: Rewrite) -> Result:
     """OptionalGetElement(Optional(x)) -> x, and OptionalHasElement(Optional(...)) -> a constant"""
     wrapped = b.source(op[0], "Optional")
-    return wrapped[0] if op.type == "OptionalGetElement" else b.const(wrapped.get(0) is not None)
+    if op.type == "OptionalGetElement":
+        return wrapped[0]
+    return b.const(wrapped.get(0) is not None)

@@ -21,7 +21,7 @@ class DuplicateWeight(GraphRule):
     name = "duplicate_weight"
 
     def start(self) -> None:
-        """Merge the Constant nodes that share a tensor from their decoding on. Those come by the thousand."""
+        """Merge the Constant nodes that the decoder gave the same `Weight`. Exporters write those by the thousand."""
         first: dict[tuple[Weight | None, Graph | None], Value] = {}
         for node in self.work.constant_nodes():
             value = node.outputs[0]
@@ -53,11 +53,13 @@ class DuplicateWeight(GraphRule):
         work.merge_constant(self.name, value, twin)
 
     def _key_among(self, alike: dict[str | None, Value], weight: Weight) -> str | None:
-        """A weight is hashed only once a second one has its sample."""
+        """Return a weight's key among those with its sample. Weights are hashed only once there are two of them."""
         if weight.is_own_sample or not alike:
             return None
-        if None in alike and (first := self.work.shapes.constant(alike[None])) is not None:
-            alike[first.digest()] = alike.pop(None)
+        if None in alike:
+            first = self.work.shapes.constant(alike[None])
+            if first is not None:
+                alike[first.digest()] = alike.pop(None)
         return weight.digest()
 
 
@@ -72,7 +74,9 @@ class SharedSize(GraphRule):
         if key is None:
             return False
         twin = index.earlier_twin(node, key)
-        return twin is not None and self.work.replace(self.name, {node.outputs[0]: twin.outputs[0]})
+        if twin is None:
+            return False
+        return self.work.replace(self.name, {node.outputs[0]: twin.outputs[0]})
 
 
 class CommonSubexpression(GraphRule):
@@ -100,5 +104,7 @@ def _computation_key(node: Node) -> Hashable:
         inputs.sort()
     while inputs and inputs[-1] == id(None):
         inputs.pop()
-    wanted_outputs = len(node.outputs) == 1 or tuple(bool(value.name) for value in node.outputs)
+    wanted_outputs = None
+    if len(node.outputs) != 1:  # Optional outputs that are left out have no name.
+        wanted_outputs = tuple(bool(value.name) for value in node.outputs)
     return (node.op_type, node.domain, node.overload, wanted_outputs, attribute_key(node), *inputs)

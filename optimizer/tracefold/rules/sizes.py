@@ -16,7 +16,7 @@ from tracefold.shapes.facts import MOST_VALUES, Facts, Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
 
 _DEEPEST_SEARCH = 32
-_ON_THE_WAY = "Cast Concat Gather Reshape Slice Squeeze Transpose Unsqueeze Where Add Sub Mul Div"
+_SIZE_ARITHMETIC = "Cast Concat Gather Reshape Slice Squeeze Transpose Unsqueeze Where Add Sub Mul Div"
 
 
 def constant_target(op: Op, given: Shape | None) -> list[int]:
@@ -26,18 +26,23 @@ def constant_target(op: Op, given: Shape | None) -> list[int]:
     where the op has a -1 beside that size already and would fail too. With `allowzero` onnxruntime would not.
     """
     shape = op.shape(op.out)
-    asked: Sequence[Dim | None] = known(op.vector(1)) if op.type == "Reshape" else shape
+    asked: Sequence[Dim | None] = shape
+    if op.type == "Reshape":
+        asked = known(op.vector(1))
     target = []
     for axis, size in enumerate(shape):
         if isinstance(size, int) and size > 0:
             target.append(size)
+        elif given is not None and axis < len(given) and given[axis] == size:
+            target.append(0)
         else:
-            target.append(0 if given is not None and given[axis : axis + 1] == (size,) else -1)
+            target.append(-1)
     if -1 in target:
         require(target.count(-1) == 1)
         fails_on_zero = -1 in asked and not op.attr("allowzero")
         for size, entry, old in zip(shape, target, asked, strict=True):
-            require(entry != 0 or low(size) > 0 or (fails_on_zero and old != -1))
+            if entry == 0:
+                require(low(size) > 0 or (fails_on_zero and old != -1))
     return target
 
 
@@ -53,8 +58,11 @@ def constant_expand(op: Op, b: Rewrite) -> Result:
     """Expand(x, computed) -> Expand(x, constant), with 1 for each dynamic size that x has already"""
     require(op.constant_of(op[1]) is None)
     shape = op.shape(op.out)
-    given = dims.padded(op.shape(), len(shape))
-    return b.Expand(op[0], known(dims.static(1 if a == size else size for a, size in zip(given, shape, strict=True))))
+    target = list(shape)
+    for axis, given in enumerate(dims.padded(op.shape(), len(shape))):
+        if given == shape[axis]:
+            target[axis] = 1
+    return b.Expand(op[0], known(dims.static(target)))
 
 
 @rule("Slice")
@@ -64,21 +72,26 @@ def constant_slice(op: Op, b: Rewrite) -> Result:
     cuts = []
     for axis, start, end, step in families.cuts(op):
         require(step > 0)
-        cuts.append((axis, _from_end(known(start), op.shape()[axis]), _from_end(known(end), op.shape()[axis]), step))
+        size = op.shape()[axis]
+        cuts.append((axis, _constant_bound(known(start), size), _constant_bound(known(end), size), step))
+    require(cuts)
     return b.slice(op[0], cuts)
 
 
-def _from_end(position: Dim, size: Dim) -> int:
+def _constant_bound(position: Dim, size: Dim) -> int:
+    """Return a bound of a Slice as a number. One that follows the axis's size counts from the end."""
     if isinstance(position, int):
         return position
     if dims.at_most(size, position):
         return 2**63 - 1
-    offset = position - size
     require(low(position) >= 0)  # A negative position would count from the end itself.
-    return known(offset if isinstance(offset, int) else None)
+    offset = position - size
+    if not isinstance(offset, int):
+        raise UnknownError("the bound is no fixed distance from the end")
+    return offset
 
 
-@rule(_ON_THE_WAY, late=True, must_shrink=True, only_sizes=True)
+@rule(_SIZE_ARITHMETIC, late=True, must_shrink=True, only_sizes=True)
 def shape_vector(op: Op, b: Rewrite) -> Result:
     """A roundabout way to a vector of sizes -> Shape, or a Concat of sizes that are at hand"""
     facts = op.facts_of(op.out)
@@ -93,7 +106,27 @@ def shape_vector(op: Op, b: Rewrite) -> Result:
         piece, length = sources.longest(wanted[start:], whole=start == 0)
         pieces.append(piece)
         start += length
-    return pieces[0] if len(pieces) == 1 else b.Concat(*pieces, axis=0)
+    if len(pieces) == 1:
+        return pieces[0]
+    return b.Concat(*pieces, axis=0)
+
+
+def _size_arithmetic_before(op: Op) -> list[Node]:
+    """Return the nearest nodes behind an op whose contents are followed."""
+    entered = 0
+
+    def within(node: Node) -> bool:
+        nonlocal entered
+        if op.facts_of(node.outputs[0]).values is None:
+            return False
+        entered += 1
+        return entered <= _DEEPEST_SEARCH
+
+    return ancestors(op.inputs, within)
+
+
+def _is_int64_vector(facts: Facts) -> bool:
+    return facts.dtype == DataType.INT64 and facts.shape is not None and len(facts.shape) == 1
 
 
 class _Sources:
@@ -101,44 +134,43 @@ class _Sources:
 
     def __init__(self, op: Op, b: Rewrite) -> None:
         self.op, self.b = op, b
-        budget = iter(range(_DEEPEST_SEARCH))
-
-        def within(node: Node) -> bool:
-            return op.facts_of(node.outputs[0]).values is not None and next(budget, None) is not None
-
-        nodes = ancestors(op.inputs, within)
-        inputs = b.model.graph.inputs[:MOST_VALUES] if b.shapes.root is b.model.graph else []
-        measured = [node.inputs[0] for node in nodes if node.op_type == "Shape" and node.inputs[0] is not None]
-        self.tensors = [value for value in (*inputs, *measured) if op.facts_of(value).shape]
-        self.vectors = [
-            value
-            for value in (node.outputs[0] for node in nodes)
-            if op.facts_of(value).dtype == DataType.INT64 and len(op.facts_of(value).shape or ()) == 1
-        ]
+        nodes = _size_arithmetic_before(op)
+        tensors: list[Value] = []
+        if b.shapes.root is b.model.graph:
+            tensors += b.model.graph.inputs[:MOST_VALUES]
+        tensors += [node.inputs[0] for node in nodes if node.op_type == "Shape" and node.inputs[0] is not None]
+        self.tensors = [value for value in tensors if op.facts_of(value).shape]
+        self.vectors = [node.outputs[0] for node in nodes if _is_int64_vector(op.facts_of(node.outputs[0]))]
 
     def _existing(self, sizes: Sequence[Dim], shape: Shape) -> Value | None:
         node = self.b.size_vectors.visible(Facts(DataType.INT64, shape, tuple(sizes)), self.op.node)
-        return node.outputs[0] if node else None
+        if node is None:
+            return None
+        return node.outputs[0]
 
     def element(self, size: Dim) -> Value:
         for vector in self.vectors:
-            if size in (values := known(self.op.facts_of(vector).values)):
+            values = known(self.op.facts_of(vector).values)
+            if size in values:
                 return self.b.Gather(vector, np.int64(values.index(size)))
-        raise UnknownError
+        raise UnknownError("no earlier vector holds the size")
 
     def longest(self, sizes: Sequence[Dim], whole: bool) -> tuple[Value, int]:
         """Return a vector of as many of the leading sizes as one node, or none, can give."""
         b = self.b
         for length in range(len(sizes), 0, -1):
             run = tuple(sizes[:length])
-            if (fixed := dims.static(run)) is not None:
+            fixed = dims.static(run)
+            if fixed is not None:
                 return b.const(fixed, np.int64), length
-            if existing := self._existing(run, (length,)):
-                return existing, length
+            vector = self._existing(run, (length,))
+            if vector is not None:
+                return vector, length
             if isinstance(run[-1], int) and not (whole and length == len(sizes)):
-                continue
-            if made := self._from_tensor(run) or self._from_vector(run):
-                return made, length
+                continue  # Static sizes at the end are better left to a constant.
+            vector = self._from_tensor(run) or self._from_vector(run)
+            if vector is not None:
+                return vector, length
         return b.with_axes("Unsqueeze", known(self._existing(sizes[:1], ())), [0]), 1
 
     def _from_tensor(self, run: Shape) -> Value | None:
@@ -146,7 +178,9 @@ class _Sources:
             shape = self.op.shape(tensor)
             if shape == run:
                 return self.b.Shape(tensor)
-            for start in range(len(shape) if self.b.opset >= 15 else 0):
+            if self.b.opset < 15:  # Shape has no start and end yet.
+                continue
+            for start in range(len(shape)):
                 if shape[start : start + len(run)] == run:
                     return self.b.Shape(tensor, start=start or None, end=start + len(run))
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 
@@ -11,79 +11,97 @@ from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.shapes import families
-from tracefold.shapes.dims import InvalidNodeError, static
-from tracefold.shapes.facts import PLAIN, Op, UnknownError, known
-from tracefold.shapes.rules import ENDLESS
+from tracefold.shapes.dims import Dim, InvalidNodeError, Shape, static
+from tracefold.shapes.facts import PLAIN, Op, UnknownError, known, normal_axis
+from tracefold.shapes.families import StaticCut
+from tracefold.shapes.rules.slices import ENDLESS
+from tracefold.weights.blocks import Array
 
-_Cut = tuple[int, int, int, int]
 _MOST_PARTS = 64
 
 
-def _static_cuts(op: Op) -> dict[int, _Cut]:
-    return {cut.axis: (cut.axis, *_bounds(cut), cut.step) for cut in families.cuts(op)}
-
-
-def _bounds(cut: families.Cut) -> tuple[int, int]:
-    start, end = known(static([cut.start, cut.end]))
-    return start, end
+def _cuts_by_axis(op: Op) -> dict[int, StaticCut]:
+    return {cut.axis: cut for cut in families.static_cuts(op)}
 
 
 def _only_range(op: Op) -> tuple[int, range]:
     """Return the axis and the indices of a Slice that takes a plain run from one static axis."""
-    (axis, start, end, step) = only(_static_cuts(op).values())
-    require(step == 1)
-    size = only(known(static([op.shape()[axis]])))
-    return axis, families.clamp(start, end, 1, size)
+    cut = only(families.static_cuts(op))
+    require(cut.step == 1)
+    size = only(known(static([op.shape()[cut.axis]])))
+    return cut.axis, cut.indices(size)
 
 
 @rule("Slice")
 def slice_chain(op: Op, b: Rewrite) -> Result:
     """Slice(Slice(x)) -> Slice(x)"""
     inner = b.source(op[0], "Slice", reader=op)
-    cuts = _static_cuts(inner)
-    for axis, cut in _static_cuts(op).items():
-        cuts[axis] = _composed(cuts[axis], cut, inner) if axis in cuts else cut
+    cuts = _cuts_by_axis(inner)
+    for axis, cut in _cuts_by_axis(op).items():
+        if axis in cuts:
+            cuts[axis] = _composed(cuts[axis], cut, inner.shape()[axis])
+        else:
+            cuts[axis] = cut
     require(cuts)
     return b.slice(inner[0], sorted(cuts.values()))
 
 
-def _composed(first: _Cut, second: _Cut, inner: Op) -> _Cut:
-    axis = first[0]
-    size = inner.shape()[axis]
+def _composed(first: StaticCut, second: StaticCut, size: Dim) -> StaticCut:
+    """Return the one cut that does what two do to an axis."""
     if isinstance(size, int):
-        taken = families.clamp(*first[1:], size)
-        kept = families.clamp(*second[1:], len(taken))
-        require(kept)
-        start, last, step = taken[kept[0]], taken[kept[-1]], taken.step * kept.step if len(kept) > 1 else 1
-        end = last + (1 if step > 0 else -1)
-        return axis, start, end if end >= 0 else -size - 1, step
-    require(first[3] == second[3] == 1 and min(*first[1:3], *second[1:3]) >= 0)
-    require(max(first[1], second[1]) < ENDLESS // 2)
-    return axis, first[1] + second[1], min(first[2], first[1] + second[2]), 1
+        return _composed_at_size(first, second, size)
+    require(first.step == second.step == 1 and min(first.start, first.end, second.start, second.end) >= 0)
+    require(max(first.start, second.start) < ENDLESS // 2)
+    return StaticCut(first.axis, first.start + second.start, min(first.end, first.start + second.end), 1)
+
+
+def _composed_at_size(first: StaticCut, second: StaticCut, size: int) -> StaticCut:
+    taken = first.indices(size)
+    kept = second.indices(len(taken))
+    require(kept)
+    start, last = taken[kept[0]], taken[kept[-1]]
+    if start == last:
+        return StaticCut(first.axis, start, start + 1, 1)
+    step = first.step * second.step
+    if step > 0:
+        end = last + 1
+    elif last > 0:
+        end = last - 1
+    else:
+        end = -size - 1  # An end of -1 would count from the back.
+    return StaticCut(first.axis, start, end, step)
+
+
+def _slices_by_start(op: Op, b: Rewrite, axis: int) -> dict[int, tuple[Op, range]]:
+    """Return the Slices that take a plain run from this axis of the op's input, each with its indices."""
+    found: dict[int, tuple[Op, range]] = {}
+    for node in op[0].readers():
+        other = b.view(node)
+        if other is None or other.type != "Slice" or node.graph is not op.node.graph or other[0] is not op[0]:
+            continue
+        try:
+            other_axis, taken = _only_range(other)
+        except (UnknownError, InvalidNodeError):
+            continue
+        if other_axis == axis and taken:
+            found.setdefault(taken.start, (other, taken))
+    return found
 
 
 @rule("Slice", late=True)
 def slices_to_split(op: Op, b: Rewrite) -> Result:
     """Slices that part one axis of x between them -> Split(x)"""
     require(2 <= op[0].use_count <= _MOST_PARTS and op.facts_of(op[0]).values is None)
-    axis, own = _only_range(op)
-    require(own and own.start == 0)
-    following: dict[int, tuple[Op, range]] = {}
-    for node in op[0].readers():
-        other = b.view(node)
-        if other is not None and other.type == "Slice" and node.graph is op.node.graph and other[0] is op[0]:
-            try:
-                other_axis, taken = _only_range(other)
-            except (UnknownError, InvalidNodeError):
-                continue
-            if other_axis == axis and taken:
-                following.setdefault(taken.start, (other, taken))
-    parts = [(op, own)]
-    while parts[-1][1].stop in following:
-        parts.append(following[parts[-1][1].stop])
-    require(len(parts) > 1 and parts[-1][1].stop == op.shape()[axis])
-    pieces = b.split(op[0], axis, [len(taken) for _, taken in parts])
-    return {part.out: piece for (part, _), piece in zip(parts, pieces, strict=True)}
+    axis, taken = _only_range(op)
+    require(taken and taken.start == 0)
+    by_start = _slices_by_start(op, b, axis)
+    outputs, sizes = [op.out], [len(taken)]
+    while taken.stop in by_start:
+        following, taken = by_start[taken.stop]
+        outputs.append(following.out)
+        sizes.append(len(taken))
+    require(len(outputs) > 1 and taken.stop == op.shape()[axis])
+    return dict(zip(outputs, b.split(op[0], axis, sizes), strict=True))
 
 
 @rule("Slice")
@@ -92,9 +110,18 @@ def slice_of_concat(op: Op, b: Rewrite) -> Result:
     inner = b.source(op[0], "Concat")
     axis, taken = _only_range(op)
     require(axis == inner.axis())
-    ends = np.cumsum([0, *known(static(inner.shape(value)[axis] for value in inner.inputs))]).tolist()
-    runs = zip(inner.inputs, pairwise(ends), strict=True)
-    return known(next((value for value, run in runs if run == (taken.start, taken.stop)), None))
+    sizes = known(static(inner.shape(value)[axis] for value in inner.inputs))
+    start = 0
+    for value, size in zip(inner.inputs, sizes, strict=True):
+        if (start, start + size) == (taken.start, taken.stop):
+            return value
+        start += size
+    raise UnknownError("the Slice does not cut at the seams")
+
+
+def _have_same_axis(first: Op, second: Op) -> bool:
+    """Attributes that are equal need no known rank."""
+    return first.attr("axis", 0) == second.attr("axis", 0) or first.axis() == second.axis()
 
 
 @rule("Concat")
@@ -103,19 +130,34 @@ def concat_chain(op: Op, b: Rewrite) -> Result:
     inputs: list[Value] = []
     for value in op.inputs:
         inner = b.find(value, "Concat", reader=op)
-        same = inner is not None and (inner.attr("axis") == op.attr("axis") or inner.axis() == op.axis())
-        inputs += inner.inputs if inner is not None and same and len(inner.inputs) <= _MOST_PARTS else [value]
+        if inner is not None and _have_same_axis(inner, op) and len(inner.inputs) <= _MOST_PARTS:
+            inputs += inner.inputs
+        else:
+            inputs.append(value)
     require(inputs != op.inputs)
     return b.again(op, *inputs)
+
+
+def _is_empty_along(shape: Shape | None, axis: int) -> bool:
+    return shape is not None and axis < len(shape) and shape[axis] == 0
 
 
 @rule("Concat")
 def concat_empty(op: Op, b: Rewrite) -> Result:
     """Concat(a, empty, b) -> Concat(a, b)"""
     axis = op.axis()
-    inputs = [value for value in op.inputs if (op.facts_of(value).shape or ())[axis : axis + 1] != (0,)]
+    inputs = [value for value in op.inputs if not _is_empty_along(op.facts_of(value).shape, axis)]
     require(0 < len(inputs) < len(op.inputs))
     return b.again(op, *inputs)
+
+
+def _concatenated(op: Op, constants: list[Value]) -> Array:
+    """Join some inputs of a Concat. onnxruntime takes an empty one of any shape, and numpy does not."""
+    arrays = [op.weight(value).numpy() for value in constants]
+    axis = normal_axis(op.attr("axis"), arrays[0].ndim)
+    layouts = {(array.dtype, array.ndim, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}
+    require(len(layouts) == 1)
+    return np.concatenate(arrays, axis)
 
 
 @rule("Concat", late=True)
@@ -131,8 +173,9 @@ def concat_constants(op: Op, b: Rewrite) -> Result:
     inputs: list[Value] = []
     for small, values in runs:
         if small and len(values) > 1:
-            values = [b.const(np.concatenate([op.weight(value).numpy() for value in values], op.attr("axis")))]
-        inputs += values
+            inputs.append(b.const(_concatenated(op, values)))
+        else:
+            inputs += values
     return b.again(op, *inputs)
 
 
@@ -141,7 +184,7 @@ def concat_of_split(op: Op, b: Rewrite) -> Result:
     """Concat of all the pieces of Split(x), in order -> x"""
     inner = b.source(op[0], "Split")
     require(op.inputs == list(inner.node.outputs))
-    require(inner.attr("axis", 0) == op.attr("axis") or inner.axis() == op.axis())
+    require(_have_same_axis(inner, op))
     return inner[0]
 
 

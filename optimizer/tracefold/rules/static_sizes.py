@@ -19,7 +19,9 @@ class StaticSize(GraphRule):
 
     def visit(self, node: Node) -> bool:
         op = op_with_known_result(self.work, node)
-        return op is not None and not all(map(op.constant_of, op.inputs)) and store_result(self.work, op, self.name)
+        if op is None or all(map(op.constant_of, op.inputs)):  # The latter is counted as constant folding.
+            return False
+        return store_result(self.work, op, self.name)
 
 
 def op_with_known_result(work: Workspace, node: Node) -> Op | None:

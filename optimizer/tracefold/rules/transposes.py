@@ -6,16 +6,21 @@ from collections.abc import Sequence
 
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
-from tracefold.rewrite.rule import Result, require, rule
+from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.layout_free import AT_ANY_POSITION
 from tracefold.shapes import dims
 from tracefold.shapes.dims import Shape
-from tracefold.shapes.facts import Op, UnknownError
+from tracefold.shapes.facts import Op
 from tracefold.shapes.families import permutation
+
+_ELEMENTWISE = AT_ANY_POSITION | {"Clip"}
+_LONGEST_CHAIN = 8
 
 
 def _transpose(b: Rewrite, value: Value, perm: Sequence[int]) -> Value:
-    return value if list(perm) == sorted(perm) else b.Transpose(value, perm=list(perm))
+    if list(perm) == sorted(perm):
+        return value
+    return b.Transpose(value, perm=list(perm))
 
 
 def _composed(first: Op, second: Op) -> list[int]:
@@ -30,7 +35,8 @@ def idle_transpose(op: Op, b: Rewrite) -> Result:
     perm = permutation(op)
     if list(perm) == sorted(perm):
         return op[0]
-    require(all(op.shape()[a] == op.shape()[i] == 1 for i, a in enumerate(perm) if a != i))
+    shape = op.shape()
+    require(all(shape[axis] == 1 for place, axis in enumerate(perm) if axis != place))
     return op[0]
 
 
@@ -39,8 +45,13 @@ def transpose_chain(op: Op, b: Rewrite) -> Result:
     """Transpose(Transpose(x)) -> Transpose(x), or x"""
     inner = b.source(op[0], "Transpose")
     perm = _composed(inner, op)
-    require(perm == sorted(perm) or b.find(op[0], "Transpose", reader=op))
+    require(perm == sorted(perm) or b.is_only_reader(op, op[0]))
     return _transpose(b, inner[0], perm)
+
+
+def _only_tensor_input(op: Op) -> int:
+    """Return the index of the one input that is no scalar."""
+    return only(index for index, value in enumerate(op.node.inputs) if value and op.facts_of(value).shape != ())
 
 
 @rule("Transpose", late=True, must_shrink=True)
@@ -48,12 +59,12 @@ def transposes_around(op: Op, b: Rewrite) -> Result:
     """Transpose(f(Transpose(x))) -> f(x) for exactly rounded elementwise nodes f, if the two cancel"""
     chain: list[tuple[Op, int]] = []
     reader, value = op, op[0]
-    while not (inner := b.find(value, "Transpose")):
-        step = b.source(value, AT_ANY_POSITION | {"Clip"}, reader)
-        varying = [i for i, operand in enumerate(step.node.inputs) if operand and step.facts_of(operand).shape != ()]
-        require(len(varying) == 1 and len(chain) < 8)
-        chain.append((step, varying[0]))
-        reader, value = step, step[varying[0]]
+    while (inner := b.find(value, "Transpose")) is None:
+        require(len(chain) < _LONGEST_CHAIN)
+        step = b.source(value, _ELEMENTWISE, reader)
+        index = _only_tensor_input(step)
+        chain.append((step, index))
+        reader, value = step, step[index]
     perm = _composed(inner, op)
     require(chain and perm == sorted(perm))
     result = inner[0]
@@ -67,12 +78,13 @@ def _groups(fine: Shape, coarse: Shape) -> list[list[int]]:
     groups: list[list[int]] = []
     axis = 0
     for size in coarse:
-        groups.append([])
-        while dims.product(fine[i] for i in groups[-1]) != size or (not groups[-1] and fine[axis : axis + 1] == (1,)):
-            if axis == len(fine):
-                raise UnknownError
-            groups[-1].append(axis)
+        start = axis
+        if axis < len(fine) and fine[axis] == 1:  # An axis of size 1 is matched with another, if there is one.
             axis += 1
+        while dims.product(fine[start:axis]) != size:
+            require(axis < len(fine))
+            axis += 1
+        groups.append(list(range(start, axis)))
     require(groups and all(size == 1 for size in fine[axis:]))
     groups[-1] += range(axis, len(fine))
     return groups

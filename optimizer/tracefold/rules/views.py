@@ -35,7 +35,9 @@ def _added_ones(short: Shape, long: Shape) -> list[int] | None:
             added.append(axis)
         else:
             return None
-    return None if rest else added
+    if rest:
+        return None
+    return added
 
 
 def _view_as(op: Op, b: Rewrite, origin: Value) -> Value:
@@ -52,19 +54,25 @@ def _view_as(op: Op, b: Rewrite, origin: Value) -> Value:
         return b.Reshape(origin, constant_target(op, given))
     except UnknownError:
         require(op.type == "Reshape")
-    # The target stays. A size in it that is zero when the model runs must still mean zero.
+    return _reshape_to_same_target(op, b, origin)
+
+
+def _reshape_to_same_target(op: Op, b: Rewrite, origin: Value) -> Value:
+    """Reshape `origin` with a Reshape's own target. A size in it that is 0 when the model runs must still mean 0."""
+    given, shape = op.facts_of(origin).shape, op.shape(op.out)
     target = known(op.vector(1))
     if op.attr("allowzero"):
         return b.Reshape(origin, op[1], allowzero=1)
     listed = {axis: known(size) for axis, size in enumerate(target) if size != -1}
     require(all(size != 0 and size == shape[axis] for axis, size in listed.items()))
-    if all(low(size) > 0 or _zero_with(size, given, axis) for axis, size in listed.items()):
+    if all(low(size) > 0 or _copies_zero(size, given, axis) for axis, size in listed.items()):
         return b.Reshape(origin, op[1], allowzero=op.attr("allowzero"))
     require(b.opset >= 14 and -1 not in target and all(low(size) >= 0 for size in listed.values()))
     return b.Reshape(origin, op[1], allowzero=1)
 
 
-def _zero_with(size: dims.Dim, given: Shape | None, axis: int) -> bool:
+def _copies_zero(size: dims.Dim, given: Shape | None, axis: int) -> bool:
+    """A 0 in a target copies the input's size. Return whether that is 0 too whenever `size` is."""
     return given is not None and axis < len(given) and low(size) >= 0 and dims.vanishes_with(given[axis], size)
 
 
@@ -75,7 +83,7 @@ def view_chain(op: Op, b: Rewrite) -> Result:
     require(is_view(op) and is_view(inner))
     if op.facts_of(inner[0]).shape == op.shape(op.out):
         return inner[0]
-    b.source(op[0], _MAY_BE_VIEWS, reader=op)
+    require(b.is_only_reader(op, op[0]))
     return _view_as(op, b, inner[0])
 
 
@@ -96,7 +104,7 @@ def implied_unsqueeze(op: Op, b: Rewrite) -> Result:
         if inner is None or inner.facts_of(value).values is not None:
             continue
         inputs = [inner[0] if other is value else other for other in op.inputs]
-        leading = dims.padded(op.shape(inner[0]), op.rank(index)) == op.shape(index)
-        if leading and max(map(op.rank, inputs)) == op.rank(op.out):
+        adds_leading_axes = dims.padded(op.shape(inner[0]), op.rank(index)) == op.shape(index)
+        if adds_leading_axes and max(map(op.rank, inputs)) == op.rank(op.out):
             return b.again(op, *inputs)
-    raise UnknownError
+    raise UnknownError("no operand has leading axes that broadcasting would add")

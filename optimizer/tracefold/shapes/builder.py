@@ -14,11 +14,12 @@ from tracefold.ir.edit import add_initializer, detach
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import Shape
-from tracefold.shapes.facts import Op, known
+from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
 Operand = Value | float | Sequence[int] | npt.NDArray[Any] | np.generic | None
+_AXES_ARE_INPUT_SINCE = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}  # The other reductions followed in 18.
 
 
 class Builder:
@@ -72,23 +73,27 @@ class Builder:
         return self.const(operand, np.int64)
 
     def const(self, array: npt.ArrayLike | Weight, dtype: npt.DTypeLike | None = None) -> Value:
-        weight = array if isinstance(array, Weight) else Weight.from_array(np.asarray(array, dtype), self.model.spill)
-        self.constants.append(Value(self.model.fresh_name("const"), weight))
-        return self.constants[-1]
+        if not isinstance(array, Weight):
+            array = Weight.from_array(np.asarray(array, dtype), self.model.spill)
+        value = Value(self.model.fresh_name("const"), array)
+        self.constants.append(value)
+        return value
 
     def like(self, value: Value, array: npt.ArrayLike) -> Value:
         """Return a constant with the element type of `value`."""
         dtype = self.shapes[value].dtype
-        if dtype == DataType.UNDEFINED and self.opset >= 15:
-            return self.op("CastLike", self.const(array), value)
-        return self.const(array, known(dtype or None).numpy())
+        if dtype != DataType.UNDEFINED:
+            return self.const(array, dtype.numpy())
+        if self.opset < 15:
+            raise UnknownError("the type is unknown, and the opset has no CastLike")
+        return self.op("CastLike", self.const(array), value)
 
     def shape(self, value: Value) -> Shape:
         return known(self.shapes[value].shape)
 
     def with_axes(self, op_type: str, data: Value, axes: Sequence[int], **attributes: Any) -> Value:
         """Add a Squeeze, Unsqueeze or reduction, whose axes became an input in some opset."""
-        if self.opset >= (13 if op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+        if self.opset >= _AXES_ARE_INPUT_SINCE.get(op_type, 18):
             return self.op(op_type, data, list(axes), **attributes)
         return self.op(op_type, data, axes=list(axes), **attributes)
 
@@ -97,7 +102,9 @@ class Builder:
         axes, starts, ends, steps = (list(column) for column in zip(*cuts, strict=True))
         if self.opset < 10:
             return self.op("Slice", data, starts=starts, ends=ends, axes=axes)
-        return self.op("Slice", data, starts, ends, axes, steps if set(steps) != {1} else None)
+        if set(steps) == {1}:
+            return self.op("Slice", data, starts, ends, axes)
+        return self.op("Slice", data, starts, ends, axes, steps)
 
     def split(self, data: Value, axis: int, parts: Sequence[int]) -> Sequence[Value]:
         if self.opset < 13:

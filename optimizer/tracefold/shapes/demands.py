@@ -8,19 +8,27 @@ from itertools import pairwise
 from tracefold.shapes import dims
 from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import Op, UnknownError
-from tracefold.shapes.rules import binding_sizes
+from tracefold.shapes.rules.joins import binding_sizes
 
 Pairs = list[tuple[Dim, Dim]]
 
 
 def _matmul(op: Op) -> Pairs:
-    return [(op.shape(0)[-1], op.shape(1)[-2:][0])]
+    left, right = op.shape(0), op.shape(1)
+    if len(right) == 1:
+        return [(left[-1], right[0])]
+    return [(left[-1], right[-2])]
 
 
 def _gemm(op: Op) -> Pairs:
     if op.rank(0) != 2 or op.rank(1) != 2:
         raise UnknownError
-    return [(op.shape(0)[not op.attr("transA")], op.shape(1)[bool(op.attr("transB"))])]
+    left, right = op.shape(0), op.shape(1)
+    if op.attr("transA"):
+        left = left[::-1]
+    if op.attr("transB"):
+        right = right[::-1]
+    return [(left[1], right[0])]
 
 
 def _conv(op: Op) -> Pairs:
@@ -60,7 +68,7 @@ def equal_sizes(op: Op) -> Pairs:
 def unmet_demand(op: Op) -> str | None:
     """Return why an op of `DEMANDS` cannot run, if two sizes that must be equal never are."""
     what, _ = DEMANDS[op.type]
-    for a, b in equal_sizes(op):
-        if dims.at_most(a + 1, b) or dims.at_most(b + 1, a):
-            return f"the {what} {a} and {b} differ"
+    for first, second in equal_sizes(op):
+        if dims.differ(first, second):
+            return f"the {what} {first} and {second} differ"
     return None

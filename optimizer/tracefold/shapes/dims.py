@@ -15,12 +15,12 @@ _SERIALS = count()
 NAMELESS = "?"
 
 
-class MismatchError(ValueError):
-    """Sizes that do not fit together, so that onnxruntime is sure to refuse the node."""
-
-
 class InvalidNodeError(ValueError):
     """A node's arguments do not fit each other, so it cannot run."""
+
+
+class MismatchError(InvalidNodeError):
+    """Sizes that do not fit together, so that onnxruntime is sure to refuse the node."""
 
 
 class Atom:
@@ -65,10 +65,10 @@ class Sym:
 
     def __mul__(self, other: Dim) -> Dim:
         terms: Terms = {}
-        for left, a in self.terms.items():
-            for right, b in _terms(other).items():
+        for left, left_factor in self.terms.items():
+            for right, right_factor in _terms(other).items():
                 monomial = tuple(sorted(left + right, key=id))
-                terms[monomial] = terms.get(monomial, 0) + a * b
+                terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
         return _dim(terms)
 
     __rmul__ = __mul__
@@ -83,8 +83,10 @@ class Sym:
         return -self + other
 
     def __repr__(self) -> str:
-        parts = ["*".join([str(f)] * (f != 1 or not m) + sorted(map(_show, m))) for m, f in self.terms.items()]
-        return "+".join(sorted(parts, key=lambda part: (part.lstrip("-").isdigit(), part))).replace("+-", "-")
+        parts = sorted(_show_term(monomial, factor) for monomial, factor in self.terms.items() if monomial)
+        if () in self.terms:
+            parts.append(str(self.terms[()]))
+        return "+".join(parts).replace("+-", "-")
 
 
 Dim = int | Sym
@@ -92,22 +94,37 @@ Shape = tuple[Dim, ...]
 _functions: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 
 
-def _show(atom: Atom) -> str:
-    if not atom.args or atom.depth > 2:
-        return "?" if atom.args else atom.kind
+def _show_term(monomial: Monomial, factor: int) -> str:
+    parts = sorted(map(_show_atom, monomial))
+    if factor != 1:
+        parts.insert(0, str(factor))
+    return "*".join(parts)
+
+
+def _show_atom(atom: Atom) -> str:
+    if not atom.args:
+        return atom.kind
+    if atom.depth > 2:
+        return NAMELESS
     shown = list(map(repr, atom.args))
     if atom.kind == "broadcast" and len(set(shown)) == 1:
         return shown[0]
-    return f"{atom.kind}({','.join(shown if atom.kind == 'floor' else sorted(shown))})"
+    if atom.kind != "floor":  # The others do not depend on the order of their arguments.
+        shown.sort()
+    return f"{atom.kind}({','.join(shown)})"
 
 
 def _terms(dim: Dim) -> Terms:
-    return dim.terms if isinstance(dim, Sym) else {(): dim}
+    if isinstance(dim, Sym):
+        return dim.terms
+    return {(): dim}
 
 
 def _dim(terms: Terms) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Sym(terms) if any(terms) else terms.get((), 0)
+    if any(terms):  # The monomial of a plain number is empty.
+        return Sym(terms)
+    return terms.get((), 0)
 
 
 def unknown(name: str = NAMELESS) -> Sym:
@@ -142,23 +159,29 @@ def is_tractable(dim: Dim) -> bool:
         return True
     if dim._tractable is None:
         small = all(len(monomial) <= _MOST_FACTORS and abs(factor) < 2**62 for monomial, factor in dim.terms.items())
-        dim._tractable = small and len(dim.terms) <= _MOST_TERMS and all(a.depth <= _MOST_DEPTH for a in atoms(dim))
+        shallow = all(atom.depth <= _MOST_DEPTH for atom in atoms(dim))
+        dim._tractable = small and shallow and len(dim.terms) <= _MOST_TERMS
     return dim._tractable
 
 
 def _function(kind: str, args: tuple[Dim, ...], low: float, high: float) -> Sym:
-    key = (kind, args if kind == "floor" else frozenset(args))
+    """Return a call of min, max, floor or broadcast. Equal calls are one atom."""
+    key: object = (kind, frozenset(args))
+    if kind == "floor":
+        key = (kind, args)
     return Sym({(_functions.setdefault(key, Atom(kind, args, low, high)),): 1})
 
 
 def _arguments(dim: Dim, kind: str) -> tuple[Dim, ...]:
     """Return the arguments of a size that is one call of `kind`, or else nothing."""
     atom = lone_atom(dim)
-    return atom.args if atom is not None and atom.kind == kind else ()
+    if atom is None or atom.kind != kind:
+        return ()
+    return atom.args
 
 
 def with_arguments(atom: Atom, args: tuple[Dim, ...]) -> Dim:
-    """Return a function of other sizes, which are equal to its own."""
+    """Return the function that an atom stands for, applied to other arguments that equal its own."""
     size: Dim | None = None
     if atom.kind == "min":
         size = minimum(*args)
@@ -168,7 +191,9 @@ def with_arguments(atom: Atom, args: tuple[Dim, ...]) -> Dim:
         size = floor_divide(args[0], cast("int", args[1]))
     elif len({arg for arg in args if isinstance(arg, int) and arg != 1}) <= 1:
         size = reduce(broadcast, args)
-    return from_atom(atom) if size is None else size
+    if size is None:
+        return from_atom(atom)
+    return size
 
 
 def low(dim: Dim) -> float:
@@ -176,7 +201,13 @@ def low(dim: Dim) -> float:
     if isinstance(dim, int):
         return dim
     if dim._low is None:
-        dim._low = sum(f * math.prod(a.low if f > 0 else a.high for a in term) for term, f in dim.terms.items())
+        total: float = 0
+        for monomial, factor in dim.terms.items():
+            if factor > 0:
+                total += factor * math.prod(atom.low for atom in monomial)
+            else:
+                total += factor * math.prod(atom.high for atom in monomial)
+        dim._low = total
     return dim._low
 
 
@@ -188,7 +219,14 @@ def at_most(a: Dim, b: Dim) -> bool:
     """Return whether a <= b can be proved."""
     if a == b or low(b - a) >= 0:
         return True
-    return any(low(b - x) >= 0 for x in _arguments(a, "min")) or any(low(x - a) >= 0 for x in _arguments(b, "max"))
+    if any(low(b - argument) >= 0 for argument in _arguments(a, "min")):
+        return True
+    return any(low(argument - a) >= 0 for argument in _arguments(b, "max"))
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Return whether a != b can be proved."""
+    return at_most(a + 1, b) or at_most(b + 1, a)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -201,49 +239,65 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim | None:
-    if at_most(a, b) or at_most(b, a):
-        return a if at_most(a, b) else b
+    """Return min(a, b), or None if that would take an atom that may be negative. `maximum` does likewise."""
+    if at_most(a, b):
+        return a
+    if at_most(b, a):
+        return b
     least = min(low(a), low(b))
-    return _function("min", (a, b), least, min(high(a), high(b))) if least >= 0 else None
+    if least >= 0:
+        return _function("min", (a, b), least, min(high(a), high(b)))
+    return None
 
 
 def maximum(a: Dim, b: Dim) -> Dim | None:
-    if at_most(a, b) or at_most(b, a):
-        return b if at_most(a, b) else a
+    if at_most(a, b):
+        return b
+    if at_most(b, a):
+        return a
     least = max(low(a), low(b))
-    return _function("max", (a, b), least, max(high(a), high(b))) if least >= 0 else None
+    if least >= 0:
+        return _function("max", (a, b), least, max(high(a), high(b)))
+    return None
 
 
 def divide(a: Dim, b: Dim) -> Dim | None:
-    """Return a / b if that is a polynomial, given that b is not zero."""
+    """Return a / b if that is a polynomial, given that b is not zero. This is long division."""
     if isinstance(a, int) and isinstance(b, int):
-        return a // b if b and a % b == 0 else None
-    divisors, remaining = _terms(b), a
+        if b == 0 or a % b != 0:
+            return None
+        return a // b
+    divisor_atoms, divisor_factor = max(_terms(b).items(), key=_term_order)
     quotient: Dim = 0
-
-    def rank(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
-        return len(term[0]), [-id(atom) for atom in term[0]]
-
-    lead, divisor = max(divisors.items(), key=rank)
+    remainder = a
     for _ in range(_MOST_TERMS**2):
-        if remaining == 0:
+        if remainder == 0:
             return quotient
-        monomial, factor = max(_terms(remaining).items(), key=rank)
+        monomial, factor = max(_terms(remainder).items(), key=_term_order)
         rest = list(monomial)
-        for atom in lead:
+        for atom in divisor_atoms:
             if atom not in rest:
                 return None
             rest.remove(atom)
-        if not divisor or factor % divisor:
+        if divisor_factor == 0 or factor % divisor_factor != 0:
             return None
-        step = _dim({tuple(rest): factor // divisor})
-        quotient, remaining = quotient + step, remaining - step * b
+        term = _dim({tuple(rest): factor // divisor_factor})
+        quotient += term
+        remainder -= term * b
     return None
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
+    """Order terms by their degree, and then by their atoms."""
+    monomial, _ = term
+    return len(monomial), [-id(atom) for atom in monomial]
 
 
 def factors(dim: Dim) -> list[Dim]:
     """Return sizes of which one must be 0 for `dim` to be."""
-    return [dim] if len(_terms(dim)) > 1 else [Sym({(atom,): 1}) for atom in atoms(dim) if not atom.low]
+    if len(_terms(dim)) > 1:
+        return [dim]
+    return [from_atom(atom) for atom in atoms(dim) if atom.low == 0]
 
 
 def vanishes_with(dim: Dim, zero: Dim) -> bool:
@@ -261,7 +315,14 @@ def _origins(dim: Dim) -> set[Atom | str]:
 
 
 def unknowns(dim: Dim) -> set[Atom]:
-    return {base for atom in atoms(dim) for base in (set().union(*map(unknowns, atom.args)) or {atom})}
+    """Return the unknowns that a size is made of, also inside its functions."""
+    found: set[Atom] = set()
+    for atom in atoms(dim):
+        if not atom.args:
+            found.add(atom)
+        for argument in atom.args:
+            found |= unknowns(argument)
+    return found
 
 
 def floor_divide(a: Dim, b: int) -> Dim:
@@ -273,6 +334,14 @@ def floor_divide(a: Dim, b: int) -> Dim:
     return whole + _function("floor", (rest, b), low(rest) // b, math.inf)
 
 
+def count_steps(distance: Dim, step: int) -> Dim | None:
+    """Return the length of range(0, distance, step) for a positive step."""
+    length = maximum(distance, 0)
+    if length is None:
+        return None
+    return floor_divide(length + (step - 1), step)
+
+
 def broadcast(a: Dim, b: Dim) -> Dim:
     """Return the size that two axes broadcast to, given that they can."""
     if a == b or b == 1:
@@ -281,14 +350,17 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int) and isinstance(b, int):
         raise MismatchError(f"the sizes {a} and {b} do not broadcast")
-    if isinstance(a, int) or isinstance(b, int):
-        return a if isinstance(a, int) else b
+    if isinstance(a, int):
+        return a
+    if isinstance(b, int):
+        return b
     sizes = dict.fromkeys((*broadcast_parts(a), *broadcast_parts(b)))
-    # min(n, c) is 1 where n is, so n decides: the usual slice of a table of positions.
     kept = tuple(size for size in sizes if not _is_capped(size, sizes))
     if len(kept) > _MOST_FACTORS:
         return unknown()
-    return kept[0] if len(kept) == 1 else _function("broadcast", kept, min(map(low, kept)), math.inf)
+    if len(kept) == 1:
+        return kept[0]
+    return _function("broadcast", kept, min(map(low, kept)), math.inf)
 
 
 def broadcast_parts(size: Dim) -> tuple[Dim, ...]:
@@ -297,8 +369,13 @@ def broadcast_parts(size: Dim) -> tuple[Dim, ...]:
 
 
 def _is_capped(size: Dim, others: Iterable[Dim]) -> bool:
-    args = _arguments(size, "min")
-    return any(n in others and isinstance(cap, int) and cap >= 1 for n, cap in zip(args, args[::-1], strict=True))
+    """Return whether a size is min(n, cap) for an n among the others, as a slice of a table of positions is.
+
+    It is 1 wherever n is, so n alone decides what the two broadcast to.
+    """
+    arguments = _arguments(size, "min")
+    both_orders = zip(arguments, reversed(arguments), strict=True)
+    return any(length in others and isinstance(cap, int) and cap >= 1 for length, cap in both_orders)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -319,4 +396,6 @@ def static(dims: Iterable[Dim | None] | None) -> tuple[int, ...] | None:
     if dims is None:
         return None
     sizes = tuple(dims)
-    return cast("tuple[int, ...]", sizes) if _INT.issuperset(map(type, sizes)) else None
+    if _INT.issuperset(map(type, sizes)):
+        return cast("tuple[int, ...]", sizes)
+    return None

@@ -26,7 +26,7 @@ class Equalities:
         if atom is None or _complexity(simple) == _complexity(complex_) or dims.low(simple) < atom.low:
             return
         self._replacements[atom] = simple
-        self._simplified = {}
+        self._simplified = {}  # What was simplified with other replacements is stale, here and below.
         self._replacements = {old: self.simplify(new) for old, new in self._replacements.items()}
         self._simplified = {}
 
@@ -48,7 +48,9 @@ class Equalities:
             return dims.from_atom(atom)
         size = dims.with_arguments(atom, arguments)
         rebuilt = dims.lone_atom(size)
-        return size if rebuilt is None else self._replacements.get(rebuilt, size)
+        if rebuilt is None:
+            return size
+        return self._replacements.get(rebuilt, size)
 
     def _without_absorbed(self, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:
         """Where broadcast(a, b) is known to be a, broadcast(a, b, c) is broadcast(a, c)."""

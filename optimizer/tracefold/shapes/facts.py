@@ -18,6 +18,7 @@ FLOATS = frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.
 # The types that plain numpy holds, and so an .npz file.
 PLAIN = frozenset(dtype for dtype in DataType if dtype.is_integer() and dtype.bitwidth >= 8)
 PLAIN |= {DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BOOL}
+_NOT_REAL = frozenset([DataType.STRING, DataType.COMPLEX64, DataType.COMPLEX128])
 
 
 class UnknownError(Exception):
@@ -39,8 +40,10 @@ class Facts(NamedTuple):
 
 
 def facts_of_weight(weight: Weight, fixed: bool = True) -> Facts:
-    tracked = fixed and weight.dtype in TRACKED and weight.size <= MOST_VALUES
-    return Facts(weight.dtype, weight.dims, tuple(map(int, weight.numpy().ravel().tolist())) if tracked else None)
+    """The contents count only if they are `fixed`."""
+    if fixed and weight.dtype in TRACKED and weight.size <= MOST_VALUES:
+        return Facts(weight.dtype, weight.dims, tuple(map(int, weight.numpy().ravel().tolist())))
+    return Facts(weight.dtype, weight.dims)
 
 
 class Op:
@@ -63,13 +66,17 @@ class Op:
 
     def __getitem__(self, index: int) -> Value:
         inputs = self.node.inputs
-        if index >= len(inputs) or (value := inputs[index]) is None:
-            raise UnknownError
-        return value
+        if index < len(inputs):
+            value = inputs[index]
+            if value is not None:
+                return value
+        raise UnknownError
 
     def get(self, index: int) -> Value | None:
         inputs = self.node.inputs
-        return inputs[index] if index < len(inputs) else None
+        if index < len(inputs):
+            return inputs[index]
+        return None
 
     @property
     def inputs(self) -> list[Value]:
@@ -82,7 +89,9 @@ class Op:
 
     def attr(self, name: str, default: Any = None) -> Any:
         attribute = self.node.attributes.get(name)
-        return default if attribute is None else attribute.value
+        if attribute is None:
+            return default
+        return attribute.value
 
     def flag(self, name: str, default: bool = False) -> bool:
         """Return an attribute that is 0 or 1. Runtimes disagree on what any other number means."""
@@ -92,7 +101,9 @@ class Op:
         return bool(number)
 
     def _value(self, which: int | Value) -> Value:
-        return self[which] if isinstance(which, int) else which
+        if isinstance(which, int):
+            return self[which]
+        return which
 
     def dtype(self, which: int | Value = 0) -> DataType:
         dtype = self.facts_of(self._value(which)).dtype
@@ -101,7 +112,9 @@ class Op:
         return dtype
 
     def shape(self, which: int | Value = 0) -> Shape:
-        shape = self.facts_of(self[which] if isinstance(which, int) else which).shape
+        if isinstance(which, int):
+            which = self[which]
+        shape = self.facts_of(which).shape
         if shape is None:
             raise UnknownError
         return shape
@@ -117,9 +130,9 @@ class Op:
         return known(self.constant_of(self._value(which)))
 
     def scalar(self, which: int | Value) -> Any:
-        """Return the only element of a constant."""
+        """Return the only element of a constant, if it is a real number."""
         weight = self.weight(which)
-        if weight.size != 1:
+        if weight.size != 1 or weight.dtype in _NOT_REAL:
             raise UnknownError
         return weight.numpy().reshape(())[()]
 
@@ -143,7 +156,9 @@ class Op:
     def ints(self, index: int, name: str = "") -> tuple[int, ...] | None:
         """Like `vector`, for lists that must be static."""
         vector = self.vector(index, name)
-        return None if vector is None else known(static(vector))
+        if vector is None:
+            return None
+        return known(static(vector))
 
     def axis(self, default: int = 0) -> int:
         return normal_axis(self.attr("axis", default), self.rank())

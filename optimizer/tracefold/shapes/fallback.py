@@ -10,14 +10,15 @@ import onnx
 
 from tracefold.ir.graph import Node
 from tracefold.ir.semantics import signature
-from tracefold.shapes.dims import Dim
+from tracefold.shapes.dims import Dim, Shape
 from tracefold.shapes.facts import MOST_VALUES, Op
 from tracefold.shapes.families import names
 from tracefold.storage.encode import write_attribute
 from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
 
 # onnxruntime does not hold an op to the shape that the onnx package infers for it. So sizes are taken only for the
-# ops on which tests/graph/test_shapes.py finds the two to agree, ranks for a few more, and types alone for the rest.
+# ops on which tests/shapes/test_shapes.py finds the two to agree, ranks for a few more, and types alone for the rest.
 SIZES_TRUSTED = names(
     "AffineGrid ArgMax ArgMin Attention BatchNormalization Bernoulli BitCast BlackmanWindow Col2Im Compress CumProd "
     "DeformConv DepthToSpace DequantizeLinear Det DynamicQuantizeLinear EyeLike GRU GatherND GlobalAveragePool "
@@ -36,6 +37,13 @@ class Declared(NamedTuple):
     container: bytes | None = None
 
 
+class _Input(NamedTuple):
+    """What the onnx package is told about one input."""
+
+    type: Declared
+    data: bytes | None  # the serialized tensor of a small constant
+
+
 def read_type(proto: onnx.TypeProto) -> Declared:
     """Read a declared type. Negative sizes, `?` and empty names mean nothing."""
     if not proto.HasField("tensor_type"):
@@ -47,9 +55,18 @@ def read_type(proto: onnx.TypeProto) -> Declared:
         dtype = DataType.UNDEFINED
     if not tensor.HasField("shape"):
         return Declared(dtype)
-    sizes = (dim.dim_value if dim.HasField("dim_value") else str(dim.dim_param) for dim in tensor.shape.dim)
-    meaningless = ("", "?", "-1", "None")
-    return Declared(dtype, tuple(None if s in meaningless or (isinstance(s, int) and s < 0) else s for s in sizes))
+    return Declared(dtype, tuple(map(_read_size, tensor.shape.dim)))
+
+
+def _read_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        if dim.dim_value < 0:
+            return None
+        return dim.dim_value
+    name = str(dim.dim_param)
+    if name in ("", "?", "-1", "None"):
+        return None
+    return name
 
 
 def _without_shapes(proto: onnx.TypeProto) -> onnx.TypeProto:
@@ -64,31 +81,49 @@ def _without_shapes(proto: onnx.TypeProto) -> onnx.TypeProto:
 
 def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim | None] | None]]:
     """Return each output's type, and its sizes as far as they can be trusted; an empty list if onnx cannot tell."""
-    node = op.node
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.output.extend(f"o{index}" if value.name else "" for index, value in enumerate(node.outputs))
-    for attribute in node.attributes.values():
-        write_attribute(attribute, proto.attribute.add(), None)
     labels: dict[Dim, str] = {}
-
-    def label(size: Dim) -> int | str:
-        return size if isinstance(size, int) else labels.setdefault(size, f"d{len(labels)}")
-
-    inputs: list[tuple[Declared, bytes | None] | None] = []
-    for value in node.inputs:
-        proto.input.append("" if value is None else f"i{len(inputs)}")
+    inputs: list[_Input | None] = []
+    for value in op.node.inputs:
         if value is None:
             inputs.append(None)
             continue
-        facts, weight = op.facts_of(value), op.constant_of(value)
+        facts = op.facts_of(value)
         if facts.dtype == DataType.UNDEFINED and facts.container is None:
             return []
-        shape = None if facts.shape is None else tuple(map(label, facts.shape))
-        data = weight.to_proto().SerializeToString() if weight and weight.size <= MOST_VALUES else None
-        inputs.append((Declared(facts.dtype, shape, facts.container), data))
-    sizes = {name: size for size, name in labels.items()}
-    results = _ask(proto.SerializeToString(), version, tuple(inputs))
-    return [(result, _trusted_sizes(node, result, sizes)) for result in results]
+        declared = Declared(facts.dtype, _labelled(facts.shape, labels), facts.container)
+        inputs.append(_Input(declared, _small_data(op.constant_of(value))))
+    results = _ask(_anonymous(op.node).SerializeToString(), version, tuple(inputs))
+    sizes = {label: size for size, label in labels.items()}
+    return [(result, _trusted_sizes(op.node, result, sizes)) for result in results]
+
+
+def _anonymous(node: Node) -> onnx.NodeProto:
+    """Return a node with its values named by position, so that equal nodes share one cached answer."""
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.input.extend(f"i{index}" if value else "" for index, value in enumerate(node.inputs))
+    proto.output.extend(f"o{index}" if value.name else "" for index, value in enumerate(node.outputs))
+    for attribute in node.attributes.values():
+        write_attribute(attribute, proto.attribute.add(), None)
+    return proto
+
+
+def _labelled(shape: Shape | None, labels: dict[Dim, str]) -> tuple[int | str, ...] | None:
+    """Return a shape with a name for each dynamic size. New names are entered in `labels`."""
+    if shape is None:
+        return None
+    sizes: list[int | str] = []
+    for size in shape:
+        if isinstance(size, int):
+            sizes.append(size)
+        else:
+            sizes.append(labels.setdefault(size, f"d{len(labels)}"))
+    return tuple(sizes)
+
+
+def _small_data(weight: Weight | None) -> bytes | None:
+    if weight is None or weight.size > MOST_VALUES:
+        return None
+    return weight.to_proto().SerializeToString()
 
 
 def _trusted_sizes(node: Node, result: Declared, labelled: Mapping[str, Dim]) -> list[Dim | None] | None:
@@ -102,22 +137,23 @@ def _trusted_sizes(node: Node, result: Declared, labelled: Mapping[str, Dim]) ->
 
 
 @lru_cache(maxsize=1024)
-def _ask(serialized: bytes, version: int, inputs: tuple[tuple[Declared, bytes | None] | None, ...]) -> list[Declared]:
+def _ask(serialized: bytes, version: int, inputs: tuple[_Input | None, ...]) -> list[Declared]:
     node = onnx.NodeProto.FromString(serialized)
     found = signature(node.op_type, node.domain, version)
     assert found is not None
     types, data = {}, {}
     for name, entry in zip(node.input, inputs, strict=True):
-        if entry is not None:
-            (dtype, shape, container), tensor = entry
-            types[name] = onnx.TypeProto.FromString(container or b"")
-            if container is None:
-                types[name] = onnx.helper.make_tensor_type_proto(dtype, shape)
-            if tensor is not None:
-                data[name] = onnx.TensorProto.FromString(tensor)
+        if entry is None:
+            continue
+        if entry.type.container is None:
+            types[name] = onnx.helper.make_tensor_type_proto(entry.type.dtype, entry.type.shape)
+        else:
+            types[name] = onnx.TypeProto.FromString(entry.type.container)
+        if entry.data is not None:
+            data[name] = onnx.TensorProto.FromString(entry.data)
     opsets = [onnx.helper.make_opsetid(node.domain, version)]
     try:
         results = onnx.shape_inference.infer_node_outputs(found.schema, node, types, data, opset_imports=opsets)
     except Exception:  # C++ exceptions of many classes, all meaning that the node is not understood
         return []
-    return [read_type(results[name]) if name in results else Declared() for name in node.output]
+    return [read_type(results.get(name, onnx.TypeProto())) for name in node.output]

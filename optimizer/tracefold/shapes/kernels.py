@@ -23,12 +23,20 @@ Kernel = Callable[[Op, Reader, tuple[int, ...]], Array]  # The last argument is 
 
 def _slice(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
     data = read(0)
+    if data.ndim == 0:
+        return data
     index = [slice(None)] * data.ndim
-    for cut in families.cuts(op):
-        start, end = known(static([cut.start, cut.end]))
-        taken = families.clamp(start, end, cut.step, data.shape[cut.axis])
-        index[cut.axis] = slice(taken.start, taken.stop if taken.stop >= 0 else None, cut.step) if taken else slice(0)
-    return data[tuple(index)] if index else data
+    for cut in families.static_cuts(op):
+        index[cut.axis] = _as_slice(cut.indices(data.shape[cut.axis]))
+    return data[tuple(index)]
+
+
+def _as_slice(indices: range) -> slice:
+    if not indices:
+        return slice(0)
+    if indices.stop < 0:  # It runs backwards through the first element. In a slice, -1 would be the last.
+        return slice(indices.start, None, indices.step)
+    return slice(indices.start, indices.stop, indices.step)
 
 
 def _gather(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
@@ -36,28 +44,54 @@ def _gather(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
 
 
 def _indices(array: Array) -> Array:
-    return np.array(known(static(array.flat)), np.int64).reshape(array.shape) if array.dtype == object else array
+    """Return an array of symbolic sizes as plain integers."""
+    if array.dtype != object:
+        return array
+    return np.array(known(static(array.flat)), np.int64).reshape(array.shape)
 
 
 def _fill(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
     value = op.attr("value")
-    return np.broadcast_to(np.float32(0) if value is None else value.numpy().reshape(()), dims)
+    if value is None:
+        return np.broadcast_to(np.float32(0), dims)
+    return np.broadcast_to(value.numpy().reshape(()), dims)
+
+
+def _view(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
+    return read(0).reshape(dims)
+
+
+def _concat(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
+    return np.concatenate([read(index) for index in range(len(op.node.inputs))], op.axis())
+
+
+def _expand(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
+    return np.broadcast_to(read(0), dims)
+
+
+def _tile(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
+    return np.tile(read(0), known(op.ints(1)))
+
+
+def _transpose(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
+    return read(0).transpose(families.permutation(op))
 
 
 MOVERS: dict[str, Kernel] = {
-    **dict.fromkeys([*families.VIEWS, "Identity"], lambda op, read, dims: read(0).reshape(dims)),
-    "Concat": lambda op, read, dims: np.concatenate([read(i) for i in range(len(op.node.inputs))], op.axis()),
+    **dict.fromkeys([*families.VIEWS, "Identity"], _view),
+    "Concat": _concat,
     "ConstantOfShape": _fill,
-    "Expand": lambda op, read, dims: np.broadcast_to(read(0), dims),
+    "Expand": _expand,
     "Gather": _gather,
     "Slice": _slice,
-    "Tile": lambda op, read, dims: np.tile(read(0), known(op.ints(1))),
-    "Transpose": lambda op, read, dims: read(0).transpose(families.permutation(op)),
+    "Tile": _tile,
+    "Transpose": _transpose,
 }
 
 _IEEE = frozenset([DataType.FLOAT, DataType.DOUBLE])
 _NUMBERS = _IEEE | {DataType.INT32, DataType.INT64}
 _BOOL = frozenset([DataType.BOOL])
+# Op -> its numpy function, and the types in which that is exact.
 _ARITHMETIC: dict[str, tuple[Callable[..., Any], frozenset[DataType]]] = {
     "Add": (np.add, _NUMBERS),
     "Sub": (np.subtract, _NUMBERS),
@@ -86,7 +120,9 @@ def compute(op: Op, read: Reader) -> Array:
     dims, dtype = op.dims(op.out), op.dtype(op.out)
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(_compute(op, read, dims, dtype), dtype.numpy() if dtype in PLAIN else None)
+            result = np.asarray(_compute(op, read, dims, dtype))
+            if dtype in PLAIN:
+                result = result.astype(dtype.numpy(), copy=False)
     except (ValueError, IndexError, TypeError) as error:  # The node is invalid.
         raise UnknownError from error
     if result.shape != dims:
@@ -97,19 +133,34 @@ def compute(op: Op, read: Reader) -> Array:
 def _compute(op: Op, read: Reader, dims: tuple[int, ...], dtype: DataType) -> Any:
     if op.type in MOVERS:
         return MOVERS[op.type](op, read, dims)
-    if op.type in _ARITHMETIC and op.dtype() in _ARITHMETIC[op.type][1] and len(set(map(op.dtype, op.inputs))) == 1:
-        return _ARITHMETIC[op.type][0](*map(read, range(len(op.inputs))))
+    if op.type in _ARITHMETIC:
+        return _arithmetic(op, read)
     if op.type == "Range" and dtype in (DataType.INT32, DataType.INT64):
         return read(0).item() + read(2).item() * np.arange(dims[0])
     if op.type == "Where" and dtype in PLAIN:
-        chosen = np.where(read(0), read(1), read(2))
-        if dtype.is_floating_point() and np.signbit(chosen[chosen == 0]).any():
-            raise UnknownError  # onnxruntime may drop that sign.
-        return chosen
+        return _where(read, dtype)
     if op.type == "Cast" and {op.dtype(), dtype} <= PLAIN:
-        given = read(0)
-        result = given.astype(dtype.numpy())
-        rounds_once = dtype in _IEEE and not np.isnan(result).any()
-        if rounds_once or dtype == DataType.BOOL or np.array_equal(result, given):
-            return result
+        return _cast(read(0), dtype)
+    raise UnknownError
+
+
+def _arithmetic(op: Op, read: Reader) -> Any:
+    function, exact_types = _ARITHMETIC[op.type]
+    if op.dtype() not in exact_types or len(set(map(op.dtype, op.inputs))) != 1:
+        raise UnknownError
+    return function(*map(read, range(len(op.inputs))))
+
+
+def _where(read: Reader, dtype: DataType) -> Array:
+    chosen = np.where(read(0), read(1), read(2))
+    if dtype.is_floating_point() and np.signbit(chosen[chosen == 0]).any():
+        raise UnknownError  # onnxruntime may drop the sign of -0.
+    return chosen
+
+
+def _cast(given: Array, dtype: DataType) -> Array:
+    result = given.astype(dtype.numpy())
+    rounds_once = dtype in _IEEE and not np.isnan(result).any()
+    if rounds_once or dtype == DataType.BOOL or np.array_equal(result, given):
+        return result
     raise UnknownError

@@ -5,65 +5,126 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial
 
 import numpy as np
 
 from tracefold.shapes import dims, families
-from tracefold.shapes.dims import Dim, at_most, low
+from tracefold.shapes.dims import Dim, Sym, at_most, low
 from tracefold.shapes.facts import MOST_VALUES, TRACKED, Op, UnknownError, known
 from tracefold.shapes.kernels import MOVERS
-from tracefold.shapes.rules import selected_axes
+from tracefold.shapes.rules.sizes import selected_axes
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
-Item = Dim | None
+Item = Dim | None  # one element of a tensor, or None if it is unknown
 
 
-def _decide(yes: bool, no: bool) -> Item:
-    return 1 if yes else 0 if no else None
+def _boolean(surely_true: bool, surely_false: bool) -> Item:
+    if surely_true:
+        return 1
+    if surely_false:
+        return 0
+    return None
+
+
+def _equal(a: Dim, b: Dim) -> Item:
+    return _boolean(a == b, dims.differ(a, b))
 
 
 def _less(a: Dim, b: Dim) -> Item:
-    return _decide(at_most(a + 1, b), at_most(b, a))
+    return _boolean(at_most(a + 1, b), at_most(b, a))
 
 
-def _at_most(a: Dim, b: Dim) -> Item:
-    return _decide(at_most(a, b), at_most(b + 1, a))
+def _less_or_equal(a: Dim, b: Dim) -> Item:
+    return _boolean(at_most(a, b), at_most(b + 1, a))
+
+
+def _greater(a: Dim, b: Dim) -> Item:
+    return _less(b, a)
+
+
+def _greater_or_equal(a: Dim, b: Dim) -> Item:
+    return _less_or_equal(b, a)
+
+
+def _not(a: Dim) -> Item:
+    return 1 - a
+
+
+def _is_nonzero(item: Item) -> Item:
+    if item is None:
+        return None
+    return _boolean(low(item) > 0 or dims.high(item) < 0, item == 0)
+
+
+def _abs(a: Dim) -> Item:
+    if low(a) >= 0:
+        return a
+    if dims.high(a) <= 0:
+        return -a
+    return None
 
 
 def _divide(a: Dim, b: Dim) -> Item:
     """Integer Div truncates."""
-    if isinstance(a, int) and isinstance(b, int) and b:
-        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-    exact = dims.divide(a, b) if low(b) > 0 else None
-    return dims.floor_divide(a, b) if exact is None and isinstance(b, int) and b > 0 and low(a) >= 0 else exact
+    if isinstance(a, int) and isinstance(b, int) and b != 0:
+        quotient = abs(a) // abs(b)
+        if (a < 0) != (b < 0):
+            return -quotient
+        return quotient
+    if low(b) <= 0:
+        return None
+    exact = dims.divide(a, b)
+    if exact is None and isinstance(b, int) and low(a) >= 0:
+        return dims.floor_divide(a, b)
+    return exact
 
 
 def _modulo(a: Dim, b: Dim) -> Item:
-    return a - dims.floor_divide(a, b) * b if isinstance(b, int) and b > 0 and low(a) >= 0 else None
+    if isinstance(b, int) and b > 0 and low(a) >= 0:
+        return a - dims.floor_divide(a, b) * b
+    return None
 
 
-_ITEMWISE: dict[str, Callable[..., Item]] = {
+def _extreme(choose: Callable[[Dim, Dim], Item], first: Dim, *others: Dim) -> Item:
+    result = first
+    for other in others:
+        chosen = choose(result, other)
+        if chosen is None:
+            return None
+        result = chosen
+    return result
+
+
+def _where(condition: Item, if_true: Item, if_false: Item) -> Item:
+    if condition == 1 or if_true == if_false:
+        return if_true
+    if condition == 0:
+        return if_false
+    return None
+
+
+_ELEMENTWISE: dict[str, Callable[..., Item]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": _divide,
     "Mod": _modulo,
     "Neg": operator.neg,
-    "Abs": lambda a: a if low(a) >= 0 else -a if dims.high(a) <= 0 else None,
-    "Min": lambda *items: reduce(lambda a, b: None if a is None else dims.minimum(a, b), items),
-    "Max": lambda *items: reduce(lambda a, b: None if a is None else dims.maximum(a, b), items),
-    "Equal": lambda a, b: _decide(a == b, at_most(a + 1, b) or at_most(b + 1, a)),
+    "Abs": _abs,
+    "Min": partial(_extreme, dims.minimum),
+    "Max": partial(_extreme, dims.maximum),
+    "Equal": _equal,
     "Less": _less,
-    "Greater": lambda a, b: _less(b, a),
-    "LessOrEqual": _at_most,
-    "GreaterOrEqual": lambda a, b: _at_most(b, a),
-    "Not": lambda a: 1 - a,
+    "Greater": _greater,
+    "LessOrEqual": _less_or_equal,
+    "GreaterOrEqual": _greater_or_equal,
+    "Not": _not,
     "And": operator.and_,
     "Or": operator.or_,
 }
-_FOLLOWED = frozenset([*_ITEMWISE, *MOVERS, "Cast", "Where", "ReduceProd", "ReduceSum"])
+_FOLLOWED = frozenset([*_ELEMENTWISE, *MOVERS, "Cast", "Where", "ReduceProd", "ReduceSum"])
 
 
 def infer_values(op: Op, dtype: DataType, shape: Sequence[Item]) -> tuple[Item, ...] | None:
@@ -72,61 +133,96 @@ def infer_values(op: Op, dtype: DataType, shape: Sequence[Item]) -> tuple[Item, 
     if sizes is None or math.prod(sizes) > MOST_VALUES:
         return None
     try:
-        items = tuple(_fitting(item, dtype) for item in _items(op, dtype, sizes))
+        items = tuple(item if _is_safe(item, dtype) else None for item in _output_items(op, dtype, sizes))
     except (UnknownError, ValueError, IndexError):
         return None
-    return items if len(items) == math.prod(sizes) and (not items or items.count(None) < len(items)) else None
+    nothing_known = len(items) > 0 and items.count(None) == len(items)
+    if nothing_known or len(items) != math.prod(sizes):
+        return None
+    return items
 
 
-def _items(op: Op, dtype: DataType, sizes: tuple[int, ...]) -> Sequence[Item]:
+def _output_items(op: Op, dtype: DataType, sizes: tuple[int, ...]) -> Sequence[Item]:
     if op.type == "Shape":
         return op.shape()[selected_axes(op)]
     if op.type == "Size":
         return [dims.product(op.shape())]
     if op.type not in _FOLLOWED or all(op.facts_of(value).values is None for value in op.inputs):
         raise UnknownError
-
-    def listed(index: int) -> Sequence[Item]:
-        if op.dtype(index) not in TRACKED:
-            raise UnknownError
-        return known(op.vector(index))
-
-    def read(index: int) -> Array:
-        return np.array(listed(index), object).reshape(op.dims(index))
-
-    if op.type in families.VIEWS or op.type == "Identity":
-        return listed(0)
+    if op.type == "Cast" and dtype == DataType.BOOL:
+        return list(map(_is_nonzero, _input_items(op, 0)))
+    if op.type in families.VIEWS or op.type in ("Identity", "Cast"):
+        return _input_items(op, 0)
     if op.type in MOVERS:
-        return [int(i) if isinstance(i, int) else i for i in MOVERS[op.type](op, read, sizes).ravel().tolist()]
-    if op.type == "Cast":
-        if dtype != DataType.BOOL:
-            return listed(0)
-        return [
-            None if item is None else _decide(low(item) > 0 or dims.high(item) < 0, item == 0) for item in listed(0)
-        ]
+        moved = MOVERS[op.type](op, partial(_input_array, op), sizes).ravel().tolist()
+        return [int(item) if isinstance(item, bool) else item for item in moved]
     if op.type in families.REDUCTIONS:
-        items = [known(item) for item in listed(0)]
-        if math.prod(sizes) != 1 or not items or any(isinstance(item, int) and abs(item) > 2**24 for item in items):
-            raise UnknownError
-        total = dims.product(items) if op.type == "ReduceProd" else sum(items)
-        return [None if isinstance(total, int) and abs(total) > 2**53 else total]  # It may pass through a double.
-    rows = zip(*(np.broadcast_to(read(i), sizes).ravel().tolist() for i in range(len(op.inputs))), strict=True)
-    if op.type == "Where":
-        return [a if chosen == 1 or a == b else b if chosen == 0 else None for chosen, a, b in rows]
-    return [None if None in row else _ITEMWISE[op.type](*row) for row in rows]
+        return [_reduced(op, sizes)]
+    return _elementwise(op, sizes)
 
 
-def _fitting(item: Item, dtype: DataType) -> Item:
-    """Drop an element that might have wrapped around in its type."""
+def _input_items(op: Op, index: int) -> Sequence[Item]:
+    if op.dtype(index) not in TRACKED:
+        raise UnknownError
+    return known(op.vector(index))
+
+
+def _input_array(op: Op, index: int) -> Array:
+    return np.array(_input_items(op, index), object).reshape(op.dims(index))
+
+
+def _reduced(op: Op, sizes: tuple[int, ...]) -> Item:
+    """Return the sum or product of all elements. onnxruntime may compute it as a double, so it has to be small."""
+    items = [known(item) for item in _input_items(op, 0)]
+    if math.prod(sizes) != 1 or not items or any(isinstance(item, int) and abs(item) > 2**24 for item in items):
+        raise UnknownError
+    total = dims.product(items) if op.type == "ReduceProd" else sum(items)
+    if isinstance(total, int) and abs(total) > 2**53:
+        return None
+    return total
+
+
+def _elementwise(op: Op, sizes: tuple[int, ...]) -> list[Item]:
+    inputs = [np.broadcast_to(_input_array(op, index), sizes).ravel().tolist() for index in range(len(op.inputs))]
+    items = []
+    for operands in zip(*inputs, strict=True):
+        if op.type == "Where":
+            items.append(_where(*operands))
+        elif None in operands:
+            items.append(None)
+        else:
+            items.append(_ELEMENTWISE[op.type](*operands))
+    return items
+
+
+def _is_safe(item: Item, dtype: DataType) -> bool:
+    """Return whether an element is known, and cannot have wrapped around in its type."""
     if item is None:
-        return None
+        return False
     if isinstance(item, int):
-        limit = 2 ** (dtype.bitwidth - 1)
-        return item if -limit <= item < limit else None
+        limit: int = 2 ** (dtype.bitwidth - 1)
+        return -limit <= item < limit
     if not dims.is_tractable(item):
-        return None
-    largest = max(map(abs, item.terms.values()))
-    if dtype == DataType.INT32:  # A size fits, and so does the number of elements in a tensor.
-        plain = all(abs(factor) == 1 and len(set(m)) == len(m) for m, factor in item.terms.items() if m)
-        return item if plain and largest < 2**16 else None
-    return item if largest < 2**24 and all(len(set(m)) + 1 >= len(m) for m in item.terms) else None
+        return False
+    if dtype == DataType.INT32:
+        return _fits_int32(item)
+    return _fits_int64(item)
+
+
+def _fits_int32(size: Sym) -> bool:
+    """A size fits, and so does the number of elements in a tensor, but not a multiple or a square of them."""
+    for monomial, factor in size.terms.items():
+        if abs(factor) >= 2**16:
+            return False
+        if monomial and (abs(factor) != 1 or len(set(monomial)) < len(monomial)):
+            return False
+    return True
+
+
+def _fits_int64(size: Sym) -> bool:
+    """There is room for modest multiples, and for one squared size in each term."""
+    for monomial, factor in size.terms.items():
+        repeats = len(monomial) - len(set(monomial))
+        if abs(factor) >= 2**24 or repeats > 1:
+            return False
+    return True
