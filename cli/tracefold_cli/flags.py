@@ -10,7 +10,7 @@ import click
 
 from tracefold import OptionError
 from tracefold.options import Loss, Optimizer, parse_size
-from tracefold_cli import paths
+from tracefold_cli import paths, shapes
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]  # a decorator, as `click.option` returns one
@@ -59,9 +59,33 @@ keep_tied = globs("--keep-tied", "Keep these shared constants shared.")
 inputs = click.option(
     "--inputs", type=PATH, metavar="FILE.npz", help="The inputs to run on, by name.  [default: generated]"
 )
-tolerances = together(
+verification = together(
     click.option(
-        "--rtol", type=float, help="Error allowed, relative to an output's largest value.  [default: by type]"
+        "--inputs",
+        type=PATH,
+        multiple=True,
+        metavar="FILE.npz",
+        help="Inputs to run on, by name; any that it lacks are generated. May be repeated.",
+    ),
+    click.option(
+        "--test-shape",
+        multiple=True,
+        metavar="NAME=1,3,640,640",
+        callback=shapes.several_shapes,
+        help="Also try an input at this shape. The model stays dynamic.",
+    ),
+    click.option(
+        "--test-dim",
+        multiple=True,
+        metavar="NAME=512",
+        callback=shapes.several_axes,
+        help="Also try a named axis at this size. The model stays dynamic.",
+    ),
+    click.option("--custom-ops", type=PATH, metavar="LIBRARY", help="Load this library of ops into onnxruntime."),
+    click.option(
+        "--rtol",
+        type=float,
+        help="Error allowed, relative to an output's largest value.  [default: by type, for each element]",
     ),
     click.option("--atol", type=float, default=0.0, help="Absolute error allowed on top of that."),
 )

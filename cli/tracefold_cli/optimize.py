@@ -66,8 +66,7 @@ _VERIFICATION = [
         default=None,
         help="Compare the result with the original. On by default; --verify also fails if the check cannot run.",
     ),
-    flags.inputs,
-    flags.tolerances,
+    flags.verification,
 ]
 
 

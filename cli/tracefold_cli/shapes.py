@@ -1,4 +1,4 @@
-"""Reads the values of --input-shape and --dim, in the forms that people know from other tools."""
+"""Reads shapes and the sizes of named axes, in the forms that people know from other tools."""
 
 from __future__ import annotations
 
@@ -22,26 +22,39 @@ _END = r"[,;\s]++(?![=:])|$"
 
 
 def shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
-    return _assignments(texts, _SHAPE, _read_shape, "NAME=1,3,224,224 or A=1x3,B=1x8")
+    return _one_each(several_shapes(ctx, param, texts))
 
 
 def axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    return _one_each(several_axes(ctx, param, texts))
+
+
+def several_shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[list[int]]]:
+    return _assignments(texts, _SHAPE, _read_shape, "NAME=1,3,224,224 or A=1x3,B=1x8")
+
+
+def several_axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
     return _assignments(texts, _INTEGER, int, "NAME=8 or A=1,B=8")
 
 
 def _assignments(
     texts: Iterable[str], value_pattern: str, read: Callable[[str], _Value], example: str
-) -> dict[str, _Value]:
-    result: dict[str, _Value] = {}
+) -> dict[str, list[_Value]]:
+    result: dict[str, list[_Value]] = {}
     for text in texts:
         pairs = _split(text.strip(), value_pattern)
         if not pairs:
             raise click.BadParameter(f"{text!r} is not like {example}. `tracefold inspect MODEL -v` shows the names.")
         for name, typed in pairs:
-            value = read(typed)
-            if result.setdefault(name, value) != value:
-                raise click.BadParameter(f"{name!r} is given two different values.")
+            result.setdefault(name, []).append(read(typed))
     return result
+
+
+def _one_each(assignments: dict[str, list[_Value]]) -> dict[str, _Value]:
+    for name, values in assignments.items():
+        if any(value != values[0] for value in values):
+            raise click.BadParameter(f"{name!r} is given two different values.")
+    return {name: values[0] for name, values in assignments.items()}
 
 
 def _split(text: str, value_pattern: str) -> list[tuple[str, str]]:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import tracefold
 from tracefold_cli import flags, summary, terminal
 from tracefold_cli.groups import GroupedCommand
 
@@ -85,7 +84,9 @@ def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None
         def on_step(done: int, total: int, loss: float) -> None:
             progress(f"Step {done:,} of {total:,}, loss {loss:.4g}", done, total)
 
-        report = tracefold.train(model, data, output, on_step=on_step, **given)._report
+        from tracefold.api.train import run_training
+
+        report = run_training(model, data, output, on_step=on_step, **given).report
     if not quiet:
         _summarize(report, output)
     if report.verified == "not verified":

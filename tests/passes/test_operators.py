@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import tracefold
 from support import is_valid, ops
 from tracefold.runtime import sandbox
-from tracefold.verify.comparison import Tolerance, difference
+from tracefold.runtime.comparison import Tolerance, compare
 
 QUICK_STRIDE = 12
 
@@ -53,7 +53,7 @@ def runnable(case):
         results = outputs(model, feed)
     except sandbox.RunError:
         return None
-    wrong = any(difference(a, b, Tolerance(1e-3, 1e-6)) for a, b in zip(expected, results, strict=True))
+    wrong = any(compare(a, b, Tolerance(1e-3, 1e-6)).problem for a, b in zip(expected, results, strict=True))
     return None if wrong else (model, feed, results)
 
 
@@ -85,7 +85,7 @@ def check(selection):
                 new = tracefold.optimize(variant, verify=False).model
                 assert is_valid(new) or not is_valid(variant), "is invalid"
                 for want, got in zip(expected, outputs(new, given), strict=True):
-                    assert not (fault := difference(want, got, Tolerance())), fault
+                    assert not (fault := compare(want, got, Tolerance(1e-4)).problem), fault
             except Exception as error:
                 faults.append(f"{case.name} ({kind}): {error!r}")
             else:

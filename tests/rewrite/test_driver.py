@@ -45,23 +45,29 @@ def endless(op, b):
     return b.Tanh(op[0])
 
 
+@rule("Tanh")
+def unlisted(op, b):
+    return b.Sigmoid(op[0])
+
+
 def test_only_the_given_rules_apply():
     result = encode(rewritten(LINEAR, RuleSet([drop_tanh])).model).proto
     assert ops(result) == counts("MatMul Add")
 
 
-def test_a_replacement_has_its_rule_its_nodes_and_its_border():
-    [replacement] = rewritten(LINEAR, STANDARD_RULES).record.replacements
-    [old], [new] = replacement.old, replacement.new
-    assert replacement.rule == "gemm_bias"
-    assert [node.op_type for node in (*replacement.removed, *replacement.added)] == ["Add", "MatMul", "Gemm"]
-    assert sorted(value.name for value in replacement.inputs) == ["b", "w", "x"]
-    assert (old.producer, new.producer) == (replacement.removed[0], replacement.added[0])
+def test_a_rewrite_is_recorded_with_its_rule_and_its_node():
+    [site] = rewritten(LINEAR, STANDARD_RULES).record.sites
+    assert (site.rule, site.op_type) == ("gemm_bias", "Add")
 
 
 @pytest.mark.parametrize(
     ("faulty", "words"),
-    [(broken, "rule broken failed"), (BrokenEverywhere, "rule broken failed"), (endless, "endless did not come")],
+    [
+        (broken, "rule broken failed"),
+        (BrokenEverywhere, "rule broken failed"),
+        (endless, "endless did not come"),
+        (unlisted, "Sigmoid, which has no row in KERNEL_TYPES"),
+    ],
 )
 def test_a_bug_in_a_rule_raises_in_tests_and_is_a_note_for_users(monkeypatch, faulty, words):
     use_rules(monkeypatch, RuleSet([faulty]))

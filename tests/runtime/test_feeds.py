@@ -108,7 +108,7 @@ def test_a_sequence_with_gaps_is_refused(refusal, keys, message):
 
 def test_a_ragged_list_is_a_sequence():
     given = {"s": [floats(2), floats(3)]}
-    assert entry(tracefold.optimize(SEQUENCE, inputs=given))["verification"] == "on the given inputs"
+    assert entry(tracefold.optimize(SEQUENCE, inputs=given))["verification"].startswith("on the given inputs")
     assert_same(np.concatenate(given["s"]), TraceCache().run(SEQUENCE, given)[0])
 
 
@@ -129,7 +129,7 @@ def test_what_run_saves_is_taken_as_inputs(cli, outputs):
 def test_maps_are_generated_and_given(outputs, key, given):
     model = vectorizer(key)
     assert outputs(model, None)["y"].all()  # The generated keys are those that the model looks for.
-    assert entry(tracefold.optimize(model, inputs={"x": given}))["verification"] == "on the given inputs"
+    assert entry(tracefold.optimize(model, inputs={"x": given}))["verification"].startswith("on the given inputs")
     assert TraceCache().run(model, {"x": given})[0].tolist() == [[0, 2]]
     np.savez("in.npz", x=json.dumps(given))
     assert outputs(model)["y"].tolist() == [[0, 2]]

@@ -165,12 +165,12 @@ def test_a_proto_past_protobufs_limit_is_held_as_references(monkeypatch):
 def test_many_models_with_folded_weights_need_few_descriptors(report):
     graph = "(float[N,150] x) => (float[N,150] y) { n = Neg(w) y = MatMul(x, n) }"
     external = {"save_as_external_data": True, "location": "m.data"}
-    paths = [save(parse(graph, w=np.full((150, 150), i, "f")), f"{i}/m.onnx", **external) for i in range(50)]
+    paths = [save(parse(graph, w=np.full((150, 150), i, "f")), f"{i}/m.onnx", **external) for i in range(1, 51)]
     result = shell(
         *("optimize", *paths, "--verify", "-q"), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
     )
     assert (result.returncode, result.stderr) == (0, "")
-    for index, written in enumerate(report("optimized/report.json")["models"]):
+    for index, written in enumerate(report("optimized/report.json")["models"], 1):
         assert (weights(f"optimized/{written['output']}")["n"] == -index).all()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -12,8 +11,9 @@ from typing import Any
 
 import onnx
 
+from tracefold.api.requests import Requests, check_fits_fixed_sizes
 from tracefold.compiler.compiled import Build, CompiledModel
-from tracefold.compiler.compiler import Compiler, GivenInputs, rounding_suspects
+from tracefold.compiler.compiler import Compiler, RequestFor, rounding_suspects
 from tracefold.compiler.reporting import make_report, with_paths
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter
@@ -24,11 +24,11 @@ from tracefold.options import Options, PathLike, check
 from tracefold.promotion.history import History, NewProgram
 from tracefold.promotion.policy import Decision, PromotionPolicy
 from tracefold.report.records import BeforeAfter, OptimizeReport, as_json
-from tracefold.runtime import feeds, sandbox
+from tracefold.runtime import sandbox
 from tracefold.storage.annotations import layout_digest
-from tracefold.storage.arrays import read_arrays
 from tracefold.storage.destination import check_output
 from tracefold.storage.reader import ModelLike
+from tracefold.verify.request import Request
 from tracefold.weights.blocks import Array
 
 _OTHER_BYTES = (
@@ -131,7 +131,7 @@ def optimize_models(
         writer = None
         if output is not None:
             writer = stack.enter_context(OutputWriter(output, sources, report_path, _files_read(options)))
-        build = partial(compiler.build, sources, writer=writer, given_inputs=_given_inputs(options))
+        build = partial(compiler.build, sources, writer=writer, request_for=_requests(options))
         decisions = _decide(history or PromotionPolicy(), sources, options)
         builds = build(decisions)
         report = make_report(builds, decisions, options, history)
@@ -153,26 +153,21 @@ def _decide(policy: PromotionPolicy, sources: Sequence[SourceModel], options: Op
 
 
 def _files_read(options: Options) -> list[object]:
-    return [options.inputs, options.history]
+    return [*options.given_inputs, options.custom_ops, options.history]
 
 
-def _given_inputs(options: Options) -> GivenInputs:
-    """Return a function that fits the arrays of --inputs to a model."""
-    arrays = None if options.inputs is None else read_arrays(options.inputs)
-    file = options.inputs if isinstance(options.inputs, str | os.PathLike) else None
+def _requests(options: Options) -> RequestFor:
+    requests = Requests(options)
 
-    def fit(source: SourceModel, compiled: CompiledModel) -> feeds.Feed | None:
-        if arrays is None:
-            return None
-        graph, wanted = source.file.lazy.proto.graph, dict(arrays)
-        if options.train:  # The file may be the data for `tracefold train`.
-            wanted.pop(unused_name("target", {info.name for info in graph.input}), None)
-        feed = feeds.conform_to(graph, wanted, file)
+    def request_for(source: SourceModel, compiled: CompiledModel) -> Request:
+        graph = source.file.lazy.proto.graph
+        target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
+        request = requests.for_model(graph, source.label, ignored=[target] if options.train else [])
         if options.verify is not False and (options.input_shape or options.dim):
-            feeds.conform(feed, compiled.lazy.proto.graph.input, (), "--inputs")
-        return feed
+            check_fits_fixed_sizes(request, compiled.lazy.proto.graph, source.label)
+        return request
 
-    return fit
+    return request_for
 
 
 def _record(history: History, builds: list[Build], decisions: list[Decision], options: Options) -> OptimizeReport:

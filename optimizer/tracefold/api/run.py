@@ -23,7 +23,8 @@ from tracefold.runtime.sandbox import RunError
 from tracefold.storage.arrays import read_arrays, widened, write_arrays, written_array_names
 from tracefold.storage.naming import Stems
 from tracefold.storage.staging import Staging
-from tracefold.verify.inputs import CannotGuessError, generate
+from tracefold.verify.probes.ladder import generate
+from tracefold.verify.probes.values import CannotGuessError
 from tracefold.weights.blocks import Array
 
 _SESSIONS_KEPT = 8
@@ -115,7 +116,7 @@ def _run_on_generated_inputs(bound: BoundSession) -> tuple[Feed, list[Any]]:
     model = bound.source.file
     failures: list[str] = []
     try:
-        for feed in generate(model.lazy.proto.graph):
+        for feed in generate(model.lazy):
             try:
                 return feed, bound.run(feed)
             except TracefoldError as error:

@@ -22,7 +22,6 @@ from tracefold.options import ArraysLike, LoopOptions, Options, PathLike, Patter
 from tracefold.promotion.policy import Decision
 from tracefold.report.records import BeforeAfter, TrainReport, as_json
 from tracefold.runtime import sandbox
-from tracefold.runtime.feeds import Feed
 from tracefold.storage.destination import check_output
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelLike
@@ -32,6 +31,7 @@ from tracefold.training.loop import Loop, OnStep
 from tracefold.training.resuming import StartingPoint
 from tracefold.training.saving import CheckpointSaver
 from tracefold.training.tuned import with_trained_weights
+from tracefold.verify.request import Request
 from tracefold.verify.verdict import FAILED
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class TrainResult:
     """A tuned model, and a report with the losses."""
 
     def __init__(self, tuned: LazyProto, report: TrainReport) -> None:
-        self._tuned, self._report = tuned, report
+        self._tuned = tuned
         self.report: dict[str, Any] = as_json(report)
 
     @cached_property
@@ -201,12 +201,12 @@ class _TrainingRun:
             raise CheckError(f"verification failed: {build.verdict.detail}", file=source.label, hint=hint)
         return build
 
-    def _first_batch(self, source: SourceModel, compiled: CompiledModel) -> Feed:
+    def _first_batch(self, source: SourceModel, compiled: CompiledModel) -> Request:
         assert compiled.step is not None
         if self._data is None:
             self._data = load_data(*self._data_sources, source.file, compiled.step, self.loop_options.batch_size)
         names = {info.name for info in source.file.lazy.proto.graph.input}
-        return {name: array for name, array in self._data.first_batch().items() if name in names}
+        return Request(given=[{name: array for name, array in self._data.first_batch().items() if name in names}])
 
     def _loop(self, build: Build, digest: str) -> Loop:
         step, data = build.compiled.step, self._data

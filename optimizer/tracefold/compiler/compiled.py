@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,7 @@ class Build:
     """One source model, compiled and verified."""
 
     source: SourceModel
+    promoted: Mapping[int, str]  # as it was decided
     compiled: CompiledModel
     verdict: Verdict
     paths: OutputPaths

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from tracefold.compiler.checking import check_program, check_side_files
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.pipeline import optimization_passes
+from tracefold.compiler.recovery import MOST_UNDONE, Concessions, first_wrong_rewrite
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter, Staged
 from tracefold.dump.log import model_log
@@ -16,21 +20,20 @@ from tracefold.options import Options
 from tracefold.passes.contract import PassContext, run_passes
 from tracefold.passes.fold import chosen_rules
 from tracefold.promotion.policy import Decision
+from tracefold.rewrite.record import Restraint, Site
 from tracefold.rules import STANDARD_RULES
-from tracefold.runtime.feeds import Feed
 from tracefold.storage.annotations import strip_annotations
 from tracefold.storage.encode import encode
-from tracefold.storage.reader import ModelLike, read_model
+from tracefold.storage.reader import ModelFile, ModelLike, read_model
 from tracefold.training.parameters.summary import trained_parameters
-from tracefold.verify.comparison import Tolerance
-from tracefold.verify.models import verify_models
-from tracefold.verify.verdict import FAILED, OFF, PASSED, Verdict
+from tracefold.verify.request import Request
+from tracefold.verify.verdict import FAILED, OFF, Verdict
 
 if TYPE_CHECKING:
     from tracefold.training.step.training_step import Step
 
 Progress = Callable[[str, int, int], None]  # what is being done, models done, models in all
-GivenInputs = Callable[[SourceModel, CompiledModel], Feed | None]  # None asks for generated inputs
+RequestFor = Callable[[SourceModel, CompiledModel], Request]  # says how a model is to be verified
 
 
 def no_progress(text: str, done: int, total: int) -> None:
@@ -39,7 +42,7 @@ def no_progress(text: str, done: int, total: int) -> None:
 
 def rounding_suspects(build: Build) -> list[str]:
     """Return the rules whose rounding could explain a failed verification."""
-    if build.verdict.status != FAILED:
+    if build.verdict.status != FAILED or not build.verdict.may_be_rounding:
         return []
     return sorted(STANDARD_RULES.inexact_names().intersection(build.compiled.rule_hits))
 
@@ -50,11 +53,12 @@ class _Attempt:
 
     total: int
     writer: OutputWriter | None
-    given_inputs: GivenInputs
-    exact: Mapping[str, list[str]]  # structure -> the rounding rules with which it failed verification
+    request_for: RequestFor
+    concessions: defaultdict[str, Concessions]  # by structure
     builds: list[Build] = field(default_factory=list)
     by_variant: dict[tuple[object, ...], CompiledModel] = field(default_factory=dict)
     by_digest: dict[str, CompiledModel] = field(default_factory=dict)
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the id of a program in `by_variant`
 
 
 @dataclass
@@ -89,12 +93,19 @@ class Compiler:
             sources.append(source)
         return sources
 
-    def transform(self, source: SourceModel, promoted: Mapping[int, str], *, exact: bool = False) -> PassContext:
-        """Run the passes. With `exact`, the rules that change rounding are left out."""
+    def transform(
+        self,
+        source: SourceModel,
+        promoted: Mapping[int, str],
+        concessions: Concessions | None = None,
+        most_rewrites: float = math.inf,
+    ) -> PassContext:
+        """Run the passes."""
         context = source.take_context(promoted)
-        if exact:
-            skipped = self.options.skipped_rules | STANDARD_RULES.inexact_names()
+        if concessions is not None:
+            skipped = self.options.skipped_rules | concessions.skipped_rules
             context.options = replace(self.options, skip_rule=sorted(skipped))
+            context.restraint = Restraint(frozenset(concessions.undone), most_rewrites)
         run_passes(optimization_passes(context.options), context)
         return context
 
@@ -107,18 +118,46 @@ class Compiler:
         sources: Sequence[SourceModel],
         decisions: Sequence[Decision],
         writer: OutputWriter | None,
-        given_inputs: GivenInputs,
+        request_for: RequestFor,
     ) -> list[Build]:
-        """Compile, stage and verify each model.
+        """Compile, stage and verify each model. One that fails is compiled again without what made it fail."""
+        concessions: defaultdict[str, Concessions] = defaultdict(Concessions)
+        while True:
+            attempt = _Attempt(len(sources), writer, request_for, concessions)
+            builds = self._attempt(sources, decisions, attempt)
+            failed = {build.source.structure: build for build in reversed(builds) if build.verdict.status == FAILED}
+            if not failed or not all(self._concede(build, attempt) for build in failed.values()):
+                return builds
 
-        A model may amplify the last bit without bound. So unless the user set the tolerance, one that fails after
-        rules that change rounding is compiled again without them, together with all others of its structure.
+    def _concede(self, build: Build, attempt: _Attempt) -> bool:
+        """Give up what may have caused a failure. Return whether there was any such thing.
+
+        A model may amplify the last bit without bound, so the rules that change rounding go first. But where they
+        break a tolerance that the user set, the user decides.
         """
-        builds = self._attempt(sources, decisions, _Attempt(len(sources), writer, given_inputs, exact={}))
-        exact = {build.source.structure: suspects for build in builds if (suspects := rounding_suspects(build))}
-        if not exact or self.options.rtol is not None or self.options.atol:
-            return builds
-        return self._attempt(sources, decisions, _Attempt(len(sources), writer, given_inputs, exact))
+        concessions = attempt.concessions[build.source.structure]
+        if suspects := rounding_suspects(build):
+            if self.options.rtol is not None or self.options.atol or concessions.is_exact:
+                return False
+            concessions.give_up_rounding(STANDARD_RULES.inexact_names(), suspects)
+            return True
+        site = self._find_wrong_rewrite(build, attempt) if len(concessions.undone) < MOST_UNDONE else None
+        if site is not None:
+            concessions.undo(site, build.verdict.detail)
+        return site is not None
+
+    def _find_wrong_rewrite(self, build: Build, attempt: _Attempt) -> Site | None:
+        source, compiled = build.source, build.compiled
+        concessions, request = attempt.concessions[source.structure], attempt.request_for(source, compiled)
+        self.progress(f"Looking for a wrong rewrite in {source.label}", 0, attempt.total)
+
+        def fails_after(rewrites: int) -> bool:
+            result = ModelFile(
+                encode(self.transform(source, build.promoted, concessions, rewrites).model), source.label
+            )
+            return check_program(source, compiled, result, request, self.options).status == FAILED
+
+        return first_wrong_rewrite(self.transform(source, build.promoted, concessions).sites, fails_after)
 
     def _attempt(self, sources: Sequence[SourceModel], decisions: Sequence[Decision], attempt: _Attempt) -> list[Build]:
         if attempt.writer is not None:
@@ -129,20 +168,20 @@ class Compiler:
 
     def _build_one(self, source: SourceModel, promoted: Mapping[int, str], attempt: _Attempt) -> Build:
         compiled, log = self._compile_once(source, promoted, attempt)
-        given = attempt.given_inputs(source, compiled)
+        request = attempt.request_for(source, compiled)
         staged = self._stage(source, compiled, attempt)
         compiled.digest()  # This frees the graph before onnxruntime needs the memory.
-        verdict = OFF
-        if self.options.verify is not False:
-            self._tell("Verifying", source, attempt)
-            verdict = self._verify(source, compiled, staged, given)
-        notes = list(source.notes)
-        if suspects := attempt.exact.get(source.structure):
-            notes.append(f"verification failed with {', '.join(suspects)}, so rules that change rounding were skipped")
-        notes += [*compiled.notes, *staged.notes, *verdict.notes]
-        size = staged.model.size()
+        verdict = OFF if self.options.verify is False else self._verify(source, compiled, staged, request, attempt)
+        conceded = attempt.concessions[source.structure].notes
         return Build(
-            source=source, compiled=compiled, verdict=verdict, paths=staged.paths, size=size, log=log, notes=notes
+            source=source,
+            promoted=promoted,
+            compiled=compiled,
+            verdict=verdict,
+            paths=staged.paths,
+            size=staged.model.size(),
+            log=log,
+            notes=[*source.notes, *conceded, *compiled.notes, *staged.notes, *verdict.notes],
         )
 
     def _compile_once(
@@ -153,7 +192,7 @@ class Compiler:
         if key in attempt.by_variant:
             return attempt.by_variant[key], []
         self._tell("Optimizing", source, attempt)
-        context = self.transform(source, promoted, exact=source.structure in attempt.exact)
+        context = self.transform(source, promoted, attempt.concessions[source.structure])
         log = model_log(context.records, context.view(self.verbose)) if self.keeps_log else []
         if self.options.train and self.options.step:
             self._tell("Differentiating", source, attempt)
@@ -194,15 +233,16 @@ class Compiler:
         self._tell("Writing", source, attempt)
         return attempt.writer.stage(source, compiled)
 
-    def _verify(self, source: SourceModel, compiled: CompiledModel, staged: Staged, given: Feed | None) -> Verdict:
-        feeds = {name: weight.numpy() for name, weight in compiled.feeds_of(source).items()}
-        tolerance = Tolerance(self.options.rtol, self.options.atol)
-        verdict = verify_models(source.file, staged.model, tolerance, given, feeds)
-        if verdict.status == PASSED and compiled.step is not None and staged.step is not None:
-            from tracefold.training.step.check import check_step
-
-            verdict = check_step(compiled.step, staged.step, verdict, feeds, tolerance)
-        return replace(verdict, runs=[])  # They hold whole outputs.
+    def _verify(
+        self, source: SourceModel, compiled: CompiledModel, staged: Staged, request: Request, attempt: _Attempt
+    ) -> Verdict:
+        """Models that share a program differ only in their feeds, so the program is checked for the first."""
+        self._tell("Verifying", source, attempt)
+        verdict = attempt.verdicts.get(id(compiled))
+        if verdict is None or compiled.step is not None:  # A step's loss is compared with this model's own output.
+            verdict = check_program(source, compiled, staged.model, request, self.options)
+            attempt.verdicts[id(compiled)] = replace(verdict, first_run=None)
+        return check_side_files(source, compiled, staged, request, verdict)
 
     def _tell(self, doing: str, source: SourceModel, attempt: _Attempt) -> None:
         self.progress(f"{doing} {source.label}", len(attempt.builds), attempt.total)

@@ -93,6 +93,7 @@ def _entry(build: Build, options: Options, compiles: bool, reason: str) -> Model
         bytes=BeforeAfter(source.file.size(), build.size),
         verified=build.verdict.status,
         verification=build.verdict.detail,
+        max_error=build.verdict.max_error,
         ops=BeforeAfter(source.op_counts, compiled.op_counts),
         rules=compiled.rule_hits,
         left=events_of(NotFolded, compiled.passes),

@@ -25,6 +25,7 @@ class Staged:
     step: ModelFile | None
     paths: OutputPaths = field(default_factory=OutputPaths)
     notes: list[str] = field(default_factory=list)
+    feeds: Path | None = None  # where the promoted values lie meanwhile
 
     @staticmethod
     def in_memory(source: SourceModel, compiled: CompiledModel) -> Staged:
@@ -63,6 +64,7 @@ class OutputWriter:
         if final not in self._staged:
             self._staged[final] = destination.add_model(compiled.lazy, final)
         feeds = step_path = state_path = step = None
+        staged_feeds = destination.path(beside.feeds) if compiled.promoted else None
         if destination.add_feeds(source.file, compiled.feeds_of(source), beside):
             feeds = destination.relative(beside.feeds)
         if compiled.step is not None:
@@ -70,7 +72,7 @@ class OutputWriter:
             step_path, state_path = destination.relative(beside.step), destination.relative(beside.state)
         destination.note_leftovers(beside)
         paths = OutputPaths(model=destination.relative(final), feeds=feeds, step=step_path, state=state_path)
-        return Staged(self._staged[final], step, paths, self._take_notes(source))
+        return Staged(self._staged[final], step, paths, self._take_notes(source), staged_feeds)
 
     def _take_notes(self, source: SourceModel) -> list[str]:
         notes = list(dict.fromkeys(self.destination.notes))

@@ -33,7 +33,7 @@ class Cloner:
     def contents(self, graph: Graph) -> tuple[list[Node], list[Value]]:
         """Return copies of a graph's nodes and constants."""
         constants = [self._value(value) for value in graph.initializers.values() if value not in self.values]
-        return [self._node(node) for node in graph], constants
+        return [self.node(node) for node in graph], constants
 
     def _value(self, value: Value) -> Value:
         copy = self.values[value] = Value(value.name, value.weight)
@@ -47,7 +47,7 @@ class Cloner:
             return None
         return self.values.get(value, value)
 
-    def _node(self, node: Node) -> Node:
+    def node(self, node: Node) -> Node:
         inputs = list(map(self._input, node.inputs))
         attributes = list(filter(None, map(self._attribute, node.attributes.values())))
         outputs = [self._value(value) for value in node.outputs]

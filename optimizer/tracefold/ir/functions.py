@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain, repeat
-from typing import NamedTuple
 
 from tracefold.ir.clone import Cloner
 from tracefold.ir.edit import add_initializer, remove_node, take_over
@@ -101,26 +100,18 @@ def _can_inline_call(model: Model, call: Node, function: Function) -> bool:
     return model.pinned.isdisjoint(call.outputs)
 
 
-class InlinedCall(NamedTuple):
-    call: Node
-    nodes: list[Node]
-    outputs: dict[Value, Value]  # of the call, with what stands for each now
-
-
-def inline(model: Model, identifier: OpId, calls_of: dict[OpId, Calls]) -> list[InlinedCall]:
+def inline(model: Model, identifier: OpId, calls_of: dict[OpId, Calls]) -> None:
     """Replace every call of a function with its body, drop the function, and bring `calls_of` up to date."""
     function, calls = model.functions.pop(identifier), calls_of.pop(identifier)
     _forget_calls(function.graph, calls_of)
-    inlined = []
     for call, root in calls.items():
         _forget_calls([call], calls_of)  # It may pass graphs, of which its body gets copies.
-        inlined.append(_inline_call(model, function, call))
-        _note_calls(inlined[-1].nodes, root, calls_of)
+        _note_calls(_inline_call(model, function, call), root, calls_of)
         _import_opsets(model, function, root)
-    return inlined
 
 
-def _inline_call(model: Model, function: Function, call: Node) -> InlinedCall:
+def _inline_call(model: Model, function: Function, call: Node) -> list[Node]:
+    """Return the nodes that stand for the call."""
     graph, body = call.graph, function.graph
     assert graph is not None
     values = dict(zip(body.inputs, chain(call.inputs, repeat(None)), strict=False))
@@ -128,7 +119,6 @@ def _inline_call(model: Model, function: Function, call: Node) -> InlinedCall:
     for value in constants:
         add_initializer(model, graph, value)
     own = {value for node in nodes for value in node.outputs}
-    outputs = {}
     for formal, old in zip(body.outputs, call.outputs, strict=False):
         new = values[formal]
         if not old.name or new is None:
@@ -139,10 +129,9 @@ def _inline_call(model: Model, function: Function, call: Node) -> InlinedCall:
         own.discard(new)
         take_over(model, old, new)
         old.redirect_to(new)
-        outputs[old] = new
     graph.insert_before(call, nodes)
     remove_node(call)
-    return InlinedCall(call, nodes, outputs)
+    return nodes
 
 
 def _import_opsets(model: Model, function: Function, root: Graph) -> None:

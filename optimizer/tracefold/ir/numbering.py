@@ -2,64 +2,46 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from itertools import count
 
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 
 
 class Numbering:
-    """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number.
-
-    The order is noted at once. The tables take far more memory, so they are made when a number is first asked for.
-    """
+    """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number."""
 
     def __init__(self, model: Model, inputs_first: bool = True) -> None:
-        self._value_order: list[Value] = []
-        self._node_order: list[Node] = []
-        self._handed_over: list[tuple[Value, Value]] = []
+        self._values: dict[Value, int] = {}
+        self._nodes: dict[Node, int] = {}
+        self._next_value, self._next_node = count(), count()
         graphs = [model.graph]
         for graph in graphs:
-            if inputs_first:
-                self._value_order += graph.inputs
+            for value in graph.inputs if inputs_first else ():
+                self.value(value)
             for node in graph:
-                self._node_order.append(node)
-                self._value_order += [value for value in (*node.inputs, *node.outputs) if value and value.name]
+                self.node(node)
+                for operand in (*node.inputs, *node.outputs):
+                    if operand is not None and operand.name:
+                        self.value(operand)
                 graphs += node.subgraphs
-            self._value_order += graph.outputs
+            for value in graph.outputs:
+                self.value(value)
 
     def value(self, value: Value) -> int:
-        numbers = self._value_numbers
-        if self._handed_over:
-            self._settle_handovers()
-        if value not in numbers:
-            numbers[value] = self._next_value
-            self._next_value += 1
-        return numbers[value]
+        if value not in self._values:
+            self._values[value] = next(self._next_value)
+        return self._values[value]
 
     def node(self, node: Node) -> int:
-        return self._node_numbers.setdefault(node, len(self._node_numbers))
+        if node not in self._nodes:
+            self._nodes[node] = next(self._next_node)
+        return self._nodes[node]
 
     def label(self, node: Node) -> str:
         return f"@{self.node(node)}_{node.op_type}"
 
     def hand_over(self, old: Value, new: Value) -> None:
         """Let a new value that stands for an old one carry its number."""
-        self._handed_over.append((old, new))
-
-    @cached_property
-    def _value_numbers(self) -> dict[Value, int]:
-        numbers = {value: number for number, value in enumerate(dict.fromkeys(self._value_order))}
-        self._next_value = len(numbers)
-        return numbers
-
-    @cached_property
-    def _node_numbers(self) -> dict[Node, int]:
-        return {node: number for number, node in enumerate(self._node_order)}
-
-    def _settle_handovers(self) -> None:
-        numbers = self._value_numbers
-        for old, new in self._handed_over:
-            if old in numbers and new not in numbers:
-                numbers[new] = numbers[old]
-        self._handed_over = []
+        if old in self._values and new not in self._values:
+            self._values[new] = self._values[old]

@@ -12,7 +12,7 @@ from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
 from tracefold.options import Options
-from tracefold.rewrite.record import Replacement
+from tracefold.rewrite.record import Restraint, Site
 from tracefold.shapes.analysis import ShapeAnalysis
 
 
@@ -55,7 +55,8 @@ class PassContext:
     promotions: list[Promotion] = field(default_factory=list)
     plan: TrainingPlan | None = None
     records: list[PassRecord] = field(default_factory=list)
-    replacements: list[Replacement] = field(default_factory=list)
+    restraint: Restraint = field(default_factory=Restraint)
+    sites: list[Site] = field(default_factory=list)  # of the rewrites that were made
     notes: list[str] = field(default_factory=list)  # warnings for the user
     current_shapes: ShapeAnalysis | None = None  # Left by a pass that kept them up to date; see `Pass.keeps_shapes`.
     numbering: Numbering = field(init=False)  # from the end of the preparation passes on

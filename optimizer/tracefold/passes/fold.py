@@ -19,12 +19,13 @@ from tracefold.shapes.fallback import read_type
 @compiler_pass("ConstantFoldingPass", when=lambda options: options.fold, keeps_shapes=True, log_tag="ConstFoldPass")
 def fold_constants(context: PassContext) -> list[Event]:
     options, numbering = context.options, context.numbering
-    settings = Settings(options.fold_policy == "pool", options.growth_limit, frozenset(listed(options.skip_op)))
+    skipped_ops = frozenset(listed(options.skip_op))
+    settings = Settings(options.fold_policy == "pool", options.growth_limit, skipped_ops, context.restraint)
     _check_skipped_ops(context, settings.skip_ops)
     rewrite = ModelRewrite(context.model, settings, numbering)
     context.current_shapes = fold(rewrite, chosen_rules(options))
     record = rewrite.record
-    context.replacements += record.replacements
+    context.sites += record.sites
     context.notes += record.notes
     events: list[Event] = [RuleHits(name, count) for name, count in sorted(record.hits().items())]
     for node, reason in record.not_folded.items():

@@ -56,6 +56,7 @@ class ModelEntry:
     bytes: BeforeAfter[int]
     verified: Status
     verification: str
+    max_error: float | None
     ops: BeforeAfter[dict[str, int]]
     rules: dict[str, int]
     left: list[NotFolded]

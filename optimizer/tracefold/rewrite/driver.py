@@ -72,7 +72,7 @@ class _Driver:
                     work.queue.push(value.producer)
             self._converge()
         if self._visits_left <= 0:
-            latest = dict.fromkeys(replacement.rule for replacement in work.record.replacements[-10:])
+            latest = dict.fromkeys(site.rule for site in work.record.sites[-10:])
             work.record.report_bug(f"folding was stopped, as the rules {', '.join(latest)} did not come to an end")
 
     def _converge(self) -> None:
@@ -80,14 +80,14 @@ class _Driver:
         for rule in self._graph_rules:
             rule.start()
         work.lift_constant_nodes()
-        replacements_seen = -1
+        rewrites_seen = -1
         while self._visits_left > 0:
             self._drain()
             if any(self._guarded(rule, type(rule).settle, rule) for rule in self._graph_rules):
                 continue
-            if replacements_seen == len(work.record.replacements):
+            if rewrites_seen == len(work.record.sites):
                 return
-            replacements_seen = len(work.record.replacements)
+            rewrites_seen = len(work.record.sites)
             self._queue_late_rules()
 
     def _queue_late_rules(self) -> None:

@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass, field
 
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.query import reads
 
 
 @dataclass(frozen=True, slots=True)
-class Replacement:
-    """One application of a rule. The removed nodes keep the inputs that they had."""
+class Site:
+    """Where a rule applied, by names that are the same whenever a model is compiled."""
 
     rule: str
-    removed: tuple[Node, ...]
-    added: tuple[Node, ...]
-    old: tuple[Value, ...] = ()  # the values that were replaced
-    new: tuple[Value, ...] = ()  # those that their readers read now
+    value: str
+    op_type: str = field(compare=False)
+    node: str = field(compare=False)
+
+    @staticmethod
+    def of(rule: str, value: Value) -> Site:
+        node = value.producer
+        return Site(rule, value.name, "", "") if node is None else Site(rule, value.name, node.op_type, node.name)
 
     @property
-    def inputs(self) -> list[Value]:
-        """Return the values that the removed nodes read from the rest of the graph."""
-        inner = {value for node in self.removed for value in node.outputs}
-        return list(dict.fromkeys(value for node in self.removed for value in reads(node) if value not in inner))
+    def place(self) -> str:
+        if not self.op_type:
+            return f"the constant {self.value!r}"
+        return f"the {self.op_type} node " + (repr(self.node) if self.node else f"that gives {self.value!r}")
+
+
+@dataclass(frozen=True)
+class Restraint:
+    """The rewrites that are not to be made, since one has failed verification."""
+
+    blocked: frozenset[Site] = frozenset()
+    most_rewrites: float = math.inf  # Stopping early shows whether the wrong one is among the first so many.
 
 
 class RuleBugError(Exception):
@@ -33,12 +45,12 @@ class RuleBugError(Exception):
 
 @dataclass
 class RewriteRecord:
-    replacements: list[Replacement] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)  # of all rewrites, in order
     not_folded: dict[Node, str] = field(default_factory=dict)  # constant nodes that stay, and why
     notes: list[str] = field(default_factory=list)
 
     def hits(self) -> Counter[str]:
-        return Counter(replacement.rule for replacement in self.replacements)
+        return Counter(site.rule for site in self.sites)
 
     def report_bug(self, problem: str) -> None:
         """Raise if TRACEFOLD_DEBUG is set, as it is in the tests. Users get a right model and a note."""

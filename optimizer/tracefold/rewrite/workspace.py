@@ -25,7 +25,7 @@ from tracefold.rewrite.budget import (
 )
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.float16 import Float16Change
-from tracefold.rewrite.record import Replacement, RewriteRecord
+from tracefold.rewrite.record import Restraint, RewriteRecord, Site
 from tracefold.rewrite.twins import NodeIndex, WeightIndex, size_vector_key
 from tracefold.rewrite.worklist import FEW_READERS, Worklist
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -38,6 +38,7 @@ class Settings:
     pool: bool = False  # whether fills and broadcasts are stored
     max_growth: int = 4096
     skip_ops: frozenset[str] = frozenset()
+    restraint: Restraint = field(default_factory=Restraint)
 
 
 @dataclass
@@ -109,13 +110,13 @@ class Workspace:
             build.discard()
             return False
         growth = self.budget.cost(build.nodes, build.constants) - going.bytes + _renaming_bytes(plan, renamed)
-        self.refusal = self._objection(plan, going, growth)
+        site = Site.of(rule, next(iter(plan)))
+        self.refusal = self._objection(plan, going, growth) if self._allows(site) else "it failed verification"
         if self.refusal:
             build.discard()
             return False
         self.budget.growth += growth
-        record = Replacement(rule, tuple(going.nodes), tuple(build.nodes), tuple(plan), tuple(plan.values()))
-        self.record.replacements.append(record)
+        self.record.sites.append(site)
         self.is_editing = True
         self._insert(plan)
         self._redirect(plan, renamed)
@@ -127,11 +128,12 @@ class Workspace:
         """A quicker `replace` for one constant that is no output. Exporters write small ones by the thousand."""
         node, graph = old.producer, old.graph
         growth = respelling_bytes(old, new) - (node_bytes(node) if node else constant_bytes(old))
-        if graph is None or not self.budget.affords(growth):
+        site = Site.of(rule, old)
+        if graph is None or not self.budget.affords(growth) or not self._allows(site):
             return
         self.budget.growth += growth
         if old.use_count:
-            self.record.replacements.append(Replacement(rule, (), (), (old,), (new,)))
+            self.record.sites.append(site)
         if self.queue.has_started:
             self.queue.push_readers(old, levels=2)
         old.redirect_to(new)
@@ -149,9 +151,15 @@ class Workspace:
             return False
         self.budget.growth -= going.bytes
         if rule is not None and going.nodes:
-            self.record.replacements.append(Replacement(rule, tuple(going.nodes), ()))
+            self.record.sites.append(Site.of(rule, next(iter(going.nodes)).outputs[0]))
         self._remove(going)
         return bool(going.nodes)
+
+    def _allows(self, site: Site) -> bool:
+        restraint = self.settings.restraint
+        if len(self.record.sites) >= restraint.most_rewrites:
+            return False
+        return not (restraint.blocked and site in restraint.blocked)
 
     def _objection(self, plan: Mapping[Value, Value], going: Released, growth: int) -> str:
         """Return why a change may not be made, or nothing."""
@@ -160,6 +168,8 @@ class Workspace:
             return "it would grow the file past the limit"
         for node in build.nodes:
             if node not in build.copies and not runnable.can_run(shapes, node, going.nodes):
+                if runnable.is_unlisted(node, going.nodes):
+                    self.record.report_bug(f"a rule built a {node.op_type}, which has no row in KERNEL_TYPES")
                 return f"onnxruntime could not run the {node.op_type} that it needs"
         for old, new in plan.items():
             weight = shapes.constant(new)

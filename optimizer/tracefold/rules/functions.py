@@ -7,7 +7,7 @@ from tracefold.ir.graph import Function, Node
 from tracefold.ir.model import all_nodes
 from tracefold.limits import INLINED_NODES
 from tracefold.rewrite.budget import SLACK, attribute_bytes, graph_bytes, node_bytes, respelling_bytes
-from tracefold.rewrite.record import Replacement
+from tracefold.rewrite.record import Site
 from tracefold.rewrite.rule import ModelRule
 from tracefold.rewrite.workspace import ModelRewrite
 
@@ -31,9 +31,8 @@ class InlineFunction(ModelRule):
             is_cheap = (settings.pool or growth <= SLACK) and rewrite.budget.affords(growth)
             is_small = len(calls) * len(function.graph) <= INLINED_NODES
             if is_cheap and is_small and functions.can_inline(model, function, calls):
-                for call, nodes, outputs in functions.inline(model, identifier, calls_of):
-                    record = Replacement(self.name, (call,), tuple(nodes), tuple(outputs), tuple(outputs.values()))
-                    rewrite.record.replacements.append(record)
+                rewrite.record.sites += [Site(self.name, call.name, call.op_type, call.name) for call in calls]
+                functions.inline(model, identifier, calls_of)
                 rewrite.budget.growth += growth
                 changed = True
         return changed

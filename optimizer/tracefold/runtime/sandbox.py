@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ import numpy as np
 from tracefold import limits
 from tracefold.errors import brief
 from tracefold.runtime import cores
+from tracefold.runtime.comparison import Tolerance
 from tracefold.storage.reader import ModelFile, on_disk
 from tracefold.weights.datatypes import DataType
+from tracefold.weights.spans import Span, Spill
 from tracefold.weights.weight import Weight
 
 _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
@@ -62,12 +65,12 @@ class _Worker:
             env=_environment(),
         )
 
-    def ask(self, data_bytes: int, **request: Any) -> Any:
+    def ask(self, method: str, data_bytes: int, **request: Any) -> Any:
         assert self.process.stdin and self.process.stdout
         seconds, memory = limits.run_seconds(data_bytes), limits.run_memory(data_bytes)
         start = time.monotonic()
         try:
-            pickle.dump(request | {"seconds": seconds, "memory": memory}, self.process.stdin, protocol=5)
+            pickle.dump((method, request, seconds, memory), self.process.stdin, protocol=5)
             self.process.stdin.flush()
             result, error = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -126,39 +129,74 @@ def _take() -> _Worker:
         raise RunError(f"no process could be started for onnxruntime: {error.strerror}", fatal=True) from error
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """How a model is opened."""
+
+    seed: int = 1
+    custom_ops: Path | None = None
+    optimized: bool = False  # true for onnxruntime's own graph optimizations, which are on in a default session
+    in_order: bool = False  # true if the nodes must run in the order of the file
+
+
 class Session:
     def __init__(self, worker: _Worker, model_bytes: int) -> None:
         self._worker = worker
         self._model_bytes = model_bytes
 
+    def hold(self, weights: Mapping[str, Weight]) -> None:
+        """Feed these inputs to every run. The child reads those that lie in a file by itself."""
+        for name, weight in weights.items():
+            payload, array = weight.payload, None
+            if isinstance(payload, Span) and not isinstance(payload.source, Spill) and payload.source.path.is_file():
+                array = (str(payload.source.path), payload.offset, weight.dtype.numpy(), weight.dims)
+            self._worker.ask("hold", self._model_bytes, arrays={name: array or weight.numpy()})
+
     def run(self, feed: Mapping[str, Any], most_bytes: int = 0) -> dict[str, Any]:
         """Return the outputs by name. One larger than `most_bytes`, if that is set, comes back as None."""
+        results = self._ask("run", feed, most_bytes=most_bytes)
+        return {name: unpack(result) for name, result in results.items()}
+
+    def run_pairs(
+        self, feed: Mapping[str, Any], pairs: list[tuple[str, str]], wanted: list[str], tolerance: Tolerance
+    ) -> tuple[dict[str, Any], float]:
+        """Pairs of outputs that plainly agree stay in the child, and only the largest error among them comes back."""
+        results, error = self._ask("run_pairs", feed, pairs=pairs, wanted=wanted, tolerance=tolerance)
+        return {name: unpack(result) for name, result in results.items()}, error
+
+    def _ask(self, method: str, feed: Mapping[str, Any], **request: Any) -> Any:
         if not self._worker.usable:
             raise RunError("onnxruntime has stopped", fatal=True)
         size = self._model_bytes + sum(getattr(value, "nbytes", 0) for value in feed.values())
-        packed = {name: pack(value) for name, value in feed.items()}
-        results = self._worker.ask(size, feed=packed, most_bytes=most_bytes)
-        return {name: unpack(result) for name, result in results.items()}
+        return self._worker.ask(method, size, feed={name: pack(value) for name, value in feed.items()}, **request)
 
 
 @contextmanager
-def session(model: Path | bytes, model_bytes: int, *, seed: int = 0, threads: int = 0) -> Iterator[Session]:
-    """Open a model with graph optimizations off. The limits on time and memory grow with `model_bytes`."""
-    worker = _take()
+def session(model: Path | bytes, model_bytes: int, setup: Setup | None = None, threads: int = 0) -> Iterator[Session]:
+    """Open a model, by default with graph optimizations off. The limits on time and memory grow with `model_bytes`."""
+    worker, setup = _take(), setup or Setup()
     try:
-        source = model if isinstance(model, bytes) else str(model.absolute())
-        worker.ask(model_bytes, model=source, seed=seed, threads=threads or cores.thread_count())
+        worker.ask(
+            "open",
+            model_bytes,
+            model=model if isinstance(model, bytes) else str(model.absolute()),
+            seed=setup.seed,
+            threads=threads or cores.thread_count(),
+            library=setup.custom_ops and str(setup.custom_ops.absolute()),
+            optimized=setup.optimized,
+            in_order=setup.in_order,
+        )
         yield Session(worker, model_bytes)
     finally:
         if worker.usable:
             with suppress(RunError):
-                worker.ask(model_bytes, model=None)
+                worker.ask("close", model_bytes)
                 _idle.append(worker)
 
 
 @contextmanager
-def opened(file: ModelFile, seed: int = 1) -> Iterator[Session]:
-    with on_disk(file) as path, session(path, file.size(), seed=seed) as running:
+def opened(file: ModelFile, setup: Setup | None = None) -> Iterator[Session]:
+    with on_disk(file) as path, session(path, file.size(), setup) as running:
         yield running
 
 

@@ -1,4 +1,4 @@
-"""The child process in which `sandbox` runs models. It is a script, and imports nothing of tracefold's.
+"""The child process in which `sandbox` runs models. It is a script, and does without the onnx package.
 
 Sessions in the caller's process use its `Runner` too.
 """
@@ -15,7 +15,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
+
+from tracefold.runtime.comparison import FEW_ELEMENTS, Tolerance, compare
 
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
 _OLDEST = (1, 26)  # Earlier ones skip lossy casts even with optimizations off, so they would fold wrongly.
@@ -39,10 +42,15 @@ def _check_version() -> None:
         raise RuntimeError(f"onnxruntime {ort.__version__} is too old; install {_OLDEST[0]}.{_OLDEST[1]} or later")
 
 
-def _open(model: str | bytes, threads: int) -> Any:
+def _open(model: str | bytes, threads: int, library: str | None, optimized: bool, in_order: bool) -> Any:
     _check_version()
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # Run the graph as it is written.
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # Run the graph as it is written.
+    if in_order:
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    if library is not None:
+        options.register_custom_ops_library(library)
     options.enable_mem_reuse = False  # Reuse trusts declared shapes, which may be stale.
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     options.intra_op_num_threads = threads
@@ -106,18 +114,51 @@ def _unwrap(value: Any) -> tuple[int, list[int], bytes]:
     return value.element_type(), value.shape(), ctypes.string_at(value.data_ptr(), size) if size else b""
 
 
-def _serve(request: dict[str, Any], state: dict[str, Any]) -> Any:
-    if "model" in request:
-        state.clear()
-        if request["model"] is not None:
-            _limit_memory(request["memory"])
-            ort.set_seed(request["seed"])
-            state["runner"] = Runner(_open(request["model"], request["threads"]))
-        return None
-    _limit_memory(request["memory"])
-    results = state["runner"].run(request["feed"])
-    most = request["most_bytes"]
-    return {name: None if most and getattr(r, "nbytes", 0) > most else r for name, r in results.items()}
+class _Server:
+    """Answers the requests of `sandbox`, each of which names a method."""
+
+    def __init__(self) -> None:
+        self._runner: Runner | None = None
+        self._held: dict[str, Any] = {}
+
+    def open(self, seed: int, **session: Any) -> None:
+        self.close()
+        ort.set_seed(seed)
+        self._runner = Runner(_open(**session))
+
+    def close(self) -> None:
+        self._runner, self._held = None, {}
+
+    def hold(self, arrays: dict[str, Any]) -> None:
+        """Keep inputs for every run. Each is an array, or says where in a file one lies."""
+        for name, array in arrays.items():
+            if isinstance(array, tuple):
+                path, offset, dtype, shape = array
+                self._held[name] = np.fromfile(path, dtype, int(np.prod(shape)), offset=offset).reshape(shape)
+            else:
+                self._held[name] = array
+
+    def run(self, feed: dict[str, Any], most_bytes: int) -> dict[str, Any]:
+        assert self._runner is not None
+        results = self._runner.run(self._held | feed)
+        large = [name for name, result in results.items() if 0 < most_bytes < getattr(result, "nbytes", 0)]
+        return results | dict.fromkeys(large)
+
+    def run_pairs(
+        self, feed: dict[str, Any], pairs: list[tuple[str, str]], wanted: list[str], tolerance: Tolerance
+    ) -> tuple[dict[str, Any], float]:
+        """Return the `wanted` outputs and the pairs that may differ, with the largest error among the other pairs."""
+        results = self.run(feed, 0)
+        returned, largest = list(wanted), 0.0
+        for pair in pairs:
+            want, got = results[pair[0]], results[pair[1]]
+            if isinstance(want, np.ndarray) and want.size >= FEW_ELEMENTS:
+                problem, error = compare(want, got, tolerance)
+                if problem is None:
+                    largest = max(largest, error)
+                    continue
+            returned += pair
+        return {name: results[name] for name in returned}, largest
 
 
 def main() -> None:
@@ -125,14 +166,15 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     ort.set_default_logger_severity(4)
-    state: dict[str, Any] = {}
+    server = _Server()
     with suppress(EOFError):
         while True:
-            request = pickle.load(sys.stdin.buffer)
-            faulthandler.dump_traceback_later(request["seconds"], exit=True)  # works without the GIL
+            method, request, seconds, memory = pickle.load(sys.stdin.buffer)
+            faulthandler.dump_traceback_later(seconds, exit=True)  # works without the GIL
             reply: tuple[Any, str | None]
             try:
-                reply = (_serve(request, state), None)
+                _limit_memory(memory)
+                reply = (getattr(server, method)(**request), None)
             except Exception as error:
                 reply = (None, str(error) or type(error).__name__)
             faulthandler.cancel_dump_traceback_later()

@@ -1,182 +1,141 @@
-"""Runs two models in onnxruntime, one after the other, and compares their outputs."""
+"""Checks two models against each other without knowing how one was made from the other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-import onnx
-
-from tracefold.dump.text import type_text
-from tracefold.ir.functions import expands_too_far
-from tracefold.ir.semantics import RANDOM
-from tracefold.runtime.feeds import Feed, required
-from tracefold.runtime.sandbox import RunError, opened
+from tracefold.errors import some
+from tracefold.ir.edit import lift_constants
+from tracefold.ir.functions import expands_too_far, inline_all
+from tracefold.ir.model import Model
+from tracefold.runtime.feeds import Feed, check_passable
+from tracefold.runtime.sandbox import RunError, Session, Setup, opened
+from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
-from tracefold.verify.comparison import Tolerance, difference
-from tracefold.verify.inputs import CannotGuessError, generate
-from tracefold.verify.seeding import seed_alike
-from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Run, Verdict
+from tracefold.verify.branches import BranchWatch, find_ifs
+from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
+from tracefold.verify.probes.clues import Clues
+from tracefold.verify.probes.explorer import Budget
+from tracefold.verify.probes.ladder import generate
+from tracefold.verify.probes.maker import Probe, ProbeMaker
+from tracefold.verify.probes.values import CannotGuessError
+from tracefold.verify.program import Program
+from tracefold.verify.request import Request
+from tracefold.verify.trial import Trial
+from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.verify.whole import Expected, ModelPair
 
-_RUNS = 2
+_BUDGET = Budget(base=2e10, per_byte=600, first_runs=8)
 
 
-def verify_models(
-    original: ModelFile,
-    result: ModelFile,
-    tolerance: Tolerance,
-    given: Feed | None = None,
-    feeds: Mapping[str, Any] | None = None,
-) -> Verdict:
-    """`given` replaces generated inputs; `feeds` holds the inputs that only `result` has."""
-    feeds = feeds or {}
-    if problem := _interface_difference(original.lazy.proto.graph, result.lazy.proto.graph):
-        return Verdict(FAILED, problem)
-    if original.lazy.proto.functions and expands_too_far(decode(original.lazy)):
+def flattened(file: ModelFile) -> Model:
+    """Return a model's graph with its functions inlined, and with initializers for its Constant nodes."""
+    model = decode(file.lazy, file.label)
+    inline_all(model)
+    lift_constants(model, model.graph)
+    return model
+
+
+def cannot_be_checked(original: ModelFile, model: Model) -> Verdict | None:
+    if expands_too_far(model):
         return Verdict(NOT_VERIFIED, "its functions expand without end, or nearly")
-    seeded = None
-    if _may_be_random(original.lazy.proto) or _may_be_random(result.lazy.proto):
-        seeded = seed_alike(original.lazy, result.lazy)
-    if seeded is not None:
-        original, result = ModelFile(seeded[0], original.label), ModelFile(seeded[1], result.label)
-
-    own = {info.name for info in original.lazy.proto.graph.input}
-    extra = {info.name for info in required(result.lazy.proto.graph)} - own
-    candidates = [given] if given is not None else generate(result.lazy.proto.graph, {*feeds, *extra})
     try:
-        runs, remark = _expected(original, candidates)
+        check_passable(original.lazy.proto.graph)
+    except RunError as error:
+        return Verdict(NOT_VERIFIED, f"onnxruntime cannot run the original: {error}")
+    return None
+
+
+def not_guessable(error: CannotGuessError) -> Verdict:
+    return Verdict(NOT_VERIFIED, f"its inputs cannot be generated: {error}; pass --inputs")
+
+
+def verify_models(original: ModelFile, result: ModelFile, request: Request, feeds: Feed, may_narrow: bool) -> Verdict:
+    """`feeds` holds the inputs that only `result` has. If it `may_narrow` an input, only those sizes are tried."""
+    first, second = flattened(original), flattened(result)
+    if fault := interface_fault(first, second, feeds, may_narrow):
+        return Verdict(FAILED, fault, may_be_rounding=False)
+    if verdict := cannot_be_checked(original, first):
+        return verdict
+    narrowed = narrow_inputs(first, second)
+    clues = Clues(ShapeAnalysis(first).infer_all())
+    clues.add_thresholds_of(ShapeAnalysis(second).infer_all())
+    trial = Trial(ProbeMaker(clues, left_out=feeds), request)
+    pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
+    try:
+        expected, notes = _explore(pair, trial)
     except CannotGuessError as error:
-        return Verdict(NOT_VERIFIED, f"its inputs cannot be generated: {error}; pass --inputs")
+        return not_guessable(error)
     except RunError as error:
-        if refusal := _refusal_of_fixed_sizes(original, result, {*feeds, *extra}):
-            return Verdict(FAILED, refusal)
-        return Verdict(NOT_VERIFIED, str(error))
-
-    try:
-        with opened(result, seed=2) as session:
-            actual = [session.run({**feeds, **feed}) for feed, _ in runs]
-    except RunError as error:
-        return Verdict(FAILED, f"the result does not run: {error}")
-    faults = _faults(runs, actual, tolerance)
-    unsteady = _unsteady_outputs(original, runs, tolerance) if faults else set()
-    faults = _faults(runs, actual, tolerance, unsteady.__contains__) if unsteady else faults
-    if faults:
-        return Verdict(FAILED, "; ".join(list(faults.values())[:3]))
-    remarks = ["on the given inputs" if given is not None else f"on {_described(runs)}", remark]
-    remarks += ["random nodes seeded alike"] if seeded and not unsteady else []
-    if unsteady:
-        remarks.append(f"only type and rank compared for {', '.join(map(repr, sorted(unsteady)))}, which is random")
-    return Verdict(PASSED, "; ".join(filter(None, remarks)), runs, not seeded and not unsteady)
+        return Verdict(NOT_VERIFIED, f"onnxruntime cannot load the original: {error}")
+    if not expected:
+        return _when_none_ran(pair, trial, narrowed)
+    return _judged(pair, trial, expected, [*trial.notes(), *notes])
 
 
-def _interface_difference(original: onnx.GraphProto, result: onnx.GraphProto) -> str | None:
-    before, after = ([info.name for info in graph.output] for graph in (original, result))
-    if before != after:
-        return f"the outputs are {after}, expected {before}"
-    taken = {info.name for info in result.input}
-    lost = [info for info in required(original) if info.name not in taken]
-    return f"the input {lost[0].name!r} ({type_text(lost[0].type)}) is missing" if lost else None
+def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
+    """Return the original's outputs on each probe, and notes on the branches that none of them took."""
+    model = flattened(pair.original)
+    outputs = {value.name: value for value in model.graph.outputs}
+    names = {value: name for name, value in outputs.items()}
+    has_ifs = any(find_ifs(model.graph))
+    watch = BranchWatch(model, model.graph)
+    opening: AbstractContextManager[Session] = opened(pair.original, pair.setup)
+    if has_ifs:
+        program = Program(model, [*outputs.values(), *watch.signals.values()])
+        opening, names = program.opened(pair.setup), program.names
+    expected: list[tuple[Probe, dict[str, Any]]] = []
+
+    def run(probe: Probe) -> dict[str, Any]:
+        results = session.run(probe.feed)
+        watch.observe(results, names)
+        expected.append((probe, {name: results[names[value]] for name, value in outputs.items()}))
+        return expected[-1][1]
+
+    with opening as session:
+        trial.explore(_BUDGET, run)
+    if pair.is_seeded and trial.errors:  # A run that failed has drawn numbers that the result will not draw.
+        return pair.run_original(trial.probes), watch.notes()
+    return expected, watch.notes()
 
 
-def _may_be_random(model: onnx.ModelProto) -> bool:
-    bodies = [model.graph.node, *(function.node for function in model.functions)]
-    for nodes in bodies:
-        for node in nodes:
-            if node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2):
-                return True
-            bodies += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
-    return False
+def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str]) -> Verdict:
+    agreement = pair.compare(expected, locate=True)
+    if agreement.fault is not None:
+        return Verdict(FAILED, agreement.fault)
+    for _, outputs in expected:
+        if fault := misdeclared_output(pair.original.lazy.proto.graph, pair.result.lazy.proto.graph, outputs):
+            return Verdict(FAILED, fault, may_be_rounding=False)
+    remarks = [trial.what_was_tried(), f"largest error {agreement.max_error:.2g}", trial.what_was_left_out()]
+    if random := sorted(agreement.random_outputs):
+        remarks.append(f"only type and rank compared for {some(random)}, which is random")
+    elif pair.is_seeded:
+        remarks.append("random nodes seeded alike")
+    probe, outputs = expected[0]
+    first_run = None if pair.setup.custom_ops else (probe.feed, outputs)
+    steady = not pair.is_seeded and not random
+    return Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, steady, notes, agreement.max_error)
 
 
-def _expected(original: ModelFile, candidates: Iterable[Feed]) -> tuple[list[Run], str]:
-    """Run the original until two sets of inputs have worked."""
-    runs: list[Run] = []
-    errors: list[RunError] = []
-    loaded = False
-    try:
-        with opened(original) as session:
-            loaded = True
-            for feed in candidates:
-                try:
-                    runs.append((feed, session.run(feed)))
-                except RunError as error:
-                    errors.append(error)
-                if len(runs) == _RUNS or (runs and not feed) or (errors and (errors[-1].fatal or not feed)):
-                    break
-    except CannotGuessError:
-        if not runs and not errors:
-            raise
-    except RunError as error:
-        raise RunError(f"onnxruntime cannot {'run' if loaded else 'load'} the original: {error}") from error
-    if not runs:
-        generated = not isinstance(candidates, list) and feed
-        advice = " on generated inputs (pass --inputs)" if generated else ""
-        raise RunError(f"the original does not run{advice}: {errors[0]}")
-    return runs, "the original ran on no other" if errors and len(runs) < _RUNS else ""
-
-
-def _refusal_of_fixed_sizes(original: ModelFile, result: ModelFile, left_out: Collection[str]) -> str | None:
-    """Return what is wrong if the original runs, but not at the sizes that are fixed in the result."""
-    before, after = original.lazy.proto.graph, result.lazy.proto.graph
-    types = {info.name: type_text(info.type) for info in after.input}
-    fixed = [info.name for info in required(before) if types[info.name] != type_text(info.type)]
-    if not fixed:
-        return None
-    try:
-        error = _first_refusal(original, generate(after, left_out))
-        if error is None or error.limit or _first_refusal(original, generate(before)):
-            return None
-    except (CannotGuessError, RunError):
-        return None
-    shown = ", ".join(f"{name!r} as {types[name]}" for name in fixed[:3])
-    return (
-        f"the original runs at other sizes, but not with {shown}: {str(error).rstrip('.')}. Choose other sizes for "
-        "--input-shape or --dim, or pass --inputs if it needs particular values at these"
+def _when_none_ran(pair: ModelPair, trial: Trial, narrowed: list[str]) -> Verdict:
+    """It is a failure if the original runs, but not at the sizes that are fixed in the result."""
+    is_refusal = bool(trial.errors) and not any(error.limit for error in trial.errors)
+    if not (narrowed and is_refusal and trial.is_generated and _runs_at_some_size(pair)):
+        return Verdict(NOT_VERIFIED, trial.why_none_ran())
+    reason = str(trial.errors[0]).rstrip(".")
+    detail = (
+        f"the original runs at other sizes, but not with {', '.join(narrowed[:3])}: {reason}. "
+        "Choose other sizes for --input-shape or --dim, or pass --inputs if it needs particular values at these"
     )
+    return Verdict(FAILED, detail, may_be_rounding=False)
 
 
-def _first_refusal(original: ModelFile, candidates: Iterable[Feed]) -> RunError | None:
-    """Return why the original fails on the first inputs, or None if it runs on any."""
-    errors: list[RunError] = []
-    with opened(original) as session:
-        for feed in candidates:
-            try:
+def _runs_at_some_size(pair: ModelPair) -> bool:
+    with suppress(CannotGuessError, RunError), opened(pair.original, pair.setup) as session:
+        for feed in generate(pair.original.lazy):
+            with suppress(RunError):
                 session.run(feed)
-            except RunError as error:
-                errors.append(error)
-            else:
-                return None
-            if errors[-1].fatal or errors[-1].limit:
-                return errors[-1]
-    return errors[0]
-
-
-def _faults(
-    runs: list[Run],
-    actual: list[dict[str, Any]],
-    tolerance: Tolerance,
-    is_random: Callable[[str], bool] = lambda name: False,
-) -> dict[str, str]:
-    faults: dict[str, str] = {}
-    for (_, expected), got in zip(runs, actual, strict=True):
-        for name, want in expected.items():
-            if fault := difference(want, got[name], tolerance, values=not is_random(name)):
-                faults.setdefault(name, f"output {name!r} {fault}")
-    return faults
-
-
-def _unsteady_outputs(original: ModelFile, runs: list[Run], tolerance: Tolerance) -> set[str]:
-    """Return the outputs on which the original disagrees with itself under another global seed."""
-    try:
-        with opened(original, seed=3) as session:
-            return set(_faults(runs, [session.run(feed) for feed, _ in runs], tolerance))
-    except RunError:
-        return set()
-
-
-def _described(runs: list[Run]) -> str:
-    if not runs[0][0]:
-        return "constants alone"
-    shapes = {tuple(getattr(value, "shape", None) for value in feed.values()) for feed, _ in runs}
-    return "generated inputs" + (" at two sizes" if len(shapes) > 1 else "")
+                return True
+    return False

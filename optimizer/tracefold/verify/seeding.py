@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import onnx
+
 from tracefold.ir.attributes import make_attribute
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.functions import inline_all
 from tracefold.ir.graph import Node
 from tracefold.ir.model import Model, all_nodes
-from tracefold.ir.semantics import OpSemantics
+from tracefold.ir.semantics import RANDOM, OpSemantics
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
+
+
+def may_be_random(model: onnx.ModelProto) -> bool:
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for nodes in bodies:
+        for node in nodes:
+            if node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2):
+                return True
+            bodies += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
+    return False
 
 
 def seed_alike(first: LazyProto, second: LazyProto) -> tuple[LazyProto, LazyProto] | None:
@@ -19,7 +31,7 @@ def seed_alike(first: LazyProto, second: LazyProto) -> tuple[LazyProto, LazyProt
     ours, theirs = _unseeded(a), _unseeded(b)
     if not ours and not theirs:
         return None
-    pairs = _pairs(ours, theirs)
+    pairs = pair_nodes(ours, theirs)
     if pairs is not None:
         seeds = {node: index + 1 for index, node in enumerate(ours)}  # Distinct, so that a merge would show.
         for node, seed in seeds.items():
@@ -37,7 +49,7 @@ def _unseeded(model: Model) -> list[Node]:
     return [node for node in nodes if semantics.is_random(node) and "seed" not in node.attributes]
 
 
-def _pairs(ours: list[Node], theirs: list[Node]) -> dict[Node, Node] | None:
+def pair_nodes(ours: list[Node], theirs: list[Node]) -> dict[Node, Node] | None:
     """Pair by the name of the output, then by the node's, then by order if what is left is alike."""
     pairs: dict[Node, Node] = {}
     for by_output in (True, False):

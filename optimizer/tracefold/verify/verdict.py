@@ -19,9 +19,11 @@ Run = tuple[Feed, dict[str, Any]]  # inputs, with the original's outputs
 class Verdict:
     status: Status
     detail: str
-    runs: list[Run] = field(default_factory=list)
+    first_run: Run | None = None  # of a pass, unless the model has ops that only stand-ins or a library can run
     steady: bool = True  # whether the original gives those outputs every time
     notes: list[str] = field(default_factory=list)  # warnings for the user
+    max_error: float | None = None  # of a pass, on the values that the model is meant for
+    may_be_rounding: bool = True  # of a failure: false if it is in one region, so that no later node amplified it
 
 
 OFF = Verdict(SKIPPED, "verification is off")

@@ -13,8 +13,10 @@ import xxhash
 from tracefold.errors import TracefoldError
 from tracefold.options import ArraysLike
 from tracefold.runtime.feeds import conform, required
+from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.arrays import read_arrays
+from tracefold.storage.decode import decode
 from tracefold.training.data.batch_axis import (
     DYNAMIC_QUANTIZATION_LEEWAY,
     ROUNDING_LEEWAY,
@@ -26,7 +28,7 @@ from tracefold.training.data.batch_axis import (
 )
 from tracefold.training.step.training_step import Step
 from tracefold.training.target import IGNORED
-from tracefold.verify.inputs import index_limits
+from tracefold.verify.probes.clues import table_sizes
 from tracefold.weights.blocks import Array
 
 _NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one named `batch`."
@@ -204,7 +206,7 @@ class Dataset:
                 raise self._error(cause, "Give it a row for each example.")
 
     def _check_indices(self) -> None:
-        for name, limit in index_limits(self._step.lazy.proto.graph).items():
+        for name, limit in table_sizes(ShapeAnalysis(decode(self._step.lazy))).items():
             array = self.arrays.get(name)
             if array is None or array.dtype.kind not in "iu":
                 continue

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.sandbox import RunError, opened
 from tracefold.storage.reader import ModelFile
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
 from tracefold.training.step.training_step import Step
-from tracefold.verify.comparison import Tolerance
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array
 
@@ -20,23 +20,24 @@ _LEAST_PROBABILITY = 1e-4  # Nearer to 0 or 1, a rounded probability no longer t
 
 
 def check_step(
-    step: Step, stored: ModelFile, verdict: Verdict, feeds: Mapping[str, Any], tolerance: Tolerance
+    step: Step, file: ModelFile, verdict: Verdict, feeds: Mapping[str, Any], tolerance: Tolerance
 ) -> Verdict:
-    """`verdict` is that of the optimized model, and has the inputs and outputs of the original's runs."""
-    given, outputs = verdict.runs[0]
+    """`verdict` is that of the optimized model, and has the inputs and outputs of the original's first run."""
+    assert verdict.first_run is not None
+    given, outputs = verdict.first_run
     output: Array = outputs[step.output]
     target = _random_target(step, output)
     optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
     extra = {name: value for name, value in optional.items() if name is not None}
     feed = {**feeds, **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
     try:
-        with opened(stored) as session:
+        with opened(file) as session:
             loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names.loss])
         expected = _expected_loss(step, output, target) if verdict.steady else np.nan
         if np.isfinite(expected) and not _is_close(loss, expected, output, tolerance):
             return Verdict(FAILED, f"the training step gives a loss of {loss:.6g}, expected {expected:.6g}")
         is_repeatable = verdict.steady or bool(step.noise.distributions)
-        gradient = check_gradient(step, feed, stored.label) if is_repeatable else GradientCheck()
+        gradient = check_gradient(step, feed, file.label) if is_repeatable else GradientCheck()
     except RunError as error:
         if error.limit:
             detail = f"the model passed, but the training step was not run to its end: {error}"
@@ -45,7 +46,8 @@ def check_step(
     if gradient.fault:
         return Verdict(FAILED, f"the training step has a wrong gradient: {gradient.fault}")
     detail = f"{verdict.detail}; the training step {_what_was_shown(bool(np.isfinite(expected)), gradient.agrees)}"
-    return Verdict(PASSED, detail, notes=[*_probability_notes(step, output), *gradient.notes])
+    notes = [*verdict.notes, *_probability_notes(step, output), *gradient.notes]
+    return Verdict(PASSED, detail, notes=notes, max_error=verdict.max_error)
 
 
 def _what_was_shown(loss: bool, gradient: bool) -> str:

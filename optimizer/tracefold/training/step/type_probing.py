@@ -27,7 +27,8 @@ from tracefold.storage.reader import ModelFile
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.step.training_step import state_arrays
-from tracefold.verify.inputs import CannotGuessError, generate
+from tracefold.verify.probes.ladder import generate
+from tracefold.verify.probes.values import CannotGuessError
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight, store_array
@@ -121,7 +122,7 @@ def _ask_onnxruntime(
     parameters = dict(state_arrays(state))
     try:
         with opened(ModelFile(lazy, model.label)) as session:
-            seen = _seen_in_runs(session, lazy.proto.graph, parameters, probes)
+            seen = _seen_in_runs(session, lazy, parameters, probes)
         if seen:
             return seen
         return _inferred_on_loading(lazy, model.label, probes)
@@ -143,12 +144,12 @@ def _with_probes(model: Model, values: list[Value]) -> tuple[LazyProto, dict[Val
 
 
 def _seen_in_runs(
-    session: sandbox.Session, graph: onnx.GraphProto, parameters: dict[str, Array], probes: dict[Value, _Probe]
+    session: sandbox.Session, lazy: LazyProto, parameters: dict[str, Array], probes: dict[Value, _Probe]
 ) -> dict[Value, _TypeAndRank]:
     """Run on generated inputs of several sizes. A rank that differs between the runs stays unknown."""
     seen: dict[Value, _TypeAndRank] = {}
     try:
-        for feed in generate(graph, parameters):
+        for feed in generate(lazy, parameters):
             try:
                 results = session.run(feed | parameters)
             except sandbox.RunError:  # The model does not take these sizes.

@@ -1,0 +1,82 @@
+"""Fits what the user gives for verification to a model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import onnx
+
+from tracefold.dump.text import type_text
+from tracefold.errors import TracefoldError, suggest
+from tracefold.options import VerifyOptions
+from tracefold.runtime.comparison import Tolerance
+from tracefold.runtime.feeds import Feed, conform, conform_to, required
+from tracefold.shapes.fallback import read_type
+from tracefold.storage.arrays import UNNAMED, read_arrays
+from tracefold.verify.request import Request
+
+
+class Requests:
+    """Reads the files of --inputs once, for all the models of a call."""
+
+    def __init__(self, options: VerifyOptions) -> None:
+        self._options = options
+        self._given = [(source, read_arrays(source)) for source in options.given_inputs]
+        self._library = None if options.custom_ops is None else Path(options.custom_ops)
+        if self._library is not None and not self._library.is_file():
+            raise TracefoldError("is not a file", file=self._library, hint="Give --custom-ops the path of a library.")
+
+    def for_model(self, graph: onnx.GraphProto, label: str, ignored: Collection[str] = ()) -> Request:
+        options = self._options
+        given = []
+        for source, arrays in self._given:
+            kept = {name: array for name, array in arrays.items() if name not in ignored}
+            given.append(_fitted(graph, kept, source if isinstance(source, str | os.PathLike) else None))
+        request = Request(
+            tolerance=Tolerance(options.rtol, options.atol),
+            given=given,
+            test_shapes=options.test_shapes,
+            test_dims=options.test_dims,
+            custom_ops=self._library,
+        )
+        _check_test_sizes(request, graph, label)
+        return request
+
+
+def check_fits_fixed_sizes(request: Request, result: onnx.GraphProto, label: str) -> None:
+    for feed in request.given:
+        conform(feed, result.input, (), "--inputs")
+    _check_test_sizes(request, result, label)
+
+
+def _fitted(graph: onnx.GraphProto, arrays: Feed, source: object) -> Feed:
+    """A file may give only some inputs. One that gives none is a mistake."""
+    if not arrays or UNNAMED in arrays:
+        return conform_to(graph, arrays, source)
+    return conform(arrays, graph.input, (), source)
+
+
+def _check_test_sizes(request: Request, graph: onnx.GraphProto, label: str) -> None:
+    types = {info.name: info.type for info in required(graph)}
+    axes = [size for kind in types.values() for size in read_type(kind).shape or () if isinstance(size, str)]
+    for axis in request.test_dims:
+        if axis not in axes:
+            hint = suggest(axis, axes) if axes else "Its inputs have no named axes; use --test-shape."
+            raise TracefoldError(f"--test-dim {axis!r} names no dynamic axis of an input", file=label, hint=hint)
+    for name, shapes in request.test_shapes.items():
+        if name not in types:
+            raise TracefoldError(f"--test-shape {name!r} names no input", file=label, hint=suggest(name, types))
+        for shape in shapes:
+            if not _can_be(read_type(types[name]).shape, shape):
+                cause = f"--test-shape {name!r}: the input is {type_text(types[name])}, and cannot be {list(shape)}"
+                raise TracefoldError(cause, file=label, hint="Give one size for each axis; only dynamic ones can vary.")
+
+
+def _can_be(declared: Sequence[int | str | None] | None, shape: Sequence[int]) -> bool:
+    if declared is None:
+        return True
+    if len(declared) != len(shape):
+        return False
+    return all(size in (fixed, -1) for fixed, size in zip(declared, shape, strict=True) if isinstance(fixed, int))

@@ -1,0 +1,61 @@
+"""Verifies what the compiler has staged: the program, its feeds and its training step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from tracefold.compiler.compiled import CompiledModel
+from tracefold.compiler.source import SourceModel
+from tracefold.compiler.writer import Staged
+from tracefold.errors import TracefoldError
+from tracefold.options import Options
+from tracefold.runtime.feeds import conform
+from tracefold.storage.arrays import load_feeds
+from tracefold.storage.reader import ModelFile, read_model
+from tracefold.verify.request import Request
+from tracefold.verify.rewritten import RewriteCheck
+from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.weights.weight import Weight
+
+
+def check_program(
+    source: SourceModel, compiled: CompiledModel, result: ModelFile, request: Request, options: Options
+) -> Verdict:
+    """A result that lies in a file is read back from there, so that a fault of the writer shows too."""
+    if result.files:
+        try:
+            result = read_model(result.files[0])
+        except TracefoldError as error:
+            return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
+    fixes_sizes = bool(options.input_shape or options.dim)
+    return RewriteCheck(source.file, result, request, compiled.feeds_of(source), fixes_sizes).verdict()
+
+
+def check_side_files(
+    source: SourceModel, compiled: CompiledModel, staged: Staged, request: Request, verdict: Verdict
+) -> Verdict:
+    """Complete the verdict on a program with what belongs to one source model alone."""
+    if verdict.status != PASSED:
+        return verdict
+    feeds = compiled.feeds_of(source)
+    if staged.feeds is not None and (name := _wrong_feed(staged.feeds, feeds, compiled)):
+        return Verdict(FAILED, f"its feeds file does not have the model's value of {name!r}", may_be_rounding=False)
+    if compiled.step is None or staged.step is None:
+        return replace(verdict, first_run=None)  # It holds whole outputs.
+    if verdict.first_run is None:
+        return Verdict(NOT_VERIFIED, "the model passed, but a training step with custom ops cannot be run")
+    from tracefold.training.step.check import check_step  # Most runs need no gradient rules.
+
+    arrays = {name: weight.numpy() for name, weight in feeds.items()}
+    return check_step(compiled.step, staged.step, verdict, arrays, request.tolerance)
+
+
+def _wrong_feed(path: Path, feeds: Mapping[str, Weight], compiled: CompiledModel) -> str | None:
+    stored = conform(load_feeds(path), compiled.lazy.proto.graph.input, (), path)
+    for name, weight in feeds.items():
+        written = Weight.from_array(stored[name]) if name in stored else None
+        if written is None or (written.dims, written.digest()) != (weight.dims, weight.digest()):
+            return name
+    return None

@@ -1,0 +1,153 @@
+"""Judges whether two results agree. The worker process uses it too, so it needs numpy alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+_DEFAULT_RTOL = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 1e-2,
+    "bfloat16": 1e-2,
+}
+FEW_ELEMENTS = 16  # Fewer do not tell how large a tensor's values usually are.
+_MEDIANS = 4  # The scale is this many median magnitudes, about the largest of a normal distribution.
+_SAMPLED = 4096
+_SENTINEL = 1e3  # Magnitudes above this, and this many times above all the others, stand for "never" or "always".
+_SMALLEST_CHANNEL = 1 / 30  # A channel of small values is held to its own scale, down to this share of the whole's.
+_PROBABILITY_FLOOR = 5e-3  # of rtol. onnxruntime's Sigmoid is off by up to 2e-7, however small its result.
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """If neither is set, an element may be off by its type's rtol times the sum of its own size and the tensor's scale.
+
+    Otherwise every element may be off by `atol`, plus `rtol` times the largest finite magnitude expected.
+    """
+
+    rtol: float | None = None
+    atol: float = 0.0
+    slack: float = 1.0  # multiplies the default rtol. Above 1, what the original makes infinite or NaN does not count.
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.rtol is not None or self.atol > 0
+
+
+class Comparison(NamedTuple):
+    problem: str | None = None
+    error: float = 0.0  # the largest absolute difference between finite floats
+
+
+def is_float_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in _DEFAULT_RTOL
+
+
+def compare(want: Any, got: Any, tolerance: Tolerance, values: bool = True, least_scale: float = 0.0) -> Comparison:
+    """Say how `got` differs from `want`. Without `values`, only types and ranks count."""
+    if isinstance(want, dict) and isinstance(got, dict):
+        if want.keys() != got.keys():
+            return Comparison("has other keys")
+        want, got = _map_values(want, want), _map_values(got, want)
+    if type(want) is not type(got):
+        return Comparison(f"is {type(got).__name__}, expected {type(want).__name__}")
+    if isinstance(want, list):
+        return _compare_sequences(want, got, tolerance, values)
+    if not isinstance(want, np.ndarray):
+        return Comparison(None if want is got or want == got else "differs")
+    if want.dtype != got.dtype or want.ndim != got.ndim or (values and want.shape != got.shape):
+        return Comparison(f"is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
+    if not values or np.array_equal(want, got):
+        return Comparison()
+    if is_float_tensor(want):
+        with np.errstate(all="ignore"):
+            return _compare_floats(want, got, tolerance, least_scale)
+    wrong = (want != got) & ((want == want) | (got == got))  # Narrow floats may both be NaN.
+    return Comparison(_example(want, got, wrong) if wrong.any() else None)
+
+
+def _map_values(mapping: dict[Any, Any], keys: dict[Any, Any]) -> Array:
+    array = np.array([mapping[key] for key in keys])
+    return array.astype(np.float32) if array.dtype.kind == "f" else array  # Maps hold float32.
+
+
+def _compare_sequences(want: list[Any], got: list[Any], tolerance: Tolerance, values: bool) -> Comparison:
+    if values and len(want) != len(got):
+        return Comparison(f"has {len(got)} items, expected {len(want)}")
+    items = [compare(a, b, tolerance, values) for a, b in zip(want, got, strict=False)]
+    problem = next((item.problem for item in items if item.problem), None)
+    return Comparison(problem, max((item.error for item in items), default=0.0))
+
+
+def _example(want: Array, got: Array, wrong: Array) -> str:
+    at, count = np.argmax(wrong), np.count_nonzero(wrong)
+    return f"differs in {count:,} of {want.size:,} elements, such as {got.flat[at]!s} for {want.flat[at]!s}"
+
+
+def _widened(array: Array) -> Array:
+    return np.atleast_1d(array.astype(np.float32) if array.dtype.itemsize < 4 else array)
+
+
+def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: float) -> Comparison:
+    rtol = _DEFAULT_RTOL[want.dtype.name]
+    a, b = _widened(want), _widened(got)
+    errors = np.abs(a - b)
+    largest = float(errors.max())
+    if not np.isfinite(largest):
+        finite = np.isfinite(a) & np.isfinite(b)
+        wrong = ~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))
+        if tolerance.slack > 1:
+            wrong &= np.isfinite(a)
+        if wrong.any():
+            return Comparison(_example(want, got, wrong))
+        a, errors = np.where(finite, a, 0), np.where(finite, errors, 0)
+        largest = float(errors.max())
+    if tolerance.is_explicit:
+        rtol = rtol if tolerance.rtol is None else tolerance.rtol
+        allowed = np.asarray(tolerance.atol + rtol * float(np.abs(a).max()))
+    else:
+        rtol, scale = min(rtol * tolerance.slack, 0.1), max(scale_of(a), least_scale)
+        if largest <= rtol * scale * _SMALLEST_CHANNEL:
+            return Comparison(None, largest)
+        allowed = rtol * _magnitudes_allowed(a, scale)
+    excess = errors - allowed
+    at = np.argmax(excess)
+    if excess.flat[at] <= 0:
+        return Comparison(None, largest)
+    limit = np.broadcast_to(allowed, errors.shape).flat[at]
+    return Comparison(f"has an error of {errors.flat[at]:.3g}, where {limit:.3g} is allowed", largest)
+
+
+def scale_of(array: Array) -> float:
+    """Return how large a tensor's values are. Zeros, outliers and values such as -1e9 in a mask do not count."""
+    stride = array.size // _SAMPLED + 1
+    picked = np.random.default_rng(0).integers(0, array.size, _SAMPLED) if stride > 1 else slice(None)
+    magnitudes = np.abs(_widened(array).ravel()[picked])
+    if not magnitudes.any():  # The sample has missed the few values that there may be.
+        magnitudes = np.abs(_widened(array)).ravel()
+    magnitudes = np.sort(magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]).astype(np.float64)
+    gaps = np.flatnonzero(magnitudes[1:] > _SENTINEL * np.maximum(magnitudes[:-1], 1))
+    if gaps.size:
+        magnitudes = magnitudes[: gaps[0] + 1]
+    return _MEDIANS * float(magnitudes[magnitudes.size // 2]) if magnitudes.size else 0.0
+
+
+def _magnitudes_allowed(want: Array, scale: float) -> Array:
+    """Return, for each element, the number of which rtol may be lost."""
+    magnitudes = np.abs(want)
+    scales = np.asarray(scale, magnitudes.dtype)
+    for axis, size in enumerate(want.shape):
+        if size > 1 and want.size >= 2 * size:
+            others = tuple(other for other in range(want.ndim) if other != axis)
+            scales = np.minimum(scales, _MEDIANS * magnitudes.max(others, keepdims=True))
+    floor = scale * _SMALLEST_CHANNEL
+    if want.dtype.kind == "f" and want.min() >= 0 and want.max() <= 1:
+        floor = max(floor, _PROBABILITY_FLOOR)
+    return np.asarray(magnitudes + np.maximum(scales, floor))

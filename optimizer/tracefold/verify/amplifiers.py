@@ -1,0 +1,33 @@
+"""Finds nodes that can turn a change in the last bit into a large one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import all_nodes
+from tracefold.ir.query import reads
+from tracefold.ir.semantics import QUANTIZERS
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import FLOATS
+from tracefold.weights.datatypes import DataType
+
+_AMPLIFIERS = QUANTIZERS | families.names("ArgMax ArgMin Ceil Cos Floor Mod NonMaxSuppression Round Sign Sin Tan TopK")
+
+
+def first_amplifier(shapes: ShapeAnalysis, changed: Iterable[Value]) -> Node | None:
+    """Return the first such node that the floats among some values reach."""
+
+    def may_be_float(value: Value) -> bool:
+        return shapes[value].dtype in FLOATS or shapes[value].dtype == DataType.UNDEFINED
+
+    reached = set(filter(may_be_float, changed))
+    for node in all_nodes(shapes.root) if reached else ():
+        if reached.isdisjoint(reads(node)):
+            continue
+        is_truncation = node.op_type == "Cast" and shapes[node.outputs[0]].dtype.is_integer()
+        if node.op_type in _AMPLIFIERS or is_truncation:
+            return node
+        reached.update(filter(may_be_float, node.outputs))
+    return None

@@ -1,0 +1,199 @@
+"""Finds what differs between a model and its rewritten form. It goes by the two graphs alone, not by any record.
+
+A node of the result is *identical* to one of the original if their ops, attributes and inputs are, and a constant if
+its bytes are. Every other node is copied so that it reads the original's values. Where a copy gives a value whose
+name the original has too, the two make a pair to be compared, and later nodes carry on from the original's value.
+So if every pair agrees, so do the models, and no error is passed on to be amplified.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.ir.attributes import attr, attribute_key
+from tracefold.ir.clone import Cloner
+from tracefold.ir.edit import add_initializer, remove_node
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.ir.model import Model, all_values
+from tracefold.ir.query import constant, reads
+from tracefold.shapes.facts import PLAIN
+from tracefold.weights.weight import Weight
+
+_HEAVY = frozenset(["Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"])
+_ROWS_AT_ONCE = 64  # of a matrix that is read across; so many stay in the cache
+
+
+class Pair(NamedTuple):
+    original: Value
+    result: Value
+
+
+def _weight_key(weight: Weight) -> Hashable:
+    return weight.dtype, weight.dims, weight.digest()
+
+
+def _is_identity(node: Node) -> bool:
+    return node.op_id == ("", "Identity", "") and len(node.inputs) == len(node.outputs) == 1 and None not in node.inputs
+
+
+def _gives(model: Model, node: Node, weight: Weight) -> bool:
+    """Return whether a node is the Transpose of a constant, and gives exactly this matrix."""
+    if node.op_id != ("", "Transpose", "") or attr(node, "perm", (1, 0)) != (1, 0) or weight.dtype not in PLAIN:
+        return False
+    source = constant(model, node.inputs[0])
+    if source is None or (source.dtype, source.dims[::-1]) != (weight.dtype, weight.dims) or len(weight.dims) != 2:
+        return False
+    bits = f"u{weight.dtype.bitwidth // 8}"
+    before, after = source.numpy().view(bits), weight.numpy().view(bits)
+    blocks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(before), _ROWS_AT_ONCE))
+    return all(np.array_equal(before[rows].T, after[:, rows]) for rows in blocks)
+
+
+def unique_names(model: Model) -> set[str]:
+    """Return the names that can mean only one value. Inlining gives a repeated name a suffix, in no fixed order."""
+    counts = Counter(value.name for value in all_values(model.graph))
+    return {name for name, count in counts.items() if name and count == 1 and counts[re.sub(r"_\d+$", "", name)] < 2}
+
+
+class Diff:
+    """Both models have initializers in place of Constant nodes, and no functions."""
+
+    def __init__(
+        self, original: Model, result: Model, feeds: Mapping[str, Weight], twins: Mapping[Node, Node], guess: bool
+    ) -> None:
+        """`twins` gives, for the result's random and custom nodes, the original's. Their inputs become pairs.
+
+        To `guess` is to do the same for a heavy node that has kept its name, which spares running it twice.
+        """
+        self.pairs: dict[Pair, None] = {}
+        self.changed = Graph()  # the copies, and the constants that only the result has
+        self.identical_nodes = 0
+        self.has_guessed = False
+        self._original, self._result, self._twins, self._guess = original, result, twins, guess
+        self._first: dict[Value, Value] = {}  # the original's value -> the first one that is identical to it
+        self._constants: dict[Hashable, Value] = {}
+        self._nodes: dict[Hashable, Node] = {}
+        self._mapped: dict[Value, Value | None] = {}  # the result's value -> what stands for it beside the original
+        names = unique_names(original)
+        self._named = {value.name: value for node in original.graph for value in node.outputs if value.name in names}
+        self._adopt_transposed_weights()
+        self._index_original()
+        self._map_leaves(feeds)
+        for node in result.graph:
+            self._map_node(node)
+        for old, new in zip(original.graph.outputs, result.graph.outputs, strict=True):
+            self._pair(old, self._mapped[new])
+
+    def _adopt_transposed_weights(self) -> None:
+        """A matrix that the result stores transposed is compared here, once, and not in every run."""
+        for name, value in self._result.graph.initializers.items():
+            old, weight = self._named.get(name), constant(self._result, value)
+            if old is not None and old.producer and weight and _gives(self._original, old.producer, weight):
+                remove_node(old.producer)
+                old.producer, old.weight = None, weight
+                add_initializer(self._original, self._original.graph, old)
+                del self._named[name]
+
+    def _index_original(self) -> None:
+        for value in self._original.graph.initializers.values():
+            if value.use_count and (weight := constant(self._original, value)):
+                self._first[value] = self._constants.setdefault(_weight_key(weight), value)
+        opaque = set(self._twins.values())
+        for node in self._original.graph:
+            inputs = [self._first_of(value) for value in node.inputs]
+            if _is_identity(node):
+                assert inputs[0] is not None
+                self._first[node.outputs[0]] = inputs[0]
+            elif node not in opaque and not node.subgraphs:
+                first = self._nodes.setdefault(_node_key(node, inputs), node)
+                self._first.update(zip(node.outputs, first.outputs, strict=True))
+
+    def _first_of(self, value: Value | None) -> Value | None:
+        return None if value is None else self._first.get(value, value)
+
+    def _map_leaves(self, feeds: Mapping[str, Weight]) -> None:
+        inputs = {value.name: value for value in self._original.graph.inputs}
+        for value in self._result.graph.inputs:
+            weight = feeds.get(value.name, value.weight)
+            old = inputs.get(value.name)
+            if old is None:
+                assert weight is not None
+                self._map_constant(value, weight)
+                continue
+            self._mapped[value] = old
+            if weight is not None and old.weight is not None and _weight_key(weight) != _weight_key(old.weight):
+                self._pair(self._new_constant(old.name, old.weight), self._new_constant(old.name, weight))
+        for value in self._result.graph.initializers.values():
+            if value.weight is not None and not value.is_graph_input:
+                self._map_constant(value, value.weight)
+
+    def _map_constant(self, value: Value, weight: Weight) -> None:
+        known = self._constants.get(_weight_key(weight))
+        self._mapped[value] = known or self._new_constant(value.name, weight)
+        if known is None:
+            self._anchor(value)
+
+    def _new_constant(self, name: str, weight: Weight) -> Value:
+        value = Value(self._original.fresh_name(name), weight)
+        self.changed.add_initializer(value)
+        return value
+
+    def _map_node(self, node: Node) -> None:
+        inputs = [None if value is None else self._mapped[value] for value in node.inputs]
+        if _is_identity(node):
+            self._mapped[node.outputs[0]] = inputs[0]
+            return
+        twin = self._twins.get(node)
+        if twin is None and not node.subgraphs:
+            twin = self._nodes.get(_node_key(node, inputs)) or self._guessed_twin(node, inputs)
+        if twin is None:
+            self._copy(node)
+            return
+        self.identical_nodes += 1
+        for old, new in zip(twin.inputs, inputs, strict=True):
+            self._pair(old, new)
+        self._mapped.update(zip(node.outputs, map(self._first_of, twin.outputs), strict=True))
+
+    def _guessed_twin(self, node: Node, inputs: list[Value | None]) -> Node | None:
+        namesake = self._named.get(node.outputs[0].name) if self._guess and node.op_type in _HEAVY else None
+        twin = namesake.producer if namesake else None
+        if twin is None or not are_alike(node, twin):
+            return None
+        differing = [old for old, new in zip(twin.inputs, inputs, strict=True) if self._first_of(old) is not new]
+        if any(old is None or old.weight is not None for old in map(self._first_of, differing)):
+            return None  # A weight that changed has taken something in.
+        self.has_guessed = True
+        return twin
+
+    def _copy(self, node: Node) -> None:
+        outer = {value: self._mapped[value] for value in reads(node) if value in self._mapped}
+        copy = Cloner(self._original, outer, source=self._result).node(node)
+        self.changed.extend([copy])
+        self._mapped.update(zip(node.outputs, copy.outputs, strict=True))
+        for value in node.outputs:
+            self._anchor(value)
+
+    def _anchor(self, value: Value) -> None:
+        namesake = self._named.get(value.name)
+        if namesake is not None:
+            self._pair(namesake, self._mapped[value])
+            self._mapped[value] = self._first_of(namesake)
+
+    def _pair(self, old: Value | None, new: Value | None) -> None:
+        if old is not None and new is not None and self._first_of(old) is not new:
+            self.pairs[Pair(old, new)] = None
+
+
+def _node_key(node: Node, inputs: list[Value | None]) -> Hashable:
+    return node.op_id, attribute_key(node), tuple(inputs), tuple(bool(value.name) for value in node.outputs)
+
+
+def are_alike(first: Node, second: Node) -> bool:
+    """Return whether two nodes are identical but for the values that they read."""
+    same_slots = [value is None for value in first.inputs] == [value is None for value in second.inputs]
+    return same_slots and _node_key(first, []) == _node_key(second, [])

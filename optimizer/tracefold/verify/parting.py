@@ -1,0 +1,49 @@
+"""Finds the first value at which two models that differ part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tracefold.ir.graph import Value
+from tracefold.ir.model import Model
+from tracefold.limits import MIB
+from tracefold.runtime.comparison import Tolerance, compare
+from tracefold.runtime.feeds import Feed
+from tracefold.runtime.sandbox import RunError, Setup
+from tracefold.storage.decode import decode
+from tracefold.storage.reader import ModelFile
+from tracefold.verify.program import Program
+
+_MOST_BYTES = 8 * MIB  # of one value that is compared
+
+
+def first_difference(
+    original: ModelFile, result: ModelFile, feed: Feed, feeds: Feed, tolerance: Tolerance, setup: Setup
+) -> str | None:
+    """Compare the values that bear the same name in both, in the order in which the original computes them."""
+    first, second = decode(original.lazy), decode(result.lazy)
+    ours, theirs = _computed_values(first), _computed_values(second)
+    shared = [name for name in ours if name in theirs]
+    makers = {name: node.op_type for name in shared if (node := ours[name].producer)}
+    try:
+        expected = _values(first, {name: ours[name] for name in shared}, feed, setup)
+        actual = _values(second, {name: theirs[name] for name in shared}, feeds | feed, setup)
+    except RunError:
+        return None
+    for name in shared:
+        want, got = expected[name], actual[name]
+        if want is not None and got is not None and compare(want, got, tolerance).problem:
+            return f"they part at {name!r}, the result of {makers[name]}"
+    return None
+
+
+def _computed_values(model: Model) -> dict[str, Value]:
+    return {value.name: value for node in model.graph for value in node.outputs if value.name}
+
+
+def _values(model: Model, values: Mapping[str, Value], feed: Feed, setup: Setup) -> dict[str, Any]:
+    program = Program(model, values.values())
+    with program.opened(setup) as session:
+        results = session.run(feed, most_bytes=_MOST_BYTES)
+    return {name: results[program.names[value]] for name, value in values.items()}

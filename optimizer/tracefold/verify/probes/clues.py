@@ -1,0 +1,140 @@
+"""What a graph says about the inputs that it is meant for, and about those at which it changes its behaviour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations
+
+from tracefold.ir.attributes import attr
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import all_nodes
+from tracefold.ir.order import ancestors
+from tracefold.shapes import dims, families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.demands import DEMANDS, equal_sizes
+from tracefold.shapes.dims import Dim
+from tracefold.shapes.facts import PLAIN, Op, UnknownError
+from tracefold.verify.probes.polynomials import uncapped
+
+SizePair = tuple[Dim, Dim]
+_KEEP_VALUES = families.VIEWS | families.names("Cast Concat Expand Identity Slice Transpose")
+# Where a threshold applies to the result of these, the same number is worth trying as the input.
+_KEEP_THRESHOLDS = _KEEP_VALUES | families.names("Abs Gather ReduceMax ReduceMean ReduceMin ReduceSum")
+_THRESHOLD_OPS = families.COMPARISONS | families.names("Clip Max Min")
+_MOST_THRESHOLDS = 8  # for each input
+
+
+def table_sizes(shapes: ShapeAnalysis) -> dict[str, int]:
+    """Return, for each input that indexes tables of a fixed size, the length of the shortest."""
+    sizes: dict[str, int] = {}
+    for node in all_nodes(shapes.root):
+        rows = _table_rows(shapes, node)
+        if rows is not None:
+            for name in _inputs_behind(node.inputs[1], _KEEP_VALUES):
+                sizes[name] = min(rows, sizes.get(name, rows))
+    return sizes
+
+
+def _table_rows(shapes: ShapeAnalysis, node: Node) -> int | None:
+    if node.op_type != "Gather" or len(node.inputs) != 2 or node.inputs[0] is None or attr(node, "axis"):
+        return None
+    shape = shapes[node.inputs[0]].shape
+    return shape[0] if shape and isinstance(shape[0], int) and shape[0] else None
+
+
+def _data_inputs(node: Node) -> list[Value]:
+    given = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    return [value for value in given if value is not None]
+
+
+def _inputs_behind(value: Value | None, through: frozenset[str]) -> list[str]:
+    """Return the inputs whose elements reach a value through these ops alone."""
+    if value is None:
+        return []
+    nodes = ancestors([value], lambda node: node.op_type in through, _data_inputs)
+    values = [value, *(operand for node in nodes for operand in _data_inputs(node))]
+    return [each.name for each in values if each.is_graph_input]
+
+
+class Clues:
+    """Gathered from one or more models that take the same inputs."""
+
+    def __init__(self, shapes: ShapeAnalysis) -> None:
+        self.shapes = shapes
+        self.table_sizes = table_sizes(shapes)
+        self.vocabularies: dict[str, list[str | int]] = {}  # the keys that a DictVectorizer looks for in a map
+        self.thresholds: dict[str, list[float]] = {}  # the constants that an input's values are compared with
+        self.size_thresholds: dict[int, None] = {}  # the constants that sizes are compared with
+        self.caps: set[int] = set()  # the lengths of tables that are sliced to an input's size
+        self.table_lengths: set[int] = set()  # of all tables; one may hold positions
+        self.demanded: dict[SizePair, None] = {}  # sizes that must be equal for a node to run
+        self.likely: dict[SizePair, None] = {}  # sizes that meet, and are equal unless one is 1 or is cut to fit
+        sizes: dict[Dim, None] = {}
+        for node in all_nodes(shapes.root):
+            self._read_node(node)
+            for value in node.outputs:
+                sizes.update(dict.fromkeys(shapes[value].shape or ()))
+        for size in sizes:
+            self._read_size(size)
+        self.add_thresholds_of(shapes)
+
+    def add_thresholds_of(self, shapes: ShapeAnalysis) -> None:
+        for node in all_nodes(shapes.root):
+            if node.op_type in _THRESHOLD_OPS and (op := shapes.op(node)):
+                for value, number in _compared_with_constants(op):
+                    self._add_threshold(shapes, value, number)
+
+    def _add_threshold(self, shapes: ShapeAnalysis, value: Value, number: float) -> None:
+        items = shapes[value].values or ()
+        if len(items) == 1 and isinstance(items[0], dims.Sym):
+            self.size_thresholds[int(number)] = None
+        for name in _inputs_behind(value, _KEEP_THRESHOLDS):
+            known = self.thresholds.setdefault(name, [])
+            if number not in known and len(known) < _MOST_THRESHOLDS:
+                known.append(number)
+
+    def _read_node(self, node: Node) -> None:
+        if node.op_type == "DictVectorizer" and node.inputs and node.inputs[0] is not None:
+            keys = [*attr(node, "string_vocabulary", ()), *attr(node, "int64_vocabulary", ())]
+            self.vocabularies.setdefault(node.inputs[0].name, []).extend(keys)
+        if rows := _table_rows(self.shapes, node):
+            self.table_lengths.add(rows)
+        op = self.shapes.op(node)
+        if op is None:
+            return
+        if op.type in DEMANDS:
+            self.demanded.update(dict.fromkeys(equal_sizes(op)))
+        with suppress(UnknownError, ValueError):
+            self.likely.update(dict.fromkeys(_meeting_sizes(op)))
+
+    def _read_size(self, size: Dim) -> None:
+        for atom in dims.atoms(size):
+            numbers = [argument for argument in atom.args if isinstance(argument, int)]
+            if atom.kind == "min" and numbers:
+                self.caps.update(numbers)
+            elif atom.kind in ("min", "broadcast"):
+                self.likely.update(dict.fromkeys(combinations(map(uncapped, atom.args), 2)))
+
+
+def _compared_with_constants(op: Op) -> Iterator[tuple[Value, float]]:
+    for value, other in [*combinations(op.inputs, 2), *combinations(op.inputs[::-1], 2)]:
+        weight = op.constant_of(other)
+        if weight is not None and weight.size == 1 and weight.dtype in PLAIN:
+            number = weight.numpy().item()
+            if abs(number) < 2**31:  # neither NaN nor a stand-in for infinity
+                yield value, number
+
+
+def _meeting_sizes(op: Op) -> list[SizePair]:
+    """Broadcasts of two symbolic sizes show in the output's shape, so they are not among these."""
+    if op.type == "Gather":
+        indices = op[1].producer
+        if indices is not None and indices.op_type == "Range" and not isinstance(op.shape()[op.axis()], int):
+            return [(op.shape()[op.axis()], op.shape(1)[0])]
+    if op.type not in families.BROADCASTING:
+        return []
+    pairs: list[SizePair] = []
+    for first, second in combinations(op.inputs[:3], 2):
+        pairs += zip(op.shape(first)[::-1], op.shape(second)[::-1], strict=False)
+    return [(a, b) for a, b in pairs if isinstance(a, int) != isinstance(b, int) and 1 not in (a, b)]

@@ -1,0 +1,184 @@
+"""Checks a model that tracefold has rewritten: by regions where it can, and whole where it must."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tracefold.errors import some
+from tracefold.ir.edit import remove_dead
+from tracefold.ir.graph import Node
+from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.semantics import OpSemantics
+from tracefold.limits import MIB
+from tracefold.runtime.feeds import Feed
+from tracefold.runtime.sandbox import RunError, Setup, opened
+from tracefold.storage.reader import ModelFile
+from tracefold.verify.diff import Diff, are_alike
+from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
+from tracefold.verify.models import cannot_be_checked, flattened, not_guessable, verify_models
+from tracefold.verify.probes.maker import Probe
+from tracefold.verify.probes.values import CannotGuessError
+from tracefold.verify.regions import RegionCheck, RegionFindings
+from tracefold.verify.request import Request
+from tracefold.verify.seeding import pair_nodes
+from tracefold.verify.stand_ins import is_custom
+from tracefold.verify.trial import circumstances
+from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.verify.whole import Agreement, ModelPair
+from tracefold.weights.weight import Weight
+
+# A model within both of these is also run whole, as that costs next to nothing.
+_LIGHT_BYTES, _LIGHT_WORK = 8 * MIB, 1e9
+
+
+@dataclass
+class RewriteCheck:
+    original: ModelFile
+    result: ModelFile  # as it was read back, if it was written
+    request: Request
+    feeds: Mapping[str, Weight]  # the values of the promoted inputs
+    fixes_sizes: bool
+
+    def verdict(self, guess: bool = True) -> Verdict:
+        first, second = flattened(self.original), flattened(self.result)
+        if fault := interface_fault(first, second, self.feeds, may_narrow=self.fixes_sizes):
+            return _wrong(fault)
+        if verdict := cannot_be_checked(self.original, first):
+            return verdict
+        narrow_inputs(first, second)
+        twins = _opaque_twins(first, second)
+        if twins is None or not _fit_in_one_graph(first, second):
+            return self._whole_only()
+        diff = Diff(first, second, self.feeds, twins, guess)
+        first.opsets |= second.opsets
+        is_steady = all(map(is_custom, twins))
+        regions = RegionCheck(first, diff, self.request)
+        try:
+            findings = regions.run()
+        except CannotGuessError as error:
+            return not_guessable(error)
+        except RunError as error:
+            return self._without_regions(regions, error)
+        if findings.fault is not None and diff.has_guessed:
+            return self.verdict(guess=False)
+        if fault := findings.fault or self._refusal(regions) or self._misdeclaration(findings):
+            return _wrong(fault)
+        if not findings.outputs:
+            return self._without_regions(regions, None)
+        return self._completed(regions, is_steady)
+
+    @cached_property
+    def _arrays(self) -> Feed:
+        return {name: weight.numpy() for name, weight in self.feeds.items()}
+
+    @property
+    def _setup(self) -> Setup:
+        return Setup(custom_ops=self.request.custom_ops)
+
+    def _whole_only(self) -> Verdict:
+        return verify_models(self.original, self.result, self.request, self._arrays, may_narrow=self.fixes_sizes)
+
+    def _without_regions(self, regions: RegionCheck, error: RunError | None) -> Verdict:
+        """The graph with the regions did not load or never ran. The models on their own show whose fault that is."""
+        if regions.stand_ins:
+            ops, reason = ", ".join(regions.stand_ins[:3]), error or regions.trial.why_none_ran()
+            return Verdict(NOT_VERIFIED, f"no values could be made up in place of {ops} (pass --custom-ops): {reason}")
+        if any(each.limit for each in regions.trial.errors) and not regions.findings.refusals:
+            return Verdict(NOT_VERIFIED, regions.trial.why_none_ran())
+        return self._whole_only()
+
+    def _refusal(self, regions: RegionCheck) -> str | None:
+        """Return where a changed node did not take inputs that the original does take."""
+        refusals = regions.findings.refusals
+        if not refusals:
+            return None
+        if regions.stand_ins:  # The original cannot run alone, but its nodes came first and all ran.
+            return next((_not_run(probe, error) for probe, error in refusals if not error.fatal), None)
+        with suppress(RunError), opened(self.original, self._setup) as session:
+            for probe, error in refusals:
+                with suppress(RunError):
+                    session.run(probe.feed)
+                    return _not_run(probe, error)
+        return None
+
+    def _misdeclaration(self, findings: RegionFindings) -> str | None:
+        graphs = self.original.lazy.proto.graph, self.result.lazy.proto.graph
+        return next(filter(None, (misdeclared_output(*graphs, outputs) for _, outputs in findings.outputs)), None)
+
+    def _completed(self, regions: RegionCheck, is_steady: bool) -> Verdict:
+        """The regions agree. See that the result loads, and run it whole where that can tell more."""
+        trial, notes = regions.trial, regions.notes()
+        probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
+        whole = Agreement() if regions.stand_ins else self._check_whole(regions, probes)
+        if whole.fault is not None:
+            return Verdict(FAILED, whole.fault)
+        if not regions.stand_ins and (self.fixes_sizes or regions.amplifier):
+            notes += self._default_session_notes(probes[0])
+        error = max(regions.tally.max_error, whole.max_error)
+        remarks = [trial.what_was_tried(), regions.what_was_compared(), f"largest error {error:.2g}"]
+        remarks.append(trial.what_was_left_out())
+        if not is_steady:
+            remarks.append("random nodes seeded alike" if whole.is_seeded else "random nodes drawn once for both")
+        if regions.stand_ins:
+            remarks.append(f"with made-up values in place of {some(regions.stand_ins)}, which --custom-ops would run")
+        probe, outputs = regions.findings.outputs[0]
+        first_run = None if regions.stand_ins or self.request.custom_ops else (probe.feed, outputs)
+        return Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, is_steady, notes, error)
+
+    def _check_whole(self, regions: RegionCheck, probes: list[Probe]) -> Agreement:
+        request = self.request
+        is_light = self.original.size() <= _LIGHT_BYTES and probes[0].cost <= _LIGHT_WORK
+        if is_light or regions.amplifier or request.given or request.custom_ops or request.tolerance.is_explicit:
+            with suppress(RunError):  # Only a node that reaches no output can refuse, and the result need not have it.
+                return self._compare_whole(probes, self._setup)
+        try:
+            with opened(self.result, self._setup):
+                return Agreement()
+        except RunError as error:
+            return Agreement(f"the result does not load: {error}")
+
+    def _compare_whole(self, probes: list[Probe], setup: Setup) -> Agreement:
+        """Raises `RunError` if the original does not run."""
+        pair = ModelPair(self.original, self.result, self._arrays, self.request.tolerance, setup)
+        return pair.compare(pair.run_original(probes))
+
+    def _default_session_notes(self, probe: Probe) -> list[str]:
+        try:
+            fault = self._compare_whole([probe], replace(self._setup, optimized=True)).fault
+        except RunError:  # The original is no better off.
+            return []
+        if fault is None:
+            return []
+        return [f"with onnxruntime's own optimizations on, as in a default session, {fault}; with them off it agrees"]
+
+
+def _wrong(fault: str) -> Verdict:
+    return Verdict(FAILED, fault, may_be_rounding=False)
+
+
+def _not_run(probe: Probe, error: RunError) -> str:
+    return f"the result does not run{circumstances(probe)}: {error}"
+
+
+def _fit_in_one_graph(first: Model, second: Model) -> bool:
+    same_opsets = all(first.opsets.get(domain, version) == version for domain, version in second.opsets.items())
+    return same_opsets and not any(model.functions or model.sparse for model in (first, second))
+
+
+def _opaque_twins(first: Model, second: Model) -> dict[Node, Node] | None:
+    """Pair the nodes that cannot be run twice to the same effect, or return None if they do not pair up."""
+    sides = []
+    for model in (first, second):
+        semantics = OpSemantics(model)
+        remove_dead(model, semantics, model.graph)
+        is_random = semantics.is_random
+        if any(is_random(node) and node.graph is not model.graph for node in all_nodes(model.graph)):
+            return None
+        sides.append([node for node in model.graph if is_random(node) or (is_custom(node) and node.outputs)])
+    twins = pair_nodes(*sides)
+    if twins is None or not all(are_alike(new, old) for new, old in twins.items()) or len(twins) < len(sides[0]):
+        return None
+    return twins
