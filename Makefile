@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-training samples clean
+	bench-training bench-verification samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -49,6 +49,9 @@ bench-runtime bench-promotion bench-training: bench-%: build/corpus/complete
 
 bench-scaling: $(VENV)/installed
 	$(BIN)/python benchmarks/scaling.py
+
+bench-verification: $(VENV)/installed
+	$(BIN)/python benchmarks/verification.py
 
 samples: $(VENV)/installed
 	$(BIN)/python sample_models/build.py
