@@ -161,9 +161,9 @@ class Options(TrainingOptions, VerifyOptions):
         for name, size in self.dim.items():
             check_range(f"dim {name}", size, 0, 2**62)
         check(self.promote is not False or not self.promote_input, "--promote-input contradicts --no-promote")
-        for option in fields(TrainingOptions) if not self.train else ():
-            given = getattr(self, option.name) not in (option.default, [])
-            check(not given, f"{flag(option.name)} needs --train")
+        for option in fields(TrainingOptions):
+            is_default = getattr(self, option.name) in (option.default, [])
+            check(self.train or is_default, f"{flag(option.name)} needs --train")
         check(self.train or self.steps == 1, "--steps needs --train")
 
     @property

@@ -26,6 +26,12 @@ def test_folding_verifies_at_two_sizes(exported):
         assert (result["verified"], result["notes"]) == ("passed", [])
 
 
+def test_folding_verifies_on_generated_inputs(exported):
+    _, _, path = exported
+    result = entry(tracefold.optimize(path, verify=True))
+    assert (result["verified"], result["notes"]) == ("passed", [])
+
+
 def test_gradients_match_pytorch(exported):
     module, feeds, path = exported
     result = tracefold.optimize(path, train=True, optimizer="none", keep_tied="*", inputs=feeds[0], verify=True)

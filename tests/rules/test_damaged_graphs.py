@@ -103,7 +103,7 @@ def fold(model):
     """Return the names of the rules that applied. Constant folding would spend the time in onnxruntime."""
     rewrite = ModelRewrite(decode(LazyProto(model)))
     apply_rules(rewrite, STANDARD_RULES.without({"constant_folding"}))
-    return set(rewrite.record.hits())
+    return set(rewrite.record.hits)
 
 
 def fold_damaged(graph, arguments, seed):

@@ -20,7 +20,7 @@ from tracefold.options import Options
 from tracefold.passes.contract import PassContext, run_passes
 from tracefold.passes.fold import chosen_rules
 from tracefold.promotion.policy import Decision
-from tracefold.rewrite.record import Restraint, Site
+from tracefold.rewrite.record import Site
 from tracefold.rules import STANDARD_RULES
 from tracefold.storage.annotations import strip_annotations
 from tracefold.storage.encode import encode
@@ -94,18 +94,12 @@ class Compiler:
         return sources
 
     def transform(
-        self,
-        source: SourceModel,
-        promoted: Mapping[int, str],
-        concessions: Concessions | None = None,
-        most_rewrites: float = math.inf,
+        self, source: SourceModel, promoted: Mapping[int, str], concessions: Concessions | None = None
     ) -> PassContext:
         """Run the passes."""
         context = source.take_context(promoted)
         if concessions is not None:
-            skipped = self.options.skipped_rules | concessions.skipped_rules
-            context.options = replace(self.options, skip_rule=sorted(skipped))
-            context.restraint = Restraint(frozenset(concessions.undone), most_rewrites)
+            concessions.impose_on(context)
         run_passes(optimization_passes(context.options), context)
         return context
 
@@ -151,13 +145,14 @@ class Compiler:
         concessions, request = attempt.concessions[source.structure], attempt.request_for(source, compiled)
         self.progress(f"Looking for a wrong rewrite in {source.label}", 0, attempt.total)
 
+        def rewritten(most_rewrites: float) -> PassContext:
+            return self.transform(source, build.promoted, replace(concessions, most_rewrites=most_rewrites))
+
         def fails_after(rewrites: int) -> bool:
-            result = ModelFile(
-                encode(self.transform(source, build.promoted, concessions, rewrites).model), source.label
-            )
+            result = ModelFile(encode(rewritten(rewrites).model), source.label)
             return check_program(source, compiled, result, request, self.options).status == FAILED
 
-        return first_wrong_rewrite(self.transform(source, build.promoted, concessions).sites, fails_after)
+        return first_wrong_rewrite(list(rewritten(math.inf).rewrites.sites), fails_after)
 
     def _attempt(self, sources: Sequence[SourceModel], decisions: Sequence[Decision], attempt: _Attempt) -> list[Build]:
         if attempt.writer is not None:

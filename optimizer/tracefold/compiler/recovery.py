@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tracefold.rewrite.record import Site
+from tracefold.passes.contract import PassContext
+from tracefold.rewrite.record import Restraint, Site
 
 MOST_UNDONE = 6  # rewrites or whole rules, for one structure
 _MOST_OF_ONE_RULE = 2  # After so many wrong rewrites, a rule is skipped altogether.
@@ -20,6 +22,15 @@ class Concessions:
     skipped_rules: set[str] = field(default_factory=set)
     undone: list[Site] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    most_rewrites: float | None = None  # It is set only while a wrong rewrite is looked for.
+
+    def impose_on(self, context: PassContext) -> None:
+        skipped = context.options.skipped_rules | self.skipped_rules
+        context.options = replace(context.options, skip_rule=sorted(skipped))
+        context.restraint = Restraint(frozenset(self.undone))
+        if self.most_rewrites is not None:
+            context.restraint = replace(context.restraint, most_rewrites=self.most_rewrites)
+            context.rewrites.sites = deque()  # which keeps them all
 
     def give_up_rounding(self, inexact_rules: set[str], suspects: Sequence[str]) -> None:
         self.is_exact = True

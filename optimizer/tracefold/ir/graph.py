@@ -88,7 +88,7 @@ class Value:
     @property
     def use_count(self) -> int:
         """Count the node inputs that are this value. Being a graph output counts as one more."""
-        return self._reads + self.is_graph_output
+        return self._reads + 1 if self.is_graph_output else self._reads
 
     def readers(self) -> list[Node]:
         return list(self._readers)

@@ -17,8 +17,9 @@ class Numbering:
         self._next_value, self._next_node = count(), count()
         graphs = [model.graph]
         for graph in graphs:
-            for value in graph.inputs if inputs_first else ():
-                self.value(value)
+            if inputs_first:
+                for value in graph.inputs:
+                    self.value(value)
             for node in graph:
                 self.node(node)
                 for operand in (*node.inputs, *node.outputs):

@@ -12,7 +12,7 @@ from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
 from tracefold.options import Options
-from tracefold.rewrite.record import Restraint, Site
+from tracefold.rewrite.record import Restraint, RewriteRecord
 from tracefold.shapes.analysis import ShapeAnalysis
 
 
@@ -56,7 +56,7 @@ class PassContext:
     plan: TrainingPlan | None = None
     records: list[PassRecord] = field(default_factory=list)
     restraint: Restraint = field(default_factory=Restraint)
-    sites: list[Site] = field(default_factory=list)  # of the rewrites that were made
+    rewrites: RewriteRecord = field(default_factory=RewriteRecord)
     notes: list[str] = field(default_factory=list)  # warnings for the user
     current_shapes: ShapeAnalysis | None = None  # Left by a pass that kept them up to date; see `Pass.keeps_shapes`.
     numbering: Numbering = field(init=False)  # from the end of the preparation passes on

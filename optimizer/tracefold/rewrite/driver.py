@@ -72,7 +72,7 @@ class _Driver:
                     work.queue.push(value.producer)
             self._converge()
         if self._visits_left <= 0:
-            latest = dict.fromkeys(site.rule for site in work.record.sites[-10:])
+            latest = dict.fromkeys(site.rule for site in work.record.sites)
             work.record.report_bug(f"folding was stopped, as the rules {', '.join(latest)} did not come to an end")
 
     def _converge(self) -> None:
@@ -85,9 +85,9 @@ class _Driver:
             self._drain()
             if any(self._guarded(rule, type(rule).settle, rule) for rule in self._graph_rules):
                 continue
-            if rewrites_seen == len(work.record.sites):
+            if rewrites_seen == work.record.count:
                 return
-            rewrites_seen = len(work.record.sites)
+            rewrites_seen = work.record.count
             self._queue_late_rules()
 
     def _queue_late_rules(self) -> None:

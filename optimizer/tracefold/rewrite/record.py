@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tracefold.ir.graph import Node, Value
+
+_LATEST = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +47,16 @@ class RuleBugError(Exception):
 
 @dataclass
 class RewriteRecord:
-    sites: list[Site] = field(default_factory=list)  # of all rewrites, in order
+    count: int = 0
+    hits: Counter[str] = field(default_factory=Counter)  # by rule
+    sites: deque[Site] = field(default_factory=lambda: deque(maxlen=_LATEST))  # A large graph has too many to keep.
     not_folded: dict[Node, str] = field(default_factory=dict)  # constant nodes that stay, and why
     notes: list[str] = field(default_factory=list)
 
-    def hits(self) -> Counter[str]:
-        return Counter(site.rule for site in self.sites)
+    def add(self, site: Site) -> None:
+        self.count += 1
+        self.hits[site.rule] += 1
+        self.sites.append(site)
 
     def report_bug(self, problem: str) -> None:
         """Raise if TRACEFOLD_DEBUG is set, as it is in the tests. Users get a right model and a note."""

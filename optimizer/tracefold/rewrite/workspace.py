@@ -116,7 +116,7 @@ class Workspace:
             build.discard()
             return False
         self.budget.growth += growth
-        self.record.sites.append(site)
+        self.record.add(site)
         self.is_editing = True
         self._insert(plan)
         self._redirect(plan, renamed)
@@ -133,7 +133,7 @@ class Workspace:
             return
         self.budget.growth += growth
         if old.use_count:
-            self.record.sites.append(site)
+            self.record.add(site)
         if self.queue.has_started:
             self.queue.push_readers(old, levels=2)
         old.redirect_to(new)
@@ -151,13 +151,13 @@ class Workspace:
             return False
         self.budget.growth -= going.bytes
         if rule is not None and going.nodes:
-            self.record.sites.append(Site.of(rule, next(iter(going.nodes)).outputs[0]))
+            self.record.add(Site.of(rule, next(iter(going.nodes)).outputs[0]))
         self._remove(going)
         return bool(going.nodes)
 
     def _allows(self, site: Site) -> bool:
         restraint = self.settings.restraint
-        if len(self.record.sites) >= restraint.most_rewrites:
+        if self.record.count >= restraint.most_rewrites:
             return False
         return not (restraint.blocked and site in restraint.blocked)
 

@@ -116,13 +116,12 @@ class ConstantFolding(GraphRule):
 
     def _fold(self, chains: list[Chain]) -> bool:
         """Return whether any of the chains was stored."""
-        sites = self.work.record.sites
-        before = len(sites)
+        before = self.work.record.count
         for batch in batches(chains):
             # Everything is computed first, as storing one result changes the nodes of the others.
             for chain, weights in self._compute(batch):
                 self._store_chain(chain, weights)
-        return len(sites) > before
+        return self.work.record.count > before
 
     def _compute(self, batch: Sequence[Chain]) -> list[tuple[Chain, dict[Value, Weight]]]:
         """Return each chain with those of its results that could be computed."""

@@ -31,7 +31,8 @@ class InlineFunction(ModelRule):
             is_cheap = (settings.pool or growth <= SLACK) and rewrite.budget.affords(growth)
             is_small = len(calls) * len(function.graph) <= INLINED_NODES
             if is_cheap and is_small and functions.can_inline(model, function, calls):
-                rewrite.record.sites += [Site(self.name, call.name, call.op_type, call.name) for call in calls]
+                for call in calls:
+                    rewrite.record.add(Site(self.name, call.name, call.op_type, call.name))
                 functions.inline(model, identifier, calls_of)
                 rewrite.budget.growth += growth
                 changed = True

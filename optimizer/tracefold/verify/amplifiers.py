@@ -23,7 +23,7 @@ def first_amplifier(shapes: ShapeAnalysis, changed: Iterable[Value]) -> Node | N
         return shapes[value].dtype in FLOATS or shapes[value].dtype == DataType.UNDEFINED
 
     reached = set(filter(may_be_float, changed))
-    for node in all_nodes(shapes.root) if reached else ():
+    for node in all_nodes(shapes.root):
         if reached.isdisjoint(reads(node)):
             continue
         is_truncation = node.op_type == "Cast" and shapes[node.outputs[0]].dtype.is_integer()

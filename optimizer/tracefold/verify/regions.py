@@ -26,7 +26,7 @@ from tracefold.verify.stand_ins import replace_custom_ops
 from tracefold.verify.tally import Fault, Tally, tolerance_for
 from tracefold.verify.trial import Trial, circumstances
 
-_BUDGET = Budget(base=5e8, per_byte=150, first_runs=0)
+_BUDGET = Budget(base=2e9, per_byte=150, first_runs=0)
 _MARK = "result:"  # starts the name of each copied node, so that onnxruntime's errors tell whose node failed
 _MOST_SWITCHED_RUNS = 16
 

@@ -17,12 +17,13 @@ from tracefold.verify.request import Request
 Attempt = Callable[[Probe], bool]  # runs a probe, and returns whether the original took it
 Plan = Iterator[tuple[Choice, Style]]
 _LONG = (2048, 1024, 512, 256, 128, 96, 64, 48, 32, 24, 16)
-_LONG_AUDIO = 64_000
+_LONG_AUDIO = (64_000, 16_000)
 _LONGEST_TABLE = 8192
 _LARGE_BATCH = 67
 _MOST_AXES_ALONE = 4
 _MOST_SIZE_THRESHOLDS = 6
-_MOST_LONG_FAILURES = 6
+_MOST_TABLES_TRIED = 6
+_STRIDE = 3  # through the long lengths
 
 
 @dataclass(frozen=True)
@@ -136,8 +137,9 @@ class Explorer:
         yield replace(start, batch=1), Style("positive", ("left",), turn=1, optionals=self._maker.has_optionals())
         if is_small:
             yield replace(start, batch=1, length=1, step=0, past=1), Style(turn=2)
-        for turn in (0, 1) if system.free(Role.PAST) else ():
-            yield replace(start, past=0), Style(turn=turn)
+        if system.free(Role.PAST):  # A merged decoder has a flag, which the two turns set both ways.
+            yield replace(start, past=0), Style(turn=0)
+            yield replace(start, past=0), Style(turn=1)
         longer = start.length + 6 if start.step else 2 * start.length
         yield replace(start, batch=3, length=longer, past=4), Style(paddings=("none", "all", "holes"), turn=3)
         for turn, atom in enumerate(system.free(Role.LENGTH)[:_MOST_AXES_ALONE]):
@@ -146,24 +148,31 @@ class Explorer:
 
     def _try_long(self, start: Choice, style: Style) -> None:
         """Try the longest length that half of the budget allows and the original takes, at a batch of 1."""
-        roles = [role for role in (Role.LENGTH, Role.PAST) if start.system.free(role)]
         allowance = self._work_left / 2
-        for role in roles:
-            choices = [_lengthened(start, role, length) for length in self._long_lengths() if length > start.length]
-            affordable = [choice for choice in choices if self._maker.cost(choice) <= allowance]
-            self._outcome.unaffordable += bool(choices) and not affordable
-            for choice in affordable[:_MOST_LONG_FAILURES]:
-                if self._try(choice, replace(style, paddings=("holes",))):
+        lengths = [length for length in self._long_lengths() if length > start.length]
+        for role in filter(start.system.free, (Role.LENGTH, Role.PAST)):
+            affordable = [each for each in lengths if self._maker.cost(_lengthened(start, role, each)) <= allowance]
+            if lengths and not affordable:
+                self._outcome.unaffordable += 1
+            for length in self._fallbacks(affordable):
+                if self._try(_lengthened(start, role, length), replace(style, paddings=("holes",))):
                     break
 
-    def _long_lengths(self) -> list[int]:
+    def _table_lengths(self) -> set[int]:
         clues = self._maker.clues
-        tables = {length for length in clues.caps | clues.table_lengths if _LONG[-1] <= length <= _LONGEST_TABLE}
-        lengths = {*_LONG, *tables, *(length - 2 for length in tables)}  # Some tables keep two rows for padding.
-        if self._maker.has_waveform():
-            lengths |= {_LONG_AUDIO, _LONG_AUDIO // 4}
-        longest = max(clues.caps & tables, default=max(lengths))
+        lengths = {length for length in clues.caps | clues.table_lengths if _LONG[-1] <= length <= _LONGEST_TABLE}
+        return lengths | {length - 2 for length in lengths}  # Some tables keep two rows for padding.
+
+    def _long_lengths(self) -> list[int]:
+        tables = self._table_lengths()
+        lengths = {*_LONG, *tables, *(_LONG_AUDIO if self._maker.has_waveform() else ())}
+        longest = max(self._maker.clues.caps & tables, default=max(lengths))
         return sorted((length for length in lengths if length <= longest), reverse=True)
+
+    def _fallbacks(self, lengths: list[int]) -> list[int]:
+        """If the longest is refused, a table is the likely cause. Failing that, take long strides."""
+        tables = [length for length in lengths[1:] if length in self._table_lengths()]
+        return sorted({*lengths[::_STRIDE], *tables[:_MOST_TABLES_TRIED]}, reverse=True)
 
     def _thresholds(self, start: Choice, style: Style) -> Plan:
         """Try both sides of each constant that a size or a value is compared with."""
@@ -189,8 +198,9 @@ class Explorer:
     def _rare_sizes(self, start: Choice) -> Plan:
         if start.system.free(Role.BATCH):
             yield replace(start, batch=_LARGE_BATCH), Style(turn=5)
-        for turn in (6, 7) if start.system.free(Role.LENGTH) else ():  # even and equal lengths, then other odd ones
-            yield replace(start, length=start.length + turn - 3, step=turn - 6), Style("positive", turn=turn)
+        if start.system.free(Role.LENGTH):  # even and equal lengths, then consecutive ones
+            yield replace(start, length=start.length + 3, step=0), Style("positive", turn=6)
+            yield replace(start, length=start.length + 4, step=1), Style("positive", turn=7)
         loose = self._maker.system(_places_of(start.given), loose=True)
         if len(loose.roles) > len(start.system.roles):
             yield replace(start, system=loose, step=1), Style()

@@ -94,8 +94,8 @@ class ProbeMaker:
         for value in self.required:
             if value.name not in feed:
                 feed[value.name] = maker.make(value.name, declared[value].type)
-        for value in self.defaults if style.optionals else ():
-            assert value.weight is not None
-            feed.setdefault(value.name, maker.override(value.name, value.weight.numpy()))
+        for value in self.defaults:
+            if style.optionals and value.weight is not None:
+                feed.setdefault(value.name, maker.override(value.name, value.weight.numpy()))
         labelled = {axis.label: by_place[axis.value.name, axis.index] for axis in choice.system.shown_axes()}
         return Probe(self._made, feed, labelled, style, self.cost(choice), is_given=bool(choice.given))
