@@ -85,7 +85,7 @@ def ratios(results: Results) -> list[float]:
         return results[tool][0].seconds / fastest
 
     fewest = min(results[peer][1].nodes for peer in _SCRIPTS if peer in results)
-    speeds = [seconds(OURS, PYTHON_PEERS), seconds(OURS, [OFFLINE]), seconds(VERIFIED, ["onnxslim", "onnxsim"])]
+    speeds = [seconds(OURS, [OFFLINE]), seconds(OURS, PYTHON_PEERS), seconds(VERIFIED, PYTHON_PEERS)]
     return [*speeds, results[OURS][1].nodes / fewest]
 
 
@@ -102,10 +102,10 @@ def main(corpus: Path, names: list[str]) -> None:
     show("Peak MiB", results, lambda used, _: f"{used.mebibytes:,.0f}", TOOLS)
     show("Nodes", results, lambda _, found: f"{found.nodes:,}" + " (differs)" * (not found.agrees), once)
     show("MB added", results, lambda _, found: f"{found.bytes_added / 1e6:.2f}", once)
-    heads = ["Of the fastest Python peer", "Of onnxruntime", "Verified, of onnxslim or onnxsim", "Of the fewest nodes"]
-    table(["Model", *heads], ([name, *(f"{r:.2f}" for r in ratios(found))] for name, found in results.items()))
-    mean = statistics.geometric_mean(ratios(found)[-1] for found in results.values())
-    print(f"\nGeometric mean of the node ratios: {mean:.3f}")
+    heads = ["Of onnxruntime", "Of the fastest Python peer", "Verified, of that peer", "Of the fewest nodes"]
+    rows = {name: ratios(found) for name, found in results.items()}
+    rows["Geometric mean"] = [statistics.geometric_mean(column) for column in zip(*rows.values(), strict=True)]
+    table(["Model", *heads], ([name, *(f"{ratio:.2f}" for ratio in row)] for name, row in rows.items()))
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ def _requests(options: Options) -> RequestFor:
         target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
         request = requests.for_model(graph, source.label, ignored=[target] if options.train else [])
         if options.verify is not False and (options.input_shape or options.dim):
-            check_fits_fixed_sizes(request, compiled.lazy.proto.graph, source.label)
+            check_fits_fixed_sizes(request, source.file, compiled.lazy.proto.graph)
         return request
 
     return request_for

@@ -11,10 +11,13 @@ import onnx
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, suggest
 from tracefold.options import VerifyOptions
+from tracefold.runtime import sandbox
 from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.feeds import Feed, conform, conform_to, required
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.arrays import UNNAMED, read_arrays
+from tracefold.storage.reader import ModelFile
+from tracefold.verify.interface import refused_size
 from tracefold.verify.request import Request
 
 
@@ -25,8 +28,8 @@ class Requests:
         self._options = options
         self._given = [(source, read_arrays(source)) for source in options.given_inputs]
         self._library = None if options.custom_ops is None else Path(options.custom_ops)
-        if self._library is not None and not self._library.is_file():
-            raise TracefoldError("is not a file", file=self._library, hint="Give --custom-ops the path of a library.")
+        if self._library is not None:
+            _check_library(self._library)
 
     def for_model(self, graph: onnx.GraphProto, label: str, ignored: Collection[str] = ()) -> Request:
         options = self._options
@@ -45,10 +48,22 @@ class Requests:
         return request
 
 
-def check_fits_fixed_sizes(request: Request, result: onnx.GraphProto, label: str) -> None:
+def check_fits_fixed_sizes(request: Request, original: ModelFile, result: onnx.GraphProto) -> None:
     for feed in request.given:
         conform(feed, result.input, (), "--inputs")
-    _check_test_sizes(request, result, label)
+    if problem := refused_size(request, original.lazy.proto.graph, result):
+        hint = "Make --test-dim and --test-shape agree with --dim and --input-shape."
+        raise TracefoldError(problem, file=original.label, hint=hint)
+
+
+def _check_library(path: Path) -> None:
+    hint = "Give --custom-ops a shared library that registers ops with onnxruntime."
+    if not path.is_file():
+        raise TracefoldError("is not a file", file=path, hint=hint)
+    try:
+        sandbox.load_library(path)
+    except sandbox.RunError as error:
+        raise TracefoldError(f"cannot be loaded: {error}", file=path, hint=hint) from error
 
 
 def _fitted(graph: onnx.GraphProto, arrays: Feed, source: object) -> Feed:

@@ -10,8 +10,9 @@ from tracefold.runtime.feeds import conform, required
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
+from tracefold.verify.interface import refused_size
 from tracefold.verify.models import verify_models
-from tracefold.verify.verdict import Verdict
+from tracefold.verify.verdict import FAILED, Verdict
 
 
 def compare_files(first: PathLike, second: PathLike, feeds: PathLike | None, options: VerifyOptions) -> Verdict:
@@ -23,7 +24,10 @@ def compare_files(first: PathLike, second: PathLike, feeds: PathLike | None, opt
     ours, theirs = original.lazy.proto.graph, result.lazy.proto.graph
     needed = [info.name for info in required(ours)]
     request = Requests(options).for_model(ours, original.label)
-    added = [info.name for info in required(theirs) if info.name not in needed]
+    if problem := refused_size(request, ours, theirs):
+        return Verdict(FAILED, problem)
+    shared = {info.name for info in ours.input}
+    added = [info.name for info in required(theirs) if info.name not in shared]
     if added and feeds is None and set(needed) <= {info.name for info in theirs.input}:
         cause = f"needs the input {added[0]!r}, which {first} does not"
         raise TracefoldError(cause, file=second, hint="Pass its .feeds.npz file with --feeds.")

@@ -13,6 +13,7 @@ from tracefold.errors import TracefoldError
 from tracefold.options import Options
 from tracefold.runtime.feeds import conform
 from tracefold.storage.arrays import load_feeds
+from tracefold.storage.lazy_proto import LazyProto, tensors
 from tracefold.storage.reader import ModelFile, read_model
 from tracefold.verify.request import Request
 from tracefold.verify.rewritten import RewriteCheck
@@ -27,10 +28,21 @@ def check_program(
     if result.files:
         try:
             result = read_model(result.files[0])
+            damaged = _damaged_tensor(compiled.lazy, result.lazy)
         except TracefoldError as error:
             return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
+        if damaged is not None:
+            return Verdict(FAILED, f"the written file has other bytes for {damaged}", may_be_rounding=False)
     fixes_sizes = bool(options.input_shape or options.dim)
     return RewriteCheck(source.file, result, request, compiled.feeds_of(source), fixes_sizes).verdict()
+
+
+def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:
+    """No run reads every row of a table, so the bytes are compared."""
+    for old, new in zip(tensors(meant.proto), tensors(written.proto), strict=False):
+        if Weight.from_proto(old, meant.payloads).digest() != Weight.from_proto(new, written.payloads).digest():
+            return f"the tensor {old.name!r}"
+    return None
 
 
 def check_side_files(
@@ -40,8 +52,8 @@ def check_side_files(
     if verdict.status != PASSED:
         return verdict
     feeds = compiled.feeds_of(source)
-    if staged.feeds is not None and (name := _wrong_feed(staged.feeds, feeds, compiled)):
-        return Verdict(FAILED, f"its feeds file does not have the model's value of {name!r}", may_be_rounding=False)
+    if staged.feeds is not None and (fault := _feeds_fault(staged.feeds, feeds, compiled)):
+        return Verdict(FAILED, f"its feeds file {fault}", may_be_rounding=False)
     if compiled.step is None or staged.step is None:
         return replace(verdict, first_run=None)  # It holds whole outputs.
     if verdict.first_run is None:
@@ -52,10 +64,13 @@ def check_side_files(
     return check_step(compiled.step, staged.step, verdict, arrays, request.tolerance)
 
 
-def _wrong_feed(path: Path, feeds: Mapping[str, Weight], compiled: CompiledModel) -> str | None:
-    stored = conform(load_feeds(path), compiled.lazy.proto.graph.input, (), path)
+def _feeds_fault(path: Path, feeds: Mapping[str, Weight], compiled: CompiledModel) -> str | None:
+    try:
+        stored = conform(load_feeds(path), compiled.lazy.proto.graph.input, (), path)
+    except TracefoldError as error:
+        return f"cannot be read back: it {error.cause}"
     for name, weight in feeds.items():
         written = Weight.from_array(stored[name]) if name in stored else None
         if written is None or (written.dims, written.digest()) != (weight.dims, weight.digest()):
-            return name
+            return f"does not have the model's value of {name!r}"
     return None

@@ -150,7 +150,8 @@ class Compiler:
 
         def fails_after(rewrites: int) -> bool:
             result = ModelFile(encode(rewritten(rewrites).model), source.label)
-            return check_program(source, compiled, result, request, self.options).status == FAILED
+            verdict = check_program(source, compiled, result, request, self.options)
+            return verdict.status == FAILED and (build.verdict.may_be_rounding or not verdict.may_be_rounding)
 
         return first_wrong_rewrite(list(rewritten(math.inf).rewrites.sites), fails_after)
 

@@ -42,6 +42,7 @@ def explain(error: object) -> str:
     """Return onnxruntime's message without its codes and C++ signatures."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
     text = re.sub(r"\S+\.(cc|h|cpp):\d+ [^(\n]*\(.*?\)( const)?( \[with .*?\])? ", "", text)
+    text = text.replace(" Name:''", "")
     return brief(text.replace("Non-zero status code returned while running", "In").replace("Status Message: ", ""))
 
 
@@ -198,6 +199,15 @@ def session(model: Path | bytes, model_bytes: int, setup: Setup | None = None, t
 def opened(file: ModelFile, setup: Setup | None = None) -> Iterator[Session]:
     with on_disk(file) as path, session(path, file.size(), setup) as running:
         yield running
+
+
+def load_library(path: Path) -> None:
+    """Raise `RunError` unless onnxruntime can register the custom ops of a library."""
+    worker = _take()
+    try:
+        worker.ask("load_library", 0, library=str(path.absolute()))
+    finally:
+        _idle.append(worker)
 
 
 def pack(value: Any) -> Any:

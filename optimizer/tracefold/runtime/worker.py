@@ -126,6 +126,9 @@ class _Server:
         ort.set_seed(seed)
         self._runner = Runner(_open(**session))
 
+    def load_library(self, library: str) -> None:
+        ort.SessionOptions().register_custom_ops_library(library)
+
     def close(self) -> None:
         self._runner, self._held = None, {}
 

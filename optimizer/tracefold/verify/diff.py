@@ -72,6 +72,7 @@ class Diff:
         """
         self.pairs: dict[Pair, None] = {}
         self.changed = Graph()  # the copies, and the constants that only the result has
+        self.promoted: list[Value] = []  # the constants that the result takes as inputs
         self.identical_nodes = 0
         self.has_guessed = False
         self._original, self._result, self._twins, self._guess = original, result, twins, guess
@@ -123,7 +124,7 @@ class Diff:
             old = inputs.get(value.name)
             if old is None:
                 assert weight is not None
-                self._map_constant(value, weight)
+                self.promoted.append(self._map_constant(value, weight))
                 continue
             self._mapped[value] = old
             if weight is not None and old.weight is not None and _weight_key(weight) != _weight_key(old.weight):
@@ -132,11 +133,12 @@ class Diff:
             if value.weight is not None and not value.is_graph_input:
                 self._map_constant(value, value.weight)
 
-    def _map_constant(self, value: Value, weight: Weight) -> None:
+    def _map_constant(self, value: Value, weight: Weight) -> Value:
         known = self._constants.get(_weight_key(weight))
-        self._mapped[value] = known or self._new_constant(value.name, weight)
+        mapped = self._mapped[value] = known or self._new_constant(value.name, weight)
         if known is None:
             self._anchor(value)
+        return mapped
 
     def _new_constant(self, name: str, weight: Weight) -> Value:
         value = Value(self._original.fresh_name(name), weight)

@@ -8,7 +8,7 @@ from typing import Any
 from tracefold.errors import some
 from tracefold.ir.edit import lift_constants
 from tracefold.ir.functions import expands_too_far, inline_all
-from tracefold.ir.model import Model
+from tracefold.ir.model import Model, all_nodes
 from tracefold.runtime.feeds import Feed, check_passable
 from tracefold.runtime.sandbox import RunError, Session, Setup, opened
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -23,6 +23,7 @@ from tracefold.verify.probes.maker import Probe, ProbeMaker
 from tracefold.verify.probes.values import CannotGuessError
 from tracefold.verify.program import Program
 from tracefold.verify.request import Request
+from tracefold.verify.stand_ins import is_custom
 from tracefold.verify.trial import Trial
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.verify.whole import Expected, ModelPair
@@ -61,7 +62,7 @@ def verify_models(original: ModelFile, result: ModelFile, request: Request, feed
         return verdict
     narrowed = narrow_inputs(first, second)
     clues = Clues(ShapeAnalysis(first).infer_all())
-    clues.add_thresholds_of(ShapeAnalysis(second).infer_all())
+    clues.add_those_of(ShapeAnalysis(second).infer_all())
     trial = Trial(ProbeMaker(clues, left_out=feeds), request)
     pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
     try:
@@ -69,7 +70,9 @@ def verify_models(original: ModelFile, result: ModelFile, request: Request, feed
     except CannotGuessError as error:
         return not_guessable(error)
     except RunError as error:
-        return Verdict(NOT_VERIFIED, f"onnxruntime cannot load the original: {error}")
+        lacks_library = request.custom_ops is None and any(map(is_custom, all_nodes(first.graph)))
+        advice = " without its custom ops (pass --custom-ops)" if lacks_library else ""
+        return Verdict(NOT_VERIFIED, f"onnxruntime cannot load the original{advice}: {error}")
     if not expected:
         return _when_none_ran(pair, trial, narrowed)
     return _judged(pair, trial, expected, [*trial.notes(), *notes])
@@ -104,7 +107,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
 def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str]) -> Verdict:
     agreement = pair.compare(expected, locate=True)
     if agreement.fault is not None:
-        return Verdict(FAILED, agreement.fault)
+        return Verdict(FAILED, agreement.fault, may_be_rounding=agreement.has_run)
     for _, outputs in expected:
         if fault := misdeclared_output(pair.original.lazy.proto.graph, pair.result.lazy.proto.graph, outputs):
             return Verdict(FAILED, fault, may_be_rounding=False)

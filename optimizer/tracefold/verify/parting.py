@@ -34,7 +34,7 @@ def first_difference(
     for name in shared:
         want, got = expected[name], actual[name]
         if want is not None and got is not None and compare(want, got, tolerance).problem:
-            return f"they part at {name!r}, the result of {makers[name]}"
+            return f"they part at {name!r}, the result of {makers[name]} in the original"
     return None
 
 

@@ -17,6 +17,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.verify.amplifiers import first_amplifier
 from tracefold.verify.branches import BranchWatch, IfPath, add_switches
 from tracefold.verify.diff import Diff, Pair
+from tracefold.verify.probes.axes import Ties
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.explorer import Budget
 from tracefold.verify.probes.maker import Probe, ProbeMaker
@@ -41,14 +42,16 @@ class RegionFindings:
 class RegionCheck:
     """Uses up the original's graph. Its nodes come first, so a run that they cannot take fails at one of them."""
 
-    def __init__(self, model: Model, diff: Diff, request: Request) -> None:
+    def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
         self._request, self._diff = request, diff
         self.findings = RegionFindings()
         self.tally = Tally(Tolerance())  # The user's tolerance is about the outputs, and is applied to those.
         self.stand_ins = [] if request.custom_ops else replace_custom_ops(model, model.graph)
         shapes = ShapeAnalysis(model).infer_all()
-        self.amplifier = first_amplifier(shapes, [pair.original for pair in diff.pairs])
-        self.trial = Trial(ProbeMaker(Clues(shapes)), request)
+        self.amplifier = first_amplifier(shapes, [*diff.promoted, *(pair.original for pair in diff.pairs)])
+        clues = Clues(shapes)
+        clues.add_those_of(ShapeAnalysis(result))
+        self.trial = Trial(ProbeMaker(clues, fewest_ties=Ties.DEMANDED), request)
         own, copies = list(model.graph), list(diff.changed)
         self._attach(model, diff)
         if not request.custom_ops:

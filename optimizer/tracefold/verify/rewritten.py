@@ -55,7 +55,7 @@ class RewriteCheck:
         diff = Diff(first, second, self.feeds, twins, guess)
         first.opsets |= second.opsets
         is_steady = all(map(is_custom, twins))
-        regions = RegionCheck(first, diff, self.request)
+        regions = RegionCheck(first, second, diff, self.request)
         try:
             findings = regions.run()
         except CannotGuessError as error:
@@ -114,7 +114,7 @@ class RewriteCheck:
         probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
         whole = Agreement() if regions.stand_ins else self._check_whole(regions, probes)
         if whole.fault is not None:
-            return Verdict(FAILED, whole.fault)
+            return Verdict(FAILED, whole.fault, may_be_rounding=whole.has_run)
         if not regions.stand_ins and (self.fixes_sizes or regions.amplifier):
             notes += self._default_session_notes(probes[0])
         error = max(regions.tally.max_error, whole.max_error)
@@ -138,7 +138,7 @@ class RewriteCheck:
             with opened(self.result, self._setup):
                 return Agreement()
         except RunError as error:
-            return Agreement(f"the result does not load: {error}")
+            return Agreement(f"the result does not load: {error}", has_run=False)
 
     def _compare_whole(self, probes: list[Probe], setup: Setup) -> Agreement:
         """Raises `RunError` if the original does not run."""

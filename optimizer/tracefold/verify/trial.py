@@ -77,9 +77,7 @@ class Trial:
         return f"{counted(count, 'more run')} left out to save time" if count else ""
 
     def notes(self) -> list[str]:
-        notes = [
-            f"the original does not run with {asked}, so that was not checked" for asked in self._exploration.refused
-        ]
+        notes = list(self._exploration.unchecked)
         if stop := next((error for error in self.errors if error.fatal or error.limit), None):
             rest = "those and all later inputs were" if stop.fatal else "those were"
             notes.append(f"the original was stopped on some inputs, as {stop}; {rest} left unchecked")

@@ -29,6 +29,7 @@ class Agreement:
     max_error: float = 0.0
     random_outputs: set[str] = field(default_factory=set)  # of which only the type and rank were compared
     is_seeded: bool = False
+    has_run: bool = True
 
 
 class ModelPair:
@@ -50,13 +51,14 @@ class ModelPair:
     def compare(self, expected: Expected, locate: bool = False) -> Agreement:
         """To `locate` a fault is to name the first value at which the models part."""
         actual: list[Outputs] = []
+        where = ""
         try:
             with opened(self.result, replace(self.setup, seed=2)) as session:
                 for probe, _ in expected:
+                    where = circumstances(probe)
                     actual.append(session.run(self._feeds | probe.feed))
         except RunError as error:
-            where = circumstances(expected[len(actual)][0]) if actual else ""
-            return Agreement(f"the result does not run{where}: {error}")
+            return Agreement(f"the result does not run{where}: {error}", has_run=False)
         tally = self._tally(expected, actual)
         random_outputs: set[str] = set()
         if tally.faults:

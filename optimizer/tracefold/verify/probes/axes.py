@@ -23,16 +23,20 @@ class Role(Enum):
     PAST = "past"  # the length of a key/value cache, which may be 0
 
 
+class Ties(Enum):
+    """Which equations between axes are kept."""
+
+    ALL = "all"
+    DECLARED = "declared"  # those that nodes demand, and that axes of one name are equal
+    DEMANDED = "demanded"  # only those that nodes demand
+
+
 @dataclass(frozen=True)
 class Axis:
     value: Value
     index: int
     size: Dim
     name: str | None  # as declared, unless the same input has it twice
-
-    @property
-    def label(self) -> str:
-        return self.name or f"{self.value.name}[{self.index}]"
 
 
 def dynamic_axes(clues: Clues, inputs: Sequence[Value]) -> list[Axis]:
@@ -45,11 +49,17 @@ def dynamic_axes(clues: Clues, inputs: Sequence[Value]) -> list[Axis]:
     return axes
 
 
+def _namesakes(axes: Sequence[Axis]) -> Iterator[SizePair]:
+    """Axes of one name are equal, and so are nameless ones at the same place."""
+    first: dict[str | int, Dim] = {}
+    for axis in axes:
+        yield first.setdefault(axis.name or axis.index, axis.size), axis.size
+
+
 class AxisSystem:
     """Equations between axes are taken in the order of their weight. One that contradicts the earlier is dropped."""
 
-    def __init__(self, clues: Clues, axes: Sequence[Axis], fixed: Mapping[Place, int], loose: bool = False) -> None:
-        """A `loose` system has only the equations that nodes demand, so axes of one name may differ."""
+    def __init__(self, clues: Clues, axes: Sequence[Axis], fixed: Mapping[Place, int], ties: Ties = Ties.ALL) -> None:
         self.axes = axes
         self._clues, self._fixed = clues, fixed
         self._unknowns = {atom for axis in axes for atom in dims.unknowns(axis.size)}
@@ -57,11 +67,14 @@ class AxisSystem:
         for axis in axes:
             if (size := fixed.get((axis.value.name, axis.index))) is not None:
                 self._equate(axis.size, size, least=0)
-        meeting = list(clues.demanded) if loose else [*clues.demanded, *clues.likely]
+        meeting = [*clues.demanded, *clues.likely] if ties is Ties.ALL else list(clues.demanded)
         for a, b in sorted(meeting, key=lambda pair: -len(dims.unknowns(pair[0] - pair[1]))):
             self._equate(a, b)  # Sums go first: the branch of a decoder that has no cache equates their parts.
-        if not loose:
-            for a, b in [*self._masks_over_cache(), *self._namesakes()]:
+        if ties is Ties.ALL:
+            for a, b in [*self._masks_over_cache(), *_namesakes(axes)]:
+                self._equate(a, b)
+        elif ties is Ties.DECLARED:
+            for a, b in _namesakes([axis for axis in axes if axis.name]):
                 self._equate(a, b)
         self.roles = self._find_roles()
 
@@ -95,12 +108,6 @@ class AxisSystem:
         others = (self._reduced(other.size) for other in self.axes if other is not axis)
         return dims.lone_atom(size) is None or size in others
 
-    def _namesakes(self) -> Iterator[SizePair]:
-        """Axes of one name are equal, and so are nameless ones at the same place."""
-        first: dict[str | int, Dim] = {}
-        for axis in self.axes:
-            yield first.setdefault(axis.name or axis.index, axis.size), axis.size
-
     def _find_roles(self) -> dict[Atom, Role]:
         bearers: dict[Atom, list[Axis]] = {}
         for axis in self.axes:
@@ -120,14 +127,18 @@ class AxisSystem:
                 return Role.BATCH
         return Role.LENGTH
 
-    def shown_axes(self) -> list[Axis]:
-        """Return one axis for each that is free, or that the user has fixed."""
+    def shown_axes(self) -> dict[str, Axis]:
+        """Return, by a label, one axis for each that is free or that the user has fixed."""
         shown: dict[object, Axis] = {}
         for axis in sorted(self.axes, key=lambda axis: axis.name is None):
             size = self._reduced(axis.size)
             if dims.lone_atom(size) or (axis.value.name, axis.index) in self._fixed:
-                shown.setdefault(axis.label if isinstance(size, int) else size, axis)
-        return list(shown.values())
+                shown.setdefault((axis.name, size) if isinstance(size, int) else size, axis)
+        labelled: dict[str, Axis] = {}
+        for axis in shown.values():
+            label = axis.name if axis.name and axis.name not in labelled else f"{axis.value.name}[{axis.index}]"
+            labelled[label] = axis
+        return labelled
 
     def free(self, role: Role) -> list[Atom]:
         return [atom for atom, its_role in self.roles.items() if its_role is role]

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations
 
+import numpy as np
+
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import all_nodes
+from tracefold.ir.model import all_nodes, all_values
 from tracefold.ir.order import ancestors
 from tracefold.shapes import dims, families
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -16,6 +18,7 @@ from tracefold.shapes.demands import DEMANDS, equal_sizes
 from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import PLAIN, Op, UnknownError
 from tracefold.verify.probes.polynomials import uncapped
+from tracefold.weights.weight import Weight
 
 SizePair = tuple[Dim, Dim]
 _KEEP_VALUES = families.VIEWS | families.names("Cast Concat Expand Identity Slice Transpose")
@@ -23,6 +26,7 @@ _KEEP_VALUES = families.VIEWS | families.names("Cast Concat Expand Identity Slic
 _KEEP_THRESHOLDS = _KEEP_VALUES | families.names("Abs Gather ReduceMax ReduceMean ReduceMin ReduceSum")
 _THRESHOLD_OPS = families.COMPARISONS | families.names("Clip Max Min")
 _MOST_THRESHOLDS = 8  # for each input
+_MOST_ROWS = 2  # of each table that differs
 
 
 def table_sizes(shapes: ShapeAnalysis) -> dict[str, int]:
@@ -77,16 +81,26 @@ class Clues:
                 sizes.update(dict.fromkeys(shapes[value].shape or ()))
         for size in sizes:
             self._read_size(size)
-        self.add_thresholds_of(shapes)
+        self._read_thresholds(shapes)
 
-    def add_thresholds_of(self, shapes: ShapeAnalysis) -> None:
+    def add_those_of(self, other: ShapeAnalysis) -> None:
+        """Add the thresholds of the model that this one is compared with, and the rows in which their tables differ."""
+        self._read_thresholds(other)
+        theirs = {value.name: value.weight for value in all_values(other.root) if value.weight is not None}
+        for node in all_nodes(self.shapes.root):
+            table = node.inputs[0] if _table_rows(self.shapes, node) else None
+            if table is not None and table.weight is not None and table.name in theirs:
+                for row in _differing_rows(table.weight, theirs[table.name]):
+                    self._add_threshold(self.shapes, node.inputs[1], row)
+
+    def _read_thresholds(self, shapes: ShapeAnalysis) -> None:
         for node in all_nodes(shapes.root):
             if node.op_type in _THRESHOLD_OPS and (op := shapes.op(node)):
                 for value, number in _compared_with_constants(op):
                     self._add_threshold(shapes, value, number)
 
-    def _add_threshold(self, shapes: ShapeAnalysis, value: Value, number: float) -> None:
-        items = shapes[value].values or ()
+    def _add_threshold(self, shapes: ShapeAnalysis, value: Value | None, number: float) -> None:
+        items = (value and shapes[value].values) or ()
         if len(items) == 1 and isinstance(items[0], dims.Sym):
             self.size_thresholds[int(number)] = None
         for name in _inputs_behind(value, _KEEP_THRESHOLDS):
@@ -115,6 +129,18 @@ class Clues:
                 self.caps.update(numbers)
             elif atom.kind in ("min", "broadcast"):
                 self.likely.update(dict.fromkeys(combinations(map(uncapped, atom.args), 2)))
+
+
+def _differing_rows(ours: Weight, theirs: Weight) -> list[int]:
+    """Return the few rows of a table that differ most."""
+    if (ours.dtype, ours.dims) != (theirs.dtype, theirs.dims) or ours.dtype not in PLAIN or not ours.size:
+        return []
+    if ours.digest() == theirs.digest():
+        return []
+    with np.errstate(all="ignore"):
+        differences = np.abs(np.subtract(ours.numpy(), theirs.numpy(), dtype=np.float32))
+    by_row = differences.reshape(ours.dims[0], -1).max(axis=1)
+    return [int(row) for row in np.argsort(by_row)[-_MOST_ROWS:] if by_row[row] != 0]
 
 
 def _compared_with_constants(op: Op) -> Iterator[tuple[Value, float]]:

@@ -41,7 +41,7 @@ class Budget:
 @dataclass
 class Exploration:
     is_only_given: bool = False  # true if the user's files have every input, so that none was generated
-    refused: list[str] = field(default_factory=list)  # what the user asked for, and the original does not take
+    unchecked: list[str] = field(default_factory=list)  # notes on what the user asked for, and did not get
     unaffordable: int = 0  # the probes that the budget had no room for
 
 
@@ -96,9 +96,12 @@ class Explorer:
             choice = replace(choice, given=given, batch=1 if fixed else choice.batch)
             try:
                 probe = self._maker.make(choice, style)
-            except CannotGuessError:
-                if rung == 0:
+            except CannotGuessError as error:
+                if rung == 0 and (given or not asked_as):
                     raise
+                if rung == 0:
+                    self._outcome.unchecked.append(f"{asked_as} was not checked, as {error}")
+                    return None
                 continue
             if probe is not None and self._attempt(replace(probe, is_asked_for=bool(asked_as))):
                 self._tried.add(_key(choice, style))
@@ -106,7 +109,7 @@ class Explorer:
             if is_complete:
                 break
         if asked_as:
-            self._outcome.refused.append(asked_as)
+            self._outcome.unchecked.append(f"the original does not run with {asked_as}, so that was not checked")
         return None
 
     def _try_all(self, plan: Plan, safe_style: Style | None) -> None:
@@ -201,7 +204,7 @@ class Explorer:
         if start.system.free(Role.LENGTH):  # even and equal lengths, then consecutive ones
             yield replace(start, length=start.length + 3, step=0), Style("positive", turn=6)
             yield replace(start, length=start.length + 4, step=1), Style("positive", turn=7)
-        loose = self._maker.system(_places_of(start.given), loose=True)
+        loose = self._maker.system(_places_of(start.given), self._maker.fewest_ties)
         if len(loose.roles) > len(start.system.roles):
             yield replace(start, system=loose, step=1), Style()
             last = [*loose.roles][-1]

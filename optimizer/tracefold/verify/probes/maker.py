@@ -9,7 +9,7 @@ from tracefold.ir.graph import Value
 from tracefold.runtime.feeds import Feed
 from tracefold.shapes.dims import Atom
 from tracefold.shapes.facts import FLOATS, PLAIN
-from tracefold.verify.probes.axes import AxisSystem, Place, Role, dynamic_axes
+from tracefold.verify.probes.axes import AxisSystem, Place, Role, Ties, dynamic_axes
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.cost import CostModel
 from tracefold.verify.probes.values import Sizes, Style, ValueMaker
@@ -49,8 +49,8 @@ class Probe:
 
 
 class ProbeMaker:
-    def __init__(self, clues: Clues, left_out: Collection[str] = ()) -> None:
-        self.clues = clues
+    def __init__(self, clues: Clues, left_out: Collection[str] = (), fewest_ties: Ties = Ties.DECLARED) -> None:
+        self.clues, self.fewest_ties = clues, fewest_ties
         inputs = [value for value in clues.shapes.root.inputs if value.name not in left_out]
         self.required = [value for value in inputs if not value.is_initializer]
         self.defaults = [value for value in inputs if value.weight is not None and value.weight.dtype in PLAIN]
@@ -58,8 +58,8 @@ class ProbeMaker:
         self.costs = CostModel(clues.shapes)
         self._made = 0
 
-    def system(self, fixed: Mapping[Place, int], loose: bool = False) -> AxisSystem:
-        return AxisSystem(self.clues, self.axes, fixed, loose)
+    def system(self, fixed: Mapping[Place, int], ties: Ties = Ties.ALL) -> AxisSystem:
+        return AxisSystem(self.clues, self.axes, fixed, ties)
 
     def has_waveform(self) -> bool:
         """Return whether an input is like float[batch, samples], perhaps with one or two channels between."""
@@ -97,5 +97,5 @@ class ProbeMaker:
         for value in self.defaults:
             if style.optionals and value.weight is not None:
                 feed.setdefault(value.name, maker.override(value.name, value.weight.numpy()))
-        labelled = {axis.label: by_place[axis.value.name, axis.index] for axis in choice.system.shown_axes()}
+        labelled = {label: by_place[axis.value.name, axis.index] for label, axis in choice.system.shown_axes().items()}
         return Probe(self._made, feed, labelled, style, self.cost(choice), is_given=bool(choice.given))

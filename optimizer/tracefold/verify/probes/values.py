@@ -43,9 +43,13 @@ class Style:
     filled: tuple[str, float] | None = None  # an input that has one number throughout
 
     @property
+    def is_scaled(self) -> bool:
+        return self.numbers not in ("normal", "positive")
+
+    @property
     def is_extreme(self) -> bool:
         """Whether rounding may count for more than on the values that a model is meant for."""
-        return self.numbers not in ("normal", "positive") or self.filled is not None
+        return self.is_scaled or self.filled is not None
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,8 @@ class ValueMaker:
         if default.dtype.kind == "b":
             return np.asarray(~default)
         if default.dtype.kind == "f":
-            return np.asarray(default * self._rng.uniform(0.4, 0.8, default.shape) + 0.05, default.dtype)
+            shifts = self._rng.uniform(0.01, 0.15, default.shape)
+            return np.asarray(default * self._rng.uniform(0.4, 0.8, default.shape) + shifts, default.dtype)
         if default.dtype.kind in "iu" and default.size > 1:
             return np.roll(default, 1)
         if default.dtype.kind in "iu":
