@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from measure import TRACEFOLD, Usage, median, table, usage
 
-ROUNDS, SECONDS_EACH = 5, 20  # A tool drops out of the turns once it has had this long.
+ROUNDS, SECONDS_EACH = 5, 6  # A tool drops out of the turns once it has had this long.
 OURS, VERIFIED, OFFLINE = "tracefold", "tracefold, verified", "onnxruntime"
 _SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",

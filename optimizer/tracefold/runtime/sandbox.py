@@ -50,6 +50,9 @@ def _environment() -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
         "OPENBLAS_NUM_THREADS": "1",
+        # With these, glibc reuses the memory of large tensors. Fresh pages for each would double the time of a run.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(2 * limits.GIB),
         "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY") or "1",
     }
 

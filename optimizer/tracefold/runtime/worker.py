@@ -131,6 +131,9 @@ class _Server:
 
     def close(self) -> None:
         self._runner, self._held = None, {}
+        if sys.platform == "linux":
+            with suppress(AttributeError):  # Only glibc has it, and only glibc keeps that much.
+                ctypes.CDLL(None).malloc_trim(0)
 
     def hold(self, arrays: dict[str, Any]) -> None:
         """Keep inputs for every run. Each is an array, or says where in a file one lies."""

@@ -32,6 +32,7 @@ from tracefold.weights.weight import Weight
 
 # A model within both of these is also run whole, as that costs next to nothing.
 _LIGHT_BYTES, _LIGHT_WORK = 8 * MIB, 1e9
+_IN_DEFAULT_SESSION = "with onnxruntime's own optimizations on, as in a default session"
 
 
 @dataclass
@@ -112,11 +113,14 @@ class RewriteCheck:
         """The regions agree. See that the result loads, and run it whole where that can tell more."""
         trial, notes = regions.trial, regions.notes()
         probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
-        whole = Agreement() if regions.stand_ins else self._check_whole(regions, probes)
+        whole, served = Agreement(), None
+        if not regions.stand_ins:
+            served = self._default_session(probes[0]) if self.fixes_sizes or regions.amplifier else None
+            whole = self._check_whole(regions, probes, has_loaded=served is not None and served.fault is None)
         if whole.fault is not None:
             return Verdict(FAILED, whole.fault, may_be_rounding=whole.has_run)
-        if not regions.stand_ins and (self.fixes_sizes or regions.amplifier):
-            notes += self._default_session_notes(probes[0])
+        if served is not None and served.fault is not None:
+            notes.append(f"{_IN_DEFAULT_SESSION}, {served.fault}; with them off it agrees")
         error = max(regions.tally.max_error, whole.max_error)
         remarks = [trial.what_was_tried(), regions.what_was_compared(), f"largest error {error:.2g}"]
         remarks.append(trial.what_was_left_out())
@@ -128,12 +132,15 @@ class RewriteCheck:
         first_run = None if regions.stand_ins or self.request.custom_ops else (probe.feed, outputs)
         return Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, is_steady, notes, error)
 
-    def _check_whole(self, regions: RegionCheck, probes: list[Probe]) -> Agreement:
+    def _check_whole(self, regions: RegionCheck, probes: list[Probe], has_loaded: bool) -> Agreement:
         request = self.request
         is_light = self.original.size() <= _LIGHT_BYTES and probes[0].cost <= _LIGHT_WORK
-        if is_light or regions.amplifier or request.given or request.custom_ops or request.tolerance.is_explicit:
+        may_amplify = regions.amplifier is not None and (regions.tally.max_error > 0 or not has_loaded)
+        if is_light or may_amplify or request.given or request.custom_ops or request.tolerance.is_explicit:
             with suppress(RunError):  # Only a node that reaches no output can refuse, and the result need not have it.
                 return self._compare_whole(probes, self._setup)
+        if has_loaded:
+            return Agreement()
         try:
             with opened(self.result, self._setup):
                 return Agreement()
@@ -145,14 +152,12 @@ class RewriteCheck:
         pair = ModelPair(self.original, self.result, self._arrays, self.request.tolerance, setup)
         return pair.compare(pair.run_original(probes))
 
-    def _default_session_notes(self, probe: Probe) -> list[str]:
+    def _default_session(self, probe: Probe) -> Agreement | None:
+        """Return None if the original does not run in one either."""
         try:
-            fault = self._compare_whole([probe], replace(self._setup, optimized=True)).fault
-        except RunError:  # The original is no better off.
-            return []
-        if fault is None:
-            return []
-        return [f"with onnxruntime's own optimizations on, as in a default session, {fault}; with them off it agrees"]
+            return self._compare_whole([probe], replace(self._setup, optimized=True))
+        except RunError:
+            return None
 
 
 def _wrong(fault: str) -> Verdict:
