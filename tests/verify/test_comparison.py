@@ -71,3 +71,16 @@ def test_a_tolerance_that_is_set_goes_by_the_largest_value(tolerance, error, agr
 
 def test_the_error_is_the_largest_between_finite_values():
     assert compare(np.float32([np.inf, 1, 2]), np.float32([np.inf, 1.25, 2.5]), Tolerance(atol=1)) == (None, 0.5)
+
+
+def test_a_mostly_quiet_signal_is_judged_by_its_loud_parts():
+    speech = np.random.default_rng(0).standard_normal((2, 1, 8000), np.float32) * np.float32(1e-3)
+    speech[..., :1000] *= 300
+    assert compare(speech, speech + np.float32(1e-5), Tolerance()).problem is None
+    assert compare(speech, speech + np.float32(1e-3), Tolerance()).problem is not None
+
+
+def test_a_loud_channel_does_not_excuse_the_others():
+    want = np.random.default_rng(0).standard_normal((2000, 6), np.float32)
+    want[:, 0] *= 200
+    assert compare(want, want + np.float32(1e-3), Tolerance()).problem is not None

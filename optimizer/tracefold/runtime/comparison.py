@@ -20,6 +20,7 @@ _DEFAULT_RTOL = {
 FEW_ELEMENTS = 16  # Fewer do not tell how large a tensor's values usually are.
 _MEDIANS = 4  # The scale is this many median magnitudes, about the largest of a normal distribution.
 _SAMPLED = 4096
+_LONG, _LOUD_QUANTILE = 1024, 0.99  # In a normal distribution, that quantile is just below the scale.
 _SENTINEL = 1e3  # Magnitudes above this, and this many times above all the others, stand for "never" or "always".
 _SMALLEST_CHANNEL = 1 / 30  # A channel of small values is held to its own scale, down to this share of the whole's.
 _PROBABILITY_FLOOR = 5e-3  # of rtol. onnxruntime's Sigmoid is off by up to 2e-7, however small its result.
@@ -125,28 +126,41 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
     return Comparison(f"has an error of {errors.flat[at]:.3g}, where {limit:.3g} is allowed", largest)
 
 
-def scale_of(array: Array) -> float:
-    """Return how large a tensor's values are. Zeros, outliers and values such as -1e9 in a mask do not count."""
-    stride = array.size // _SAMPLED + 1
-    picked = np.random.default_rng(0).integers(0, array.size, _SAMPLED) if stride > 1 else slice(None)
-    magnitudes = np.abs(_widened(array).ravel()[picked])
-    if not magnitudes.any():  # The sample has missed the few values that there may be.
-        magnitudes = np.abs(_widened(array)).ravel()
-    magnitudes = np.sort(magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]).astype(np.float64)
+def _sorted_magnitudes(array: Array) -> Array:
+    """Return a sample of a tensor's magnitudes, without zeros and without values such as -1e9 in a mask."""
+    magnitudes = _widened(array).ravel()
+    if array.size > _SAMPLED:
+        sample = magnitudes[np.random.default_rng(0).integers(0, array.size, _SAMPLED)]
+        if sample.any():  # Otherwise it has missed the few values that there may be.
+            magnitudes = sample
+    magnitudes = np.abs(magnitudes).astype(np.float64)
+    magnitudes = np.sort(magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)])
     gaps = np.flatnonzero(magnitudes[1:] > _SENTINEL * np.maximum(magnitudes[:-1], 1))
-    if gaps.size:
-        magnitudes = magnitudes[: gaps[0] + 1]
+    return magnitudes[: gaps[0] + 1] if gaps.size else magnitudes
+
+
+def scale_of(array: Array) -> float:
+    """Return how large a tensor's values are. Outliers do not count."""
+    magnitudes = _sorted_magnitudes(array)
     return _MEDIANS * float(magnitudes[magnitudes.size // 2]) if magnitudes.size else 0.0
+
+
+def _loudness(array: Array) -> float:
+    """Return the size of a long tensor's large values. Speech is mostly near silence, but its errors are not."""
+    magnitudes = _sorted_magnitudes(array)
+    return float(np.quantile(magnitudes, _LOUD_QUANTILE)) if magnitudes.size >= _LONG else 0.0
 
 
 def _magnitudes_allowed(want: Array, scale: float) -> Array:
     """Return, for each element, the number of which rtol may be lost."""
     magnitudes = np.abs(want)
-    scales = np.asarray(scale, magnitudes.dtype)
+    peaks = np.asarray(np.inf, magnitudes.dtype)  # of the quietest channel that each element is in
     for axis, size in enumerate(want.shape):
-        if size > 1 and want.size >= 2 * size:
+        least = 2 if size <= FEW_ELEMENTS else FEW_ELEMENTS  # Among many short channels, some are quiet by chance.
+        if size > 1 and want.size >= least * size:
             others = tuple(other for other in range(want.ndim) if other != axis)
-            scales = np.minimum(scales, _MEDIANS * magnitudes.max(others, keepdims=True))
+            peaks = np.minimum(peaks, magnitudes.max(others, keepdims=True))
+    scales = np.maximum(np.minimum(scale, _MEDIANS * peaks), np.minimum(_loudness(want), peaks))
     floor = scale * _SMALLEST_CHANNEL
     if want.dtype.kind == "f" and want.min() >= 0 and want.max() <= 1:
         floor = max(floor, _PROBABILITY_FLOOR)
