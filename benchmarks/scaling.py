@@ -16,7 +16,7 @@ from measure import TRACEFOLD, Usage, median, table, usage
 
 NODES_PER_BLOCK = 9
 # A long run averages a machine's fast and slow spells, so short ones (0) surround it (1) and are averaged too.
-TURN = [0, 0, 0, 1, 0, 0, 0]
+TURN = [0, 0, 1, 0, 0]
 
 
 def write_chain(path: Path, nodes: int, variant: int = 0) -> None:
@@ -75,7 +75,7 @@ def growth(folder: Path) -> Iterator[list[object]]:
     for what, sizes, flags in cases:
         commands = [[*TRACEFOLD, "optimize", *paths, "-o", f"{folder}/out/", "--no-verify", *flags] for paths in sizes]
         runs: tuple[list[Usage], list[Usage]] = ([], [])
-        for size in TURN * 3:
+        for size in TURN:
             runs[size].append(usage(commands[size]))
         small, large = (median(side)._replace(seconds=fmean(run.seconds for run in side)) for side in runs)
         assert small.succeeded and large.succeeded
