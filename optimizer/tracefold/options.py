@@ -173,6 +173,10 @@ class Options(TrainingOptions, VerifyOptions):
         return parse_size(self.max_growth)
 
     @property
+    def fixes_sizes(self) -> bool:
+        return bool(self.input_shape or self.dim)
+
+    @property
     def skipped_rules(self) -> frozenset[str]:
         return frozenset(name.replace("-", "_") for name in listed(self.skip_rule))
 

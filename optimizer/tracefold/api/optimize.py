@@ -163,7 +163,7 @@ def _requests(options: Options) -> RequestFor:
         graph = source.file.lazy.proto.graph
         target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
         request = requests.for_model(graph, source.label, ignored=[target] if options.train else [])
-        if options.verify is not False and (options.input_shape or options.dim):
+        if options.verify is not False and options.fixes_sizes:
             check_fits_fixed_sizes(request, source.file, compiled.lazy.proto.graph)
         return request
 

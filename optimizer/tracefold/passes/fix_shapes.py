@@ -10,17 +10,12 @@ from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, suggest
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
-from tracefold.options import Options
 from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
 
 
-def _fixes_sizes(options: Options) -> bool:
-    return bool(options.input_shape or options.dim)
-
-
-@compiler_pass("ShapeFixingPass", when=_fixes_sizes)
+@compiler_pass("ShapeFixingPass", when=lambda options: options.fixes_sizes)
 def fix_input_shapes(context: PassContext) -> list[Changed]:
     options = context.options
     _fix_shapes(context.model, options.input_shape, options.dim)
@@ -148,7 +143,7 @@ def _fix_input(model: Model, value: Value, wanted: list[int], sizes: dict[str, i
         proto.dim[axis].dim_value = new
 
 
-@compiler_pass("OutputShapePass", when=_fixes_sizes, keeps_shapes=True)
+@compiler_pass("OutputShapePass", when=lambda options: options.fixes_sizes, keeps_shapes=True)
 def declare_fixed_outputs(context: PassContext) -> list[Changed]:
     """Declare the output sizes that have become static. Folding may also have shown that the fixed ones cannot work."""
     shapes = context.shapes()
