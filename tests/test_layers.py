@@ -17,6 +17,7 @@ LAYERS = [
     "training",
     "verify",
     "promotion",
+    "batching",
     "passes",
     "rules",
     "rewrite",

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tracefold.options import Options, Policy
+from tracefold.options import FeedsFormat, Options, Policy
 from tracefold_cli import flags, habits, paths, shapes, summary, terminal
 from tracefold_cli.groups import GroupedCommand
 
@@ -36,14 +36,33 @@ _FOLDING = [
         callback=flags.size,
         help="How much folding may add to the file.  [default: 4KiB, or 1GiB with pool]",
     ),
+]
+_SIZES = [
     click.option(
         "--input-shape", multiple=True, metavar="NAME=1,3,224,224", callback=shapes.shapes, help="Fix an input's shape."
     ),
     click.option("--dim", multiple=True, metavar="NAME=8", callback=shapes.axes, help="Fix the size of a named axis."),
+    click.option("--dynamic-batch", is_flag=True, help="Make the fixed batch size of an export dynamic."),
+    click.option(
+        "--batch-axis",
+        multiple=True,
+        metavar="NAME=AXIS",
+        callback=shapes.batch_axes,
+        help="The batch axis of an input, for --dynamic-batch.  [default: 0]",
+    ),
+    click.option("--promote-shapes", is_flag=True, help="Make dynamic the axes in which static exports differ."),
 ]
 _PROMOTION = [
     click.option("--promote/--no-promote", default=None, help="Make inputs of constants that differ between models."),
     flags.promote_input,
+    click.option("--base", type=flags.PATH, metavar="MODEL", help="Keep its weights baked in; feed only the changes."),
+    click.option("--fold-feeds", is_flag=True, help="Fold what depends only on promoted constants into the feeds."),
+    click.option(
+        "--feeds-format",
+        type=flags.choice(FeedsFormat),
+        default="npz",
+        help="How the promoted values are stored.  [default: npz]",
+    ),
     click.option("--history", type=flags.PATH, metavar="FILE", help="Promote what differs from earlier runs."),
     click.option("--max-compiles", type=int, metavar="N", help="Exit 3 if more compiles than this remain."),
 ]
@@ -76,6 +95,7 @@ _VERIFICATION = [
     groups={
         "Output": _OUTPUT,
         "Folding": _FOLDING,
+        "Sizes": _SIZES,
         "Promotion": _PROMOTION,
         "Training": _TRAINING,
         "Verification": _VERIFICATION,

@@ -29,6 +29,10 @@ def axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> 
     return _one_each(several_axes(ctx, param, texts))
 
 
+def batch_axes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    return _one_each(_assignments(texts, _INTEGER, int, "NAME=1 or A=0,B=1"))
+
+
 def several_shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[list[int]]]:
     return _assignments(texts, _SHAPE, _read_shape, "NAME=1,3,224,224 or A=1x3,B=1x8")
 

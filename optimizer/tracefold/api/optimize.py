@@ -14,6 +14,7 @@ import onnx
 from tracefold.api.requests import Requests, check_fits_fixed_sizes
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.compiler import Compiler, RequestFor, rounding_suspects
+from tracefold.compiler.deciding import decide
 from tracefold.compiler.reporting import make_report, with_paths
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter
@@ -131,40 +132,36 @@ def optimize_models(
         writer = None
         if output is not None:
             writer = stack.enter_context(OutputWriter(output, sources, report_path, _files_read(options)))
-        build = partial(compiler.build, sources, writer=writer, request_for=_requests(options))
-        decisions = _decide(history or PromotionPolicy(), sources, options)
-        builds = build(decisions)
-        report = make_report(builds, decisions, options, history)
+        build = partial(compiler.build, writer=writer, request_for=_requests(options))
+        decided = decide(sources, history or PromotionPolicy(), options)
+        builds = build(*decided)
+        report = make_report(builds, decided.decisions, options, history)
         if history is not None and report.error is None:
             # Other runs were free to use the history meanwhile. If that changes the decision, work is redone.
             history.reopen()
             stack.enter_context(history.locked())
-            earlier, decisions = decisions, _decide(history, sources, options)
-            if [each.promoted for each in earlier] != [each.promoted for each in decisions]:
-                builds = build(decisions)
-            report = _record(history, builds, decisions, options)
+            earlier, decided = decided, decide(sources, history, options)
+            if earlier.programs() != decided.programs():
+                builds = build(*decided)
+            report = _record(history, builds, decided.decisions, options)
         if show_log is not None:
             _show_logs(builds, show_log)
         return Outcome(report, builds, _write(compiler, writer, report))
 
 
-def _decide(policy: PromotionPolicy, sources: Sequence[SourceModel], options: Options) -> list[Decision]:
-    return policy.decide_together([source.candidate for source in sources], options.promotes_changes)
-
-
 def _files_read(options: Options) -> list[object]:
-    return [*options.given_inputs, options.custom_ops, options.history]
+    return [*options.given_inputs, options.custom_ops, options.history, options.base]
 
 
 def _requests(options: Options) -> RequestFor:
     requests = Requests(options)
 
     def request_for(source: SourceModel, compiled: CompiledModel) -> Request:
-        graph = source.file.lazy.proto.graph
+        graph = source.reference.lazy.proto.graph
         target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
         request = requests.for_model(graph, source.label, ignored=[target] if options.train else [])
         if options.verify is not False and options.fixes_sizes:
-            check_fits_fixed_sizes(request, source.file, compiled.lazy.proto.graph)
+            check_fits_fixed_sizes(request, source.reference, compiled.lazy.proto.graph)
         return request
 
     return request_for

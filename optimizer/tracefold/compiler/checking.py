@@ -33,7 +33,7 @@ def check_program(
             return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
         if damaged is not None:
             return Verdict(FAILED, f"the written file has other bytes for {damaged}", may_be_rounding=False)
-    return RewriteCheck(source.file, result, request, compiled.feeds_of(source), options.fixes_sizes).verdict()
+    return RewriteCheck(source.reference, result, request, compiled.feeds_of(source), options.fixes_sizes).verdict()
 
 
 def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:

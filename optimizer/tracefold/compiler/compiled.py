@@ -25,6 +25,7 @@ class CompiledModel:
 
     lazy: LazyProto
     promoted: dict[int, str]  # slot -> input name
+    feeds: dict[str, Weight]  # those that were computed with it; then it was compiled for one source model alone
     op_counts: dict[str, int]
     passes: list[PassRecord]
     notes: list[str]
@@ -52,7 +53,7 @@ class CompiledModel:
         return {event.rule: event.count for event in events_of(RuleHits, self.passes)}
 
     def feeds_of(self, source: SourceModel) -> dict[str, Weight]:
-        return {name: source.weights[slot] for slot, name in self.promoted.items()}
+        return source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()} | self.feeds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,11 @@ def rounding_suspects(build: Build) -> list[str]:
     return sorted(STANDARD_RULES.inexact_names().intersection(build.compiled.rule_hits))
 
 
+def _verdict_key(source: SourceModel, compiled: CompiledModel) -> tuple[object, ...]:
+    """A model that was restated as another's graph, or whose feeds have other shapes, needs a check of its own."""
+    return (id(compiled), source.as_given.structure, *(weight.dims for weight in source.feeds.values()))
+
+
 @dataclass
 class _Attempt:
     """One pass over the models of a call. Each distinct program is compiled once."""
@@ -58,7 +63,7 @@ class _Attempt:
     builds: list[Build] = field(default_factory=list)
     by_variant: dict[tuple[object, ...], CompiledModel] = field(default_factory=dict)
     by_digest: dict[str, CompiledModel] = field(default_factory=dict)
-    verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the id of a program in `by_variant`
+    verdicts: dict[tuple[object, ...], Verdict] = field(default_factory=dict)  # by `_verdict_key`
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Compiler:
         """A model that will be `compared` with others is hashed, as is one that the options promote."""
         options = self.options
         source = SourceModel(read_model(model), options)
-        if compared or options.promote or options.promote_input or options.history is not None:
+        if compared or options.promotes_changes or options.promote_input or options.history is not None:
             source.take_fingerprint()
         return source
 
@@ -207,6 +212,7 @@ class Compiler:
         return CompiledModel(
             lazy=lazy,
             promoted={promotion.slot: promotion.value.name for promotion in context.promotions},
+            feeds=context.feeds,
             op_counts=op_counts(context.model),
             passes=context.records,
             notes=context.notes,
@@ -234,10 +240,11 @@ class Compiler:
     ) -> Verdict:
         """Models that share a program differ only in their feeds, so the program is checked for the first."""
         self._tell("Verifying", source, attempt)
-        verdict = attempt.verdicts.get(id(compiled))
+        key = _verdict_key(source, compiled)
+        verdict = attempt.verdicts.get(key)
         if verdict is None or compiled.step is not None:  # A step's loss is compared with this model's own output.
             verdict = check_program(source, compiled, staged.model, request, self.options)
-            attempt.verdicts[id(compiled)] = replace(verdict, first_run=None)
+            attempt.verdicts[key] = replace(verdict, first_run=None)
         return check_side_files(source, compiled, staged, request, verdict)
 
     def _tell(self, doing: str, source: SourceModel, attempt: _Attempt) -> None:

@@ -22,6 +22,9 @@ from tracefold.training.passes import (
 _PREPARATION = [
     inline_functions,
     fix_input_shapes,
+]
+# These change nothing. They run on the prepared model, also after it has been restated.
+_ANALYSIS = [
     choose_parameters,
 ]
 # These run once it is decided what to promote.
@@ -41,6 +44,10 @@ _OPTIMIZATION = [
 
 def preparation_passes(options: Options) -> list[Pass]:
     return [each for each in _PREPARATION if each.is_wanted(options)]
+
+
+def analysis_passes(options: Options) -> list[Pass]:
+    return [each for each in _ANALYSIS if each.is_wanted(options)]
 
 
 def optimization_passes(options: Options) -> list[Pass]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import onnx
+
 from tracefold.compiler.compiled import Build, OutputPaths
 from tracefold.dump.events import Copied, NotFolded, events_of
 from tracefold.errors import counted
@@ -13,6 +15,7 @@ from tracefold.promotion import reasons
 from tracefold.promotion.history import History
 from tracefold.promotion.policy import Decision
 from tracefold.report.records import BeforeAfter, Compiles, ModelEntry, OptimizeReport, TrainingEntry
+from tracefold.shapes.fallback import read_type
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED
 
 _MOST_REASONS = 20
@@ -65,7 +68,7 @@ def _why_it_compiles(decision: Decision, options: Options) -> str:
 
 
 def _count_compiles(builds: Sequence[Build], entries: Sequence[ModelEntry], options: Options) -> Compiles:
-    before = len({build.source.variant_key({}) for build in builds}) * _step_sizes(options)
+    before = len({build.source.as_given.variant_key({}) for build in builds}) * _step_sizes(options)
     structures = [build.source.structure for build, entry in zip(builds, entries, strict=True) if entry.compiled]
     after = len(structures) * _compiles_per_program(options)
     if options.promotes_changes:
@@ -87,7 +90,8 @@ def _entry(build: Build, options: Options, compiles: bool, reason: str) -> Model
         program=compiled.digest(),
         compiled=compiles,
         reason=reason,
-        promoted=list(compiled.promoted.values()),
+        promoted=list(compiled.feeds_of(source)),
+        dynamic_axes=_freed_axes(source.file.lazy.proto.graph, compiled.lazy.proto.graph),
         inserted=[event.name for event in events_of(Copied, compiled.passes)],
         nodes=BeforeAfter(sum(source.op_counts.values()), sum(compiled.op_counts.values())),
         bytes=BeforeAfter(source.file.size(), build.size),
@@ -102,6 +106,17 @@ def _entry(build: Build, options: Options, compiles: bool, reason: str) -> Model
         training=_training_entry(build, options),
         metadata=metadata,
     )
+
+
+def _freed_axes(original: onnx.GraphProto, result: onnx.GraphProto) -> dict[str, dict[str, str]]:
+    """Return the name of each input axis that was fixed and is now dynamic."""
+    shapes = {info.name: read_type(info.type).shape or () for info in result.input}
+    freed = {}
+    for info in original.input:
+        sizes = enumerate(zip(read_type(info.type).shape or (), shapes.get(info.name, ()), strict=False))
+        if axes := {str(axis): new for axis, (old, new) in sizes if isinstance(old, int) and isinstance(new, str)}:
+            freed[info.name] = axes
+    return freed
 
 
 def _training_entry(build: Build, options: Options) -> TrainingEntry | None:

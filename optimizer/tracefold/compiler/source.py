@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracefold.compiler.pipeline import preparation_passes
+from tracefold.compiler.pipeline import analysis_passes, preparation_passes
+from tracefold.dump.events import Event, PassRecord
 from tracefold.ir.query import op_counts
 from tracefold.options import Options, listed
-from tracefold.passes.contract import PassContext, Promotion, run_passes
+from tracefold.passes.contract import Pass, PassContext, Promotion, run_passes
 from tracefold.promotion.fingerprint import Fingerprint
-from tracefold.promotion.policy import Candidate, named_slots, variant_key
+from tracefold.promotion.policy import Candidate, named_slots, require_named_constants, variant_key
 from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
 from tracefold.weights.weight import Weight
+
+# A pass that rewrites a model so that it has the structure of others. The fingerprint gives it the constants by slot.
+RestatingPass = Callable[[PassContext, Fingerprint], Sequence[Event]]
 
 
 @dataclass
@@ -26,6 +33,15 @@ class _Prepared:
         return Fingerprint(self.context.model)
 
 
+@dataclass(frozen=True)
+class _Restatement:
+    """A model as the preparation passes and the restating passes left it."""
+
+    lazy: LazyProto
+    records: list[PassRecord]
+    notes: list[str]
+
+
 class SourceModel:
     """Passes use up its graph, so that is decoded again whenever it is needed again."""
 
@@ -34,9 +50,39 @@ class SourceModel:
         self.candidate: Candidate | None = None  # A model that is compared with no other needs none.
         self.weights: list[Weight] = []  # by slot
         self.notes: list[str] = []
+        self.feeds: dict[str, Weight] = {}  # for the inputs that restating has added
+        self.changes: list[str] = []  # If restating is why it needs a compile, these are the reasons.
         self._options = options
-        self._prepared: _Prepared | None = None
-        self.op_counts = self._prepare().context.original_op_counts
+        self._unrestated: SourceModel | None = None
+        self._restatement: _Restatement | None = None
+        model = decode(file.lazy, file.label)
+        self.op_counts = op_counts(model)
+        self._prepared: _Prepared | None = self._run_first_passes(PassContext(model, options, self.op_counts))
+
+    @property
+    def as_given(self) -> SourceModel:
+        """The model before it was restated."""
+        return self._unrestated or self
+
+    @cached_property
+    def reference(self) -> ModelFile:
+        """What the result is verified against: the original, with the edits that the user asked for."""
+        passes = preparation_passes(self._options)
+        while passes and not passes[-1].edits:
+            passes.pop()
+        return self._after(passes)
+
+    def reference_before(self, edit: Pass) -> ModelFile:
+        """Return the model as one of the preparation passes finds it."""
+        passes = preparation_passes(self._options)
+        return self._after(passes[: passes.index(edit)])
+
+    def _after(self, passes: Sequence[Pass]) -> ModelFile:
+        if not passes:
+            return self.file
+        context = PassContext(decode(self.file.lazy, self.label), self._options, self.op_counts)
+        run_passes(passes, context)
+        return ModelFile(encode(context.model), self.label)
 
     @property
     def label(self) -> str:
@@ -62,30 +108,67 @@ class SourceModel:
     def variant_key(self, promoted: Mapping[int, str]) -> tuple[str, ...]:
         return variant_key(self.candidate.outline, promoted) if self.candidate else ()
 
+    def fingerprint(self) -> Fingerprint:
+        """Its graph is for reading only, and is kept until `drop_graph`."""
+        return self._prepare().fingerprint
+
     def digest(self) -> str:
         """Return a digest of the structure and of every constant."""
-        return self._prepare().fingerprint.program_digest()
+        return self.fingerprint().program_digest()
 
     def take_fingerprint(self) -> None:
         """Hash the constants, so that the model can be compared with others."""
-        prepared = self._prepare()
+        prepared, patterns = self._prepare(), listed(self._options.promote_input)
         context, fingerprint = prepared.context, prepared.fingerprint
-        named, self.notes = named_slots(fingerprint, listed(self._options.promote_input))
+        if self._restatement is None:
+            require_named_constants(fingerprint, patterns)
+        named, notes = named_slots(fingerprint, patterns)
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
         trained = set(context.plan.parameters) if context.plan else set()
         parameters = {slot for slot, value in enumerate(fingerprint.values) if value in trained}
         self.candidate = Candidate(fingerprint.outline(context.numbering), named, parameters.difference(named))
         self.weights = fingerprint.weights
+
+    def restated(self, name: str, run: RestatingPass, graph_of: SourceModel | None = None) -> SourceModel:
+        """Return a model that computes the same as this one, from the graph that a pass makes of it.
+
+        The pass may start from the graph of another model. The result is still verified against this one's file.
+        """
+        prepared = (graph_of or self)._take_prepared()
+        context = prepared.context
+        context.records.append(PassRecord(name, list(run(context, prepared.fingerprint)), None, False))
+        result = self._with(_Restatement(encode(context.model), context.records, context.notes), context.feeds)
+        result.take_fingerprint()
+        result.drop_graph()
+        return result
+
+    def restated_like(self, other: SourceModel, feeds: Mapping[str, Weight]) -> SourceModel:
+        """Return this model as the very graph that another was restated as, with feeds of its own."""
+        assert other._restatement is not None
+        result = self._with(other._restatement, feeds)
+        result.candidate, result.weights = other.candidate, other.weights
+        return result
+
+    def _with(self, restatement: _Restatement, feeds: Mapping[str, Weight]) -> SourceModel:
+        result = copy(self)
+        result._unrestated, result._restatement, result._prepared = self.as_given, restatement, None
+        result.notes, result.changes, result.feeds = list(self.notes), list(self.changes), {**self.feeds, **feeds}
+        return result
 
     def drop_graph(self) -> None:
         self._prepared = None
 
     def take_context(self, promoted: Mapping[int, str]) -> PassContext:
         """Hand over the graph, for passes that are to promote these slots."""
-        prepared = self._prepared or self._decode()  # Threads that share a source get a graph each.
-        self.drop_graph()
+        prepared = self._take_prepared()
         for slot, name in sorted(promoted.items()):
             prepared.context.promotions.append(Promotion(slot, prepared.fingerprint.values[slot], name))
         return prepared.context
+
+    def _take_prepared(self) -> _Prepared:
+        prepared = self._prepared or self._decode()  # Threads that share a source get a graph each.
+        self.drop_graph()
+        return prepared
 
     def _prepare(self) -> _Prepared:
         if self._prepared is None:
@@ -93,8 +176,15 @@ class SourceModel:
         return self._prepared
 
     def _decode(self) -> _Prepared:
-        model = decode(self.file.lazy, self.label)
-        context = PassContext(model, self._options, op_counts(model))
-        run_passes(preparation_passes(self._options), context)
+        lazy = (self._restatement or self.file).lazy
+        return self._run_first_passes(PassContext(decode(lazy, self.label), self._options, self.op_counts))
+
+    def _run_first_passes(self, context: PassContext) -> _Prepared:
+        if self._restatement is None:
+            run_passes(preparation_passes(self._options), context)
+        else:
+            context.records += self._restatement.records
+            context.notes += self._restatement.notes
+        run_passes(analysis_passes(self._options), context)
         context.number_model()
         return _Prepared(context)

@@ -64,7 +64,7 @@ class OutputWriter:
         if final not in self._staged:
             self._staged[final] = destination.add_model(compiled.lazy, final)
         feeds = step_path = state_path = step = None
-        staged_feeds = destination.path(beside.feeds) if compiled.promoted else None
+        staged_feeds = destination.path(beside.feeds) if compiled.feeds_of(source) else None
         if destination.add_feeds(source.file, compiled.feeds_of(source), beside):
             feeds = destination.relative(beside.feeds)
         if compiled.step is not None:

@@ -14,6 +14,7 @@ from tracefold.ir.numbering import Numbering
 from tracefold.options import Options
 from tracefold.rewrite.record import Restraint, RewriteRecord
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.weights.weight import Weight
 
 
 class Promotion(NamedTuple):
@@ -58,6 +59,7 @@ class PassContext:
     restraint: Restraint = field(default_factory=Restraint)
     rewrites: RewriteRecord = field(default_factory=RewriteRecord)
     notes: list[str] = field(default_factory=list)  # warnings for the user
+    feeds: dict[str, Weight] = field(default_factory=dict)  # for the inputs that passes add, other than `promotions`
     current_shapes: ShapeAnalysis | None = None  # Left by a pass that kept them up to date; see `Pass.keeps_shapes`.
     numbering: Numbering = field(init=False)  # from the end of the preparation passes on
 
@@ -85,6 +87,7 @@ class Pass:
     run: PassFunction
     is_wanted: Callable[[Options], object]
     keeps_shapes: bool  # true if `context.current_shapes` is still right afterwards
+    edits: bool  # true if it changes what the model takes or computes, so that the result is verified against that
     log_tag: str | None
     logged_when_idle: bool
 
@@ -94,13 +97,14 @@ def compiler_pass(
     *,
     when: Callable[[Options], object],
     keeps_shapes: bool = False,
+    edits: bool = False,
     log_tag: str | None = None,
     logged_when_idle: bool = False,
 ) -> Callable[[PassFunction], Pass]:
     """Make a pass of a function. It runs `when` the options ask for it, and the log shows it if it has a tag."""
 
     def make(run: PassFunction) -> Pass:
-        return Pass(name, run, when, keeps_shapes, log_tag, logged_when_idle)
+        return Pass(name, run, when, keeps_shapes, edits, log_tag, logged_when_idle)
 
     return make
 

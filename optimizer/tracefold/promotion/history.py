@@ -30,10 +30,11 @@ _TABLES = [
     """CREATE TABLE programs (digest TEXT PRIMARY KEY, structure TEXT NOT NULL, source TEXT NOT NULL,
        reason TEXT NOT NULL, seen TEXT NOT NULL)""",
 ]
-# A history of version 1 may lack this table, and a release that does not know it leaves it alone.
-_FILES_TABLE = (
-    "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))"
-)
+# A history of version 1 may lack these tables, and a release that does not know them leaves them alone.
+_OPTIONAL_TABLES = [
+    "CREATE TABLE IF NOT EXISTS files (program TEXT NOT NULL, layout TEXT NOT NULL, PRIMARY KEY (program, layout))",
+    "CREATE TABLE IF NOT EXISTS plans (key TEXT PRIMARY KEY, plan BLOB NOT NULL)",
+]
 _SELECT_RECORDS = "SELECT outline, promoted, models FROM structures"
 _START_OVER = "Restore it, or delete it to start a new history."
 
@@ -76,6 +77,7 @@ class History(PromotionPolicy):
     def reopen(self) -> None:
         """Forget what was observed but not saved, and judge the file as it is now."""
         self.records.clear()
+        self.plans.clear()
         self._check_header()
         problems = [text for (text,) in self._query("PRAGMA quick_check(1)") if text != "ok"]
         if problems:
@@ -194,6 +196,17 @@ class History(PromotionPolicy):
             return None
         return self._record(rows[0])
 
+    def recall_plan(self, key: str) -> Any:
+        if key in self.plans or not self._query("SELECT 1 FROM sqlite_master WHERE name = 'plans'"):
+            return super().recall_plan(key)
+        rows = self._query("SELECT plan FROM plans WHERE key = ?", key)
+        if not rows:
+            return None
+        try:
+            return json.loads(zlib.decompress(rows[0][0]))
+        except (zlib.error, ValueError, TypeError) as error:
+            raise self._corrupt(error) from error
+
     def relatives(self, outline: Outline) -> Iterable[Outline]:
         statement = f"{_SELECT_RECORDS} WHERE frame = ? OR family = ? ORDER BY rowid DESC LIMIT ?"
         rows = self._query(statement, outline.frame, outline.family, COMPARED)
@@ -210,6 +223,9 @@ class History(PromotionPolicy):
             outline = record.outline
             row = (structure, outline.frame, outline.family, outline.pack(), json.dumps(record.promoted), record.models)
             self._transaction.execute("INSERT OR REPLACE INTO structures VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now))
+        for key, plan in self.plans.items():
+            packed = zlib.compress(json.dumps(plan).encode())
+            self._transaction.execute("INSERT OR REPLACE INTO plans VALUES (?, ?)", (key, packed))
         for program in programs:
             texts = [text.encode(errors="replace").decode() for text in program]
             self._transaction.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
@@ -241,6 +257,7 @@ class History(PromotionPolicy):
             self._query("DELETE FROM structures")
             self._query("DELETE FROM programs")
             self._query("DELETE FROM files")
+            self._query("DELETE FROM plans")
 
 
 def _create_missing_tables(connection: sqlite3.Connection) -> None:
@@ -250,4 +267,5 @@ def _create_missing_tables(connection: sqlite3.Connection) -> None:
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version={VERSION}")
-    connection.execute(_FILES_TABLE)
+    for statement in _OPTIONAL_TABLES:
+        connection.execute(statement)

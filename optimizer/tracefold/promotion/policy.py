@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from tracefold.ir.query import matches, require_matches
 from tracefold.promotion import reasons
@@ -43,10 +44,14 @@ def variant_key(outline: Outline, promoted: Container[int]) -> tuple[str, ...]:
     return (outline.structure, *digests)
 
 
+def require_named_constants(fingerprint: Fingerprint, patterns: Sequence[str]) -> None:
+    names = [value.name for value in fingerprint.values]
+    require_matches("--promote-input", patterns, names, "constant", fingerprint.model.label)
+
+
 def named_slots(fingerprint: Fingerprint, patterns: Sequence[str]) -> tuple[list[int], list[str]]:
     """Return the slots that --promote-input selects, and a note on each selected constant that has to stay."""
     names = [value.name for value in fingerprint.values]
-    require_matches("--promote-input", patterns, names, "constant", fingerprint.model.label)
     slots, notes = [], []
     for slot, (name, role) in enumerate(zip(names, fingerprint.roles, strict=True)):
         if not matches(name, patterns):
@@ -63,6 +68,7 @@ class PromotionPolicy:
 
     def __init__(self, capacity: int | None = None) -> None:
         self.records: OrderedDict[str, StructureRecord] = OrderedDict()  # the latest last
+        self.plans: OrderedDict[str, Any] = OrderedDict()  # the latest last
         self._capacity = capacity
 
     def decide(self, candidate: Candidate | None, promote_changes: bool) -> Decision:
@@ -103,6 +109,17 @@ class PromotionPolicy:
                 if not first.changes:  # The first model is the one that compiles, even if a later one is the reason.
                     first.changes = decision.changes
         return decisions
+
+    def recall_plan(self, key: str) -> Any:
+        """Return what was last kept under a key, or None."""
+        return self.plans.get(key)
+
+    def keep_plan(self, key: str, plan: Any) -> None:
+        """Keep how models were restated, so that later ones are restated alike. A plan is JSON, without weights."""
+        self.plans[key] = plan
+        self.plans.move_to_end(key)
+        if self._capacity is not None and len(self.plans) > self._capacity:
+            self.plans.popitem(last=False)
 
     def find(self, structure: str) -> StructureRecord | None:
         return self.records.get(structure)

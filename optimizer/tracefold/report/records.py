@@ -51,6 +51,7 @@ class ModelEntry:
     compiled: bool
     reason: str
     promoted: list[str]
+    dynamic_axes: dict[str, dict[str, str]]  # input -> axis -> its name
     inserted: list[str]
     nodes: BeforeAfter[int]
     bytes: BeforeAfter[int]

@@ -1,0 +1,1 @@
+"""Makes the fixed batch size of a model dynamic."""
