@@ -1,5 +1,7 @@
 """Small PyTorch models of well-known families, with random weights, and their ONNX exports."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import transformers as hf
@@ -129,6 +131,9 @@ FAMILIES = {
     for build in (bert, gpt2, llama, t5, deberta, vit, swin, whisper, resnet, mobilenet, convnext, lstm)
 }
 
+SEQUENCE_FAMILIES = ("bert", "gpt2", "llama", "t5", "deberta", "lstm")  # Their sizes are (batch, length).
+LENGTH = 12
+
 
 def build(family):
     """Return the family's module and feeds at two sizes. No two weights are equal, and signals keep their scale."""
@@ -165,3 +170,61 @@ def export(module, feeds, path, *, dynamo):
     inputs = tuple(torch.from_numpy(array) for array in first.values())
     names = {"input_names": list(first), "output_names": ["result"]}
     torch.onnx.export(module, inputs, str(path), opset_version=18, dynamo=dynamo, verbose=False, **names, **options)
+
+
+@cache
+def _shared(family):
+    return build(family)
+
+
+def sizes_at(family, batch):
+    """Return the sizes of a family at a batch and at the usual length."""
+    return (batch, LENGTH) if family in SEQUENCE_FAMILIES else (batch,)
+
+
+def inputs_at(family, sizes):
+    """Return inputs at (batch,) or (batch, length). No two examples are alike, and masks differ by row."""
+    rng = np.random.default_rng(sizes)
+    template = _shared(family)[1][0]
+    feed = {}
+    for name, array in template.items():
+        shape = [*sizes, *array.shape[len(sizes) :]]
+        if name == "decoder_input_ids":
+            shape[1] -= 2
+        if name == "attention_mask":
+            lengths = shape[1] - np.arange(1, shape[0] + 1) % shape[1]
+            feed[name] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
+        elif array.dtype.kind == "i":
+            feed[name] = rng.integers(1, VOCABULARY, shape)
+        else:
+            feed[name] = rng.standard_normal(shape, dtype=np.float32)
+    return feed
+
+
+def expected(family, feed):
+    """Return PyTorch's output."""
+    module, _ = _shared(family)
+    with torch.no_grad():
+        return module.eval()(*map(torch.from_numpy, feed.values())).numpy()
+
+
+def export_static(family, sizes, path, *, dynamo):
+    """Export at fixed sizes, with the exporter's own folding, as users have it."""
+    _export_folded(family, inputs_at(family, sizes), path, dynamo=dynamo)
+
+
+def export_dynamic(family, path, *, dynamo):
+    """Export as `export_static` does, but with a dynamic batch."""
+    feed = inputs_at(family, sizes_at(family, 2))
+    axes = {name: {0: "batch"} for name in feed}
+    options = {"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes}
+    _export_folded(family, feed, path, dynamo=dynamo, **options)
+
+
+def _export_folded(family, feed, path, **options):
+    module, _ = _shared(family)
+    inputs = tuple(map(torch.from_numpy, feed.values()))
+    names = {"input_names": list(feed), "output_names": ["result"]}
+    torch.onnx.export(
+        module.eval(), inputs, str(path), opset_version=18, external_data=False, verbose=False, **names, **options
+    )
