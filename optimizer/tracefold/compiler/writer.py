@@ -10,7 +10,7 @@ from types import TracebackType
 
 from tracefold.compiler.compiled import CompiledModel, OutputPaths
 from tracefold.compiler.source import SourceModel
-from tracefold.options import PathLike
+from tracefold.options import FeedsFormat, PathLike
 from tracefold.report.records import OptimizeReport, TrainReport
 from tracefold.report.render import render
 from tracefold.storage.destination import Destination
@@ -37,12 +37,17 @@ class OutputWriter:
     """Files are staged in a hidden folder, each program once, and appear only in `commit`."""
 
     def __init__(
-        self, output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, keep: Iterable[object]
+        self,
+        output: PathLike,
+        sources: Sequence[SourceModel],
+        report: PathLike | None,
+        keep: Iterable[object],
+        feeds_format: FeedsFormat = "npz",
     ) -> None:
         """Those of `keep` that are paths name other files of the run, which no output may replace."""
         files = [source.file for source in sources]
         paths = [path for path in keep if isinstance(path, str | os.PathLike)]
-        self._arguments = (output, files, report, paths)
+        self._arguments = (output, files, report, paths, feeds_format)
         self.destination = Destination(*self._arguments)
         self._staged: dict[Path, ModelFile] = {}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tracefold.errors import TracefoldError, writing
-from tracefold.options import PathLike
+from tracefold.options import FeedsFormat, PathLike
 from tracefold.storage.arrays import read_arrays, write_arrays
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.locks import locked
@@ -51,6 +51,7 @@ class Destination(Staging):
         sources: Sequence[ModelFile],
         report: PathLike | None = None,
         keep: Iterable[PathLike] = (),
+        feeds_format: FeedsFormat = "npz",
     ) -> None:
         """The files of `sources` and those in `keep` are never removed or overwritten, but for an output model."""
         super().__init__()
