@@ -107,13 +107,15 @@ def _show_compiles(report: OptimizeReport) -> None:
     terminal.say(text, style="bold")
     if compiles.promotion_would_save:
         terminal.say(f"--promote would save {counted(compiles.promotion_would_save, 'compile')}")
+    for suggestion in report.suggestions:
+        terminal.say(suggestion)
 
 
 def _show_verified(models: Sequence[ModelEntry]) -> None:
     details = Counter(model.verification for model in models if model.verified == "passed")
     for detail, count in details.items():
         if len(models) > 1:
-            terminal.say(f"Verified {count:,} models {detail}", style="green")
+            terminal.say(f"Verified {counted(count, 'model')} {detail}", style="green")
         else:
             terminal.say(f"Verified {detail}", style="green")
 

@@ -87,7 +87,7 @@ class Result:
     def save(self, output: PathLike, *, report: PathLike | None = None) -> list[Path]:
         """Write the files that `tracefold optimize -o output` would, and return their paths."""
         source, [entry] = self._build.source, self._report.models
-        with OutputWriter(output, [source], report, _files_read(self._options)) as writer:
+        with _writer(output, [source], report, self._options) as writer:
             staged = writer.stage(source, self._build.compiled)
             entry = replace(
                 with_paths(entry, staged.paths),
@@ -131,7 +131,7 @@ def optimize_models(
     with ExitStack() as stack:
         writer = None
         if output is not None:
-            writer = stack.enter_context(OutputWriter(output, sources, report_path, _files_read(options)))
+            writer = stack.enter_context(_writer(output, sources, report_path, options))
         build = partial(compiler.build, writer=writer, request_for=_requests(options))
         decided = decide(sources, history or PromotionPolicy(), options)
         builds = build(*decided)
@@ -149,8 +149,11 @@ def optimize_models(
         return Outcome(report, builds, _write(compiler, writer, report))
 
 
-def _files_read(options: Options) -> list[object]:
-    return [*options.given_inputs, options.custom_ops, options.history, options.base]
+def _writer(
+    output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, options: Options
+) -> OutputWriter:
+    files_read = [*options.given_inputs, options.custom_ops, options.history, options.base]
+    return OutputWriter(output, sources, report, files_read, feeds_format=options.feeds_format)
 
 
 def _requests(options: Options) -> RequestFor:

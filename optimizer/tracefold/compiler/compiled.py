@@ -19,16 +19,17 @@ if TYPE_CHECKING:
     from tracefold.training.step.training_step import Step
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class CompiledModel:
     """One program. All the source models that differ only in promoted constants share it."""
 
     lazy: LazyProto
     promoted: dict[int, str]  # slot -> input name
-    feeds: dict[str, Weight]  # those that were computed with it; then it was compiled for one source model alone
+    folded_feeds: dict[str, Weight] | None  # With --fold-feeds, each source model is compiled, and gives these.
     op_counts: dict[str, int]
     passes: list[PassRecord]
     notes: list[str]
+    suggestions: list[str]
     metadata: dict[str, str]  # of the source whose header `lazy` has
     trained: TrainedParameters | None
     step: Step | None
@@ -53,7 +54,9 @@ class CompiledModel:
         return {event.rule: event.count for event in events_of(RuleHits, self.passes)}
 
     def feeds_of(self, source: SourceModel) -> dict[str, Weight]:
-        return source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()} | self.feeds
+        if self.folded_feeds is not None:
+            return self.folded_feeds
+        return source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from tracefold.ir.query import op_counts
 from tracefold.options import Options
 from tracefold.passes.contract import PassContext, run_passes
 from tracefold.passes.fold import chosen_rules
-from tracefold.promotion.policy import Decision
+from tracefold.promotion.policy import Decision, PromotionPolicy
 from tracefold.rewrite.record import Site
 from tracefold.rules import STANDARD_RULES
 from tracefold.storage.annotations import strip_annotations
@@ -28,11 +28,13 @@ from tracefold.storage.reader import ModelFile, ModelLike, read_model
 from tracefold.training.parameters.summary import trained_parameters
 from tracefold.verify.request import Request
 from tracefold.verify.verdict import FAILED, OFF, Verdict
+from tracefold.weights.weight import Weight
 
 if TYPE_CHECKING:
     from tracefold.training.step.training_step import Step
 
 Progress = Callable[[str, int, int], None]  # what is being done, models done, models in all
+Job = tuple[SourceModel, Decision]
 RequestFor = Callable[[SourceModel, CompiledModel], Request]  # says how a model is to be verified
 
 
@@ -47,9 +49,15 @@ def rounding_suspects(build: Build) -> list[str]:
     return sorted(STANDARD_RULES.inexact_names().intersection(build.compiled.rule_hits))
 
 
-def _verdict_key(source: SourceModel, compiled: CompiledModel) -> tuple[object, ...]:
-    """A model that was restated as another's graph, or whose feeds have other shapes, needs a check of its own."""
-    return (id(compiled), source.as_given.structure, *(weight.dims for weight in source.feeds.values()))
+def _failed_as_restated(build: Build) -> bool:
+    return build.verdict.status == FAILED and build.source.is_restated
+
+
+def _on_its_own(build: Build) -> Job:
+    """Return a model as it was given, with only those constants promoted that the user named."""
+    text = f"it has a program of its own, as the shared one failed verification: {build.verdict.detail}"
+    source = build.source.as_given.with_warning(text)
+    return source, PromotionPolicy().decide(source.candidate, promote_changes=False)
 
 
 @dataclass
@@ -81,7 +89,7 @@ class Compiler:
         """A model that will be `compared` with others is hashed, as is one that the options promote."""
         options = self.options
         source = SourceModel(read_model(model), options)
-        if compared or options.promotes_changes or options.promote_input or options.history is not None:
+        if compared or options.promotes or options.history is not None:
             source.take_fingerprint()
         return source
 
@@ -99,10 +107,15 @@ class Compiler:
         return sources
 
     def transform(
-        self, source: SourceModel, promoted: Mapping[int, str], concessions: Concessions | None = None
+        self,
+        source: SourceModel,
+        promoted: Mapping[int, str],
+        concessions: Concessions | None = None,
+        defaults: dict[str, Weight] | None = None,
     ) -> PassContext:
-        """Run the passes."""
+        """Run the passes. `defaults` are the feeds of the program's first model, if that is another."""
         context = source.take_context(promoted)
+        context.defaults = defaults or context.defaults
         if concessions is not None:
             concessions.impose_on(context)
         run_passes(optimization_passes(context.options), context)
@@ -121,12 +134,19 @@ class Compiler:
     ) -> list[Build]:
         """Compile, stage and verify each model. One that fails is compiled again without what made it fail."""
         concessions: defaultdict[str, Concessions] = defaultdict(Concessions)
+        jobs = list(zip(sources, decisions, strict=True))
         while True:
             attempt = _Attempt(len(sources), writer, request_for, concessions)
-            builds = self._attempt(sources, decisions, attempt)
+            builds = self._attempt(jobs, attempt)
             failed = {build.source.structure: build for build in reversed(builds) if build.verdict.status == FAILED}
-            if not failed or not all(self._concede(build, attempt) for build in failed.values()):
+            if failed and all(self._concede(build, attempt) for build in failed.values()):
+                continue
+            if not any(build.source.is_restated for build in failed.values()):
                 return builds
+            jobs = [
+                _on_its_own(build) if _failed_as_restated(build) else job
+                for build, job in zip(builds, jobs, strict=True)
+            ]
 
     def _concede(self, build: Build, attempt: _Attempt) -> bool:
         """Give up what may have caused a failure. Return whether there was any such thing.
@@ -160,10 +180,10 @@ class Compiler:
 
         return first_wrong_rewrite(list(rewritten(math.inf).rewrites.sites), fails_after)
 
-    def _attempt(self, sources: Sequence[SourceModel], decisions: Sequence[Decision], attempt: _Attempt) -> list[Build]:
+    def _attempt(self, jobs: Sequence[Job], attempt: _Attempt) -> list[Build]:
         if attempt.writer is not None:
             attempt.writer.start_over()
-        for source, decision in zip(sources, decisions, strict=True):
+        for source, decision in jobs:
             attempt.builds.append(self._build_one(source, decision.promoted, attempt))
         return attempt.builds
 
@@ -190,14 +210,17 @@ class Compiler:
     ) -> tuple[CompiledModel, list[str]]:
         """Return a model's program, with its log if this is the first model to need it."""
         key = (source.variant_key(promoted), *promoted)
-        if key in attempt.by_variant:
-            return attempt.by_variant[key], []
+        earlier = attempt.by_variant.get(key)
+        if earlier is not None and earlier.folded_feeds is None:
+            return earlier, []
         self._tell("Optimizing", source, attempt)
-        context = self.transform(source, promoted, attempt.concessions[source.structure])
-        log = model_log(context.records, context.view(self.verbose)) if self.keeps_log else []
+        defaults = earlier.folded_feeds if earlier else None
+        context = self.transform(source, promoted, attempt.concessions[source.structure], defaults)
+        log = model_log(context.records, context.view(self.verbose)) if self.keeps_log and not earlier else []
         if self.options.train and self.options.step:
             self._tell("Differentiating", source, attempt)
-        compiled = attempt.by_variant[key] = self._encode(source, context)
+        compiled = self._encode(source, context)
+        attempt.by_variant.setdefault(key, compiled)
         if attempt.total > 1:  # Models may differ in constants that folding removes.
             first = attempt.by_digest.setdefault(compiled.digest(), compiled)
             compiled.lazy, compiled.metadata = first.lazy, first.metadata
@@ -212,10 +235,11 @@ class Compiler:
         return CompiledModel(
             lazy=lazy,
             promoted={promotion.slot: promotion.value.name for promotion in context.promotions},
-            feeds=context.feeds,
+            folded_feeds=context.feeds if self.options.fold_feeds else None,
             op_counts=op_counts(context.model),
             passes=context.records,
             notes=context.notes,
+            suggestions=context.suggestions,
             metadata=source.metadata,
             trained=trained_parameters(context.model, context.plan) if context.plan else None,
             step=step,
@@ -240,12 +264,22 @@ class Compiler:
     ) -> Verdict:
         """Models that share a program differ only in their feeds, so the program is checked for the first."""
         self._tell("Verifying", source, attempt)
-        key = _verdict_key(source, compiled)
+        key = self._verdict_key(source, compiled)
         verdict = attempt.verdicts.get(key)
         if verdict is None or compiled.step is not None:  # A step's loss is compared with this model's own output.
+            request = replace(request, trusts_names=not source.is_restated)
             verdict = check_program(source, compiled, staged.model, request, self.options)
             attempt.verdicts[key] = replace(verdict, first_run=None)
         return check_side_files(source, compiled, staged, request, verdict)
+
+    def _verdict_key(self, source: SourceModel, compiled: CompiledModel) -> tuple[object, ...]:
+        """A model needs a check of its own if it had another structure, or if its feeds have other shapes.
+
+        So it does if restating may have rounded its weights, and the user has said how much error is too much.
+        """
+        if source.feeds and (self.options.rtol is not None or self.options.atol):
+            return (source,)
+        return (compiled, source.as_given.structure, *(weight.dims for weight in source.feeds.values()))
 
     def _tell(self, doing: str, source: SourceModel, attempt: _Attempt) -> None:
         self.progress(f"{doing} {source.label}", len(attempt.builds), attempt.total)

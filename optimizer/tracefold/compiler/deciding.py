@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracefold.compiler.restating.attributes import lower_varying_attributes
+from tracefold.compiler.restating.base import rebase
+from tracefold.compiler.restating.sizes import generalize_sizes
 from tracefold.compiler.source import SourceModel
 from tracefold.options import Options
 from tracefold.promotion.policy import Decision, PromotionPolicy
@@ -22,6 +25,12 @@ class Decided(NamedTuple):
 
 def decide(sources: Sequence[SourceModel], policy: PromotionPolicy, options: Options) -> Decided:
     """Restate the models, then choose the constants to promote. The policy remembers both."""
+    if options.promotes_changes:
+        sources = lower_varying_attributes(sources, policy, options)
+    if options.promote_shapes:
+        sources = generalize_sizes(sources, policy, options)
+    if options.base is not None:
+        sources = rebase(sources, policy, options)
     decisions = policy.decide_together([source.candidate for source in sources], options.promotes_changes)
     for source, decision in zip(sources, decisions, strict=True):
         if source.changes:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from tracefold.batching.free_batch import free_batch_axis
 from tracefold.options import Options
+from tracefold.passes import cleanup
 from tracefold.passes.canonicalize import canonicalize
 from tracefold.passes.contract import Pass
+from tracefold.passes.defaults import give_defaults
 from tracefold.passes.fix_shapes import declare_fixed_outputs, fix_input_shapes
 from tracefold.passes.fold import fold_constants
+from tracefold.passes.fold_feeds import fold_feeds
 from tracefold.passes.inline import inline_functions
 from tracefold.passes.insert_constants import check_ties, copy_shared_constants
 from tracefold.passes.promote import promote_constants
+from tracefold.promotion.run_cost import judge_run_cost
 from tracefold.training.passes import (
     append_loss,
     choose_parameters,
@@ -21,7 +26,9 @@ from tracefold.training.passes import (
 # These make the model that the user asked for. It is numbered and fingerprinted after them.
 _PREPARATION = [
     inline_functions,
+    *cleanup.EDITS,
     fix_input_shapes,
+    free_batch_axis,
 ]
 # These change nothing. They run on the prepared model, also after it has been restated.
 _ANALYSIS = [
@@ -35,10 +42,15 @@ _OPTIMIZATION = [
     copy_shared_parameters,
     pin_parameters,
     canonicalize,
+    fold_feeds,
     fold_constants,
+    *cleanup.CONVERSIONS,
     declare_fixed_outputs,
     order_backward,
     copy_shared_constants,  # after folding, which would merge the copies again
+    judge_run_cost,
+    give_defaults,
+    *cleanup.FINISHING,
 ]
 
 

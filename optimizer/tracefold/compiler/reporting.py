@@ -8,6 +8,7 @@ from dataclasses import replace
 import onnx
 
 from tracefold.compiler.compiled import Build, OutputPaths
+from tracefold.compiler.suggestions import suggestions
 from tracefold.dump.events import Copied, NotFolded, events_of
 from tracefold.errors import counted
 from tracefold.options import Options
@@ -35,12 +36,18 @@ def make_report(
             entries.append(_entry(build, options, False, f"same program as {first_sources[program]}"))
         else:
             first_sources[program] = build.source.label
-            entries.append(_entry(build, options, True, _why_it_compiles(decision, options)))
+            entries.append(_entry(build, options, True, _why_it_compiles(build, decision, options)))
     compiles = _count_compiles(builds, entries, options)
     error = _failure(entries, compiles.after, options)
     if error is not None:
         entries = [with_paths(entry, OutputPaths()) for entry in entries]
-    return OptimizeReport(compiles=compiles, models=entries, training=entries[0].training, error=error)
+    return OptimizeReport(
+        compiles=compiles,
+        models=entries,
+        training=entries[0].training,
+        suggestions=suggestions(builds, options),
+        error=error,
+    )
 
 
 def with_paths(entry: ModelEntry, paths: OutputPaths) -> ModelEntry:
@@ -60,8 +67,10 @@ def _compiles_per_program(options: Options) -> int:
     return _step_sizes(options) if options.promote is False else 1
 
 
-def _why_it_compiles(decision: Decision, options: Options) -> str:
-    changes = list(decision.changes) or ["the model is known, but the options or the release differ"]
+def _why_it_compiles(build: Build, decision: Decision, options: Options) -> str:
+    changes = list(build.source.changes or decision.changes) or [
+        "the model is known, but the options or the release differ"
+    ]
     if _compiles_per_program(options) > 1:
         changes.append(f"the step size is a constant with {_step_sizes(options):,} values")
     return reasons.sentence(changes)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+
+import onnx
 
 from tracefold.compiler.pipeline import analysis_passes, preparation_passes
 from tracefold.dump.events import Event, PassRecord
@@ -51,6 +53,7 @@ class SourceModel:
         self.weights: list[Weight] = []  # by slot
         self.notes: list[str] = []
         self.feeds: dict[str, Weight] = {}  # for the inputs that restating has added
+        self.defaults: dict[str, Weight] = {}  # the values of those inputs with which the model is its base
         self.changes: list[str] = []  # If restating is why it needs a compile, these are the reasons.
         self._options = options
         self._unrestated: SourceModel | None = None
@@ -63,6 +66,10 @@ class SourceModel:
     def as_given(self) -> SourceModel:
         """The model before it was restated."""
         return self._unrestated or self
+
+    @property
+    def is_restated(self) -> bool:
+        return self._restatement is not None
 
     @cached_property
     def reference(self) -> ModelFile:
@@ -105,7 +112,7 @@ class SourceModel:
             metadata["doc_string"] = proto.doc_string
         return metadata
 
-    def variant_key(self, promoted: Mapping[int, str]) -> tuple[str, ...]:
+    def variant_key(self, promoted: Container[int]) -> tuple[str, ...]:
         return variant_key(self.candidate.outline, promoted) if self.candidate else ()
 
     def fingerprint(self) -> Fingerprint:
@@ -136,6 +143,8 @@ class SourceModel:
         """
         prepared = (graph_of or self)._take_prepared()
         context = prepared.context
+        if graph_of is not None:
+            _take_description(context.model.header, self.file.lazy.proto)
         context.records.append(PassRecord(name, list(run(context, prepared.fingerprint)), None, False))
         result = self._with(_Restatement(encode(context.model), context.records, context.notes), context.feeds)
         result.take_fingerprint()
@@ -149,7 +158,14 @@ class SourceModel:
         result.candidate, result.weights = other.candidate, other.weights
         return result
 
-    def _with(self, restatement: _Restatement, feeds: Mapping[str, Weight]) -> SourceModel:
+    def with_warning(self, text: str) -> SourceModel:
+        """Return this model with a note, which is also the reason for its compile."""
+        result = self._with(self._restatement, {})
+        result.notes.append(text)
+        result.changes.append(text)
+        return result
+
+    def _with(self, restatement: _Restatement | None, feeds: Mapping[str, Weight]) -> SourceModel:
         result = copy(self)
         result._unrestated, result._restatement, result._prepared = self.as_given, restatement, None
         result.notes, result.changes, result.feeds = list(self.notes), list(self.changes), {**self.feeds, **feeds}
@@ -161,9 +177,11 @@ class SourceModel:
     def take_context(self, promoted: Mapping[int, str]) -> PassContext:
         """Hand over the graph, for passes that are to promote these slots."""
         prepared = self._take_prepared()
+        context, named = prepared.context, self.candidate.named if self.candidate else []
+        context.feeds, context.defaults = dict(self.feeds), self.defaults
         for slot, name in sorted(promoted.items()):
-            prepared.context.promotions.append(Promotion(slot, prepared.fingerprint.values[slot], name))
-        return prepared.context
+            context.promotions.append(Promotion(slot, prepared.fingerprint.values[slot], name, slot in named))
+        return context
 
     def _take_prepared(self) -> _Prepared:
         prepared = self._prepared or self._decode()  # Threads that share a source get a graph each.
@@ -188,3 +206,13 @@ class SourceModel:
         run_passes(analysis_passes(self._options), context)
         context.number_model()
         return _Prepared(context)
+
+
+def _take_description(header: onnx.ModelProto, proto: onnx.ModelProto) -> None:
+    """Make a header say of its model what another's does."""
+    for name in ("doc_string", "domain", "model_version", "producer_name", "producer_version"):
+        header.ClearField(name)
+        if proto.HasField(name):
+            setattr(header, name, getattr(proto, name))
+    del header.metadata_props[:]
+    header.metadata_props.extend(proto.metadata_props)

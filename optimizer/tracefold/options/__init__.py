@@ -82,8 +82,10 @@ class Options(TrainingOptions, VerifyOptions):
         for name in ("promote_input", "promote_shapes", "base", "fold_feeds"):
             check(self.promote is not False or not getattr(self, name), f"{flag(name)} contradicts --no-promote")
         check(self.fold or not self.fold_feeds, "--fold-feeds contradicts --no-fold")
-        check(not self.fold_feeds or self.promotes_changes, "--fold-feeds needs --promote or --history")
+        check(not self.fold_feeds or self.promotes, "--fold-feeds needs --promote or --history")
         check(not (self.train and self.base), "--base does not go with --train", "Train first, then pass the results.")
+        if self.feeds_format == "adapter" and self.base is not None:
+            check(not self.fold_feeds, "--feeds-format adapter with --base does not go with --fold-feeds")
         if self.feeds_format == "adapter" and self.history is not None:
             hint = "Without an adapter the program runs as the base, which must be the same in every run."
             check(self.base is not None, "--feeds-format adapter with --history needs --base", hint)
@@ -108,6 +110,10 @@ class Options(TrainingOptions, VerifyOptions):
         if self.promote is None:
             return self.history is not None or self.base is not None or self.promote_shapes
         return self.promote
+
+    @property
+    def promotes(self) -> bool:
+        return self.promotes_changes or bool(self.promote_input)
 
     @property
     def inserts(self) -> bool:

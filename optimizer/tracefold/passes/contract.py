@@ -23,6 +23,7 @@ class Promotion(NamedTuple):
     slot: int  # its place among the constants of the model's fingerprint
     value: Value
     name: str
+    is_named: bool = False  # whether --promote-input chose it
 
 
 class Copy(NamedTuple):
@@ -59,7 +60,10 @@ class PassContext:
     restraint: Restraint = field(default_factory=Restraint)
     rewrites: RewriteRecord = field(default_factory=RewriteRecord)
     notes: list[str] = field(default_factory=list)  # warnings for the user
-    feeds: dict[str, Weight] = field(default_factory=dict)  # for the inputs that passes add, other than `promotions`
+    suggestions: list[str] = field(default_factory=list)  # flags that would help
+    feeds: dict[str, Weight] = field(default_factory=dict)  # this model's values of the inputs that passes have added
+    kept_feeds: set[str] = field(default_factory=set)  # those that the user knows by name, so they are never folded
+    defaults: dict[str, Weight] = field(default_factory=dict)  # those of the model that the program is without feeds
     current_shapes: ShapeAnalysis | None = None  # Left by a pass that kept them up to date; see `Pass.keeps_shapes`.
     numbering: Numbering = field(init=False)  # from the end of the preparation passes on
 

@@ -18,18 +18,22 @@ from tracefold.shapes.fallback import read_type
 
 @compiler_pass("ConstantFoldingPass", when=lambda options: options.fold, keeps_shapes=True, log_tag="ConstFoldPass")
 def fold_constants(context: PassContext) -> list[Event]:
-    options, numbering, record = context.options, context.numbering, context.rewrites
-    skipped_ops = frozenset(listed(options.skip_op))
-    settings = Settings(options.fold_policy == "pool", options.growth_limit, skipped_ops, context.restraint)
-    _check_skipped_ops(context, settings.skip_ops)
-    rewrite = ModelRewrite(context.model, settings, numbering, record)
-    context.current_shapes = fold(rewrite, chosen_rules(options))
+    numbering, record = context.numbering, context.rewrites
+    context.current_shapes = fold(rewrite_of(context), chosen_rules(context.options))
     context.notes += record.notes
     events: list[Event] = [RuleHits(name, count) for name, count in sorted(record.hits.items())]
     for node, reason in record.not_folded.items():
         if node.graph is not None:
             events.append(NotFolded(numbering.label(node), reason))
     return events
+
+
+def rewrite_of(context: PassContext) -> ModelRewrite:
+    options = context.options
+    skipped_ops = frozenset(listed(options.skip_op))
+    _check_skipped_ops(context, skipped_ops)
+    settings = Settings(options.fold_policy == "pool", options.growth_limit, skipped_ops, context.restraint)
+    return ModelRewrite(context.model, settings, context.numbering, context.rewrites)
 
 
 def fold(rewrite: ModelRewrite, rules: RuleSet) -> ShapeAnalysis:

@@ -73,6 +73,7 @@ class OptimizeReport:
     compiles: Compiles
     models: list[ModelEntry]
     training: TrainingEntry | None
+    suggestions: list[str]  # flags that would help
     error: str | None
 
 

@@ -52,6 +52,7 @@ class RewriteRecord:
     sites: deque[Site] = field(default_factory=lambda: deque(maxlen=_LATEST))  # A large graph has too many to keep.
     not_folded: dict[Node, str] = field(default_factory=dict)  # constant nodes that stay, and why
     notes: list[str] = field(default_factory=list)
+    origins: dict[Value, list[Value]] | None = None  # If it is set: the constants that each new one was computed from.
 
     def add(self, site: Site) -> None:
         self.count += 1

@@ -31,6 +31,7 @@ class OpRule:
     must_shrink: bool  # true if it counts only where it leaves fewer nodes, or as many with fewer inputs
     only_sizes: bool  # true if it is only for small integer tensors whose contents are followed
     any_opset: bool  # true if it also holds before opset 7, where broadcasting followed other rules
+    on_weights: bool  # true if it computes new weights from old ones, and gives the same nodes whatever their values
 
     @property
     def name(self) -> str:
@@ -46,11 +47,12 @@ def rule(
     must_shrink: bool = False,
     only_sizes: bool = False,
     any_opset: bool = False,
+    on_weights: bool = False,
 ) -> Callable[[Apply], OpRule]:
     """Make a rule of a function. Its name is the rule's, and its docstring is the rewrite."""
 
     def make(apply: Apply) -> OpRule:
-        return OpRule(apply, families.names(ops), exact, early, late, must_shrink, only_sizes, any_opset)
+        return OpRule(apply, families.names(ops), exact, early, late, must_shrink, only_sizes, any_opset, on_weights)
 
     return make
 
@@ -73,6 +75,7 @@ class GraphRule:
 
     name: ClassVar[str]
     needs_shapes: ClassVar[bool] = True  # If not, it sees each node first, even one that other rules must leave.
+    on_weights: ClassVar[bool] = False  # as in `OpRule`
 
     def __init__(self, work: Workspace) -> None:
         self.work = work
@@ -121,6 +124,10 @@ class RuleSet:
 
     def without(self, names: Container[str]) -> RuleSet:
         return RuleSet([each for each in self.rules if each.name not in names])
+
+    def on_weights(self) -> RuleSet:
+        candidates: list[OpRule | type[GraphRule]] = [*self.graph_rules(), *self.op_rules()]
+        return RuleSet([each for each in candidates if each.on_weights])
 
     def names(self) -> list[str]:
         return [each.name for each in self.rules]

@@ -11,6 +11,7 @@ from tracefold.ir.edit import add_initializer, lift_constant, remove_node, take_
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_graphs, all_nodes
 from tracefold.ir.numbering import Numbering
+from tracefold.ir.order import ancestors
 from tracefold.ir.query import is_constant_node, reads
 from tracefold.ir.semantics import QUANTIZERS
 from tracefold.rewrite import runnable
@@ -117,12 +118,23 @@ class Workspace:
             return False
         self.budget.growth += growth
         self.record.add(site)
+        if self.record.origins is not None:
+            self.record.origins |= self._origins(plan, going)
         self.is_editing = True
         self._insert(plan)
         self._redirect(plan, renamed)
         self._remove(going)
         self.is_editing = False
         return True
+
+    def _origins(self, plan: Mapping[Value, Value], going: Released) -> dict[Value, list[Value]]:
+        """Return, for each constant that was built, those that the nodes it stands for have read."""
+        replaced = {new: [old] for old, new in plan.items()}
+        origins = {}
+        for new in self.build.constants:
+            nodes = ancestors(replaced.get(new, plan), lambda node: node in going.nodes or node in self.build.derived)
+            origins[new] = [value for node in nodes for value in reads(node) if value.weight is not None]
+        return origins
 
     def merge_constant(self, rule: str, old: Value, new: Value) -> None:
         """A quicker `replace` for one constant that is no output. Exporters write small ones by the thousand."""

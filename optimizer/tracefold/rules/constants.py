@@ -27,6 +27,7 @@ class ConstantFolding(GraphRule):
     """
 
     name = "constant_folding"
+    on_weights = True
 
     def __init__(self, work: Workspace) -> None:
         super().__init__(work)

@@ -97,7 +97,7 @@ def _underflow_is_harmless(weight: Array, exact: Array, scaled: Array) -> bool:
     return bool((_channel_sums(scaled - exact) <= limits.eps * _channel_sums(exact)).all())
 
 
-def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> Value:
+def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array | None) -> Value:
     """Return `layer` * scale + shift as one node, unless its weight or bias would overflow or underflow."""
     require(layer.dtype(1) in GEMM_TYPES and 0 not in layer.dims(1))
     dtype = layer.dtype(1).numpy()
@@ -105,7 +105,8 @@ def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> Value:
         exact = _bias(layer, b)
         if scale is not None:
             exact = exact * scale
-        exact = exact + shift
+        if shift is not None:
+            exact = exact + shift
         bias = exact.astype(dtype)
         require(np.isfinite(bias).all())
         weight: Value | Array = layer[1]
@@ -115,12 +116,12 @@ def _fused(layer: Op, b: Rewrite, scale: Array | None, shift: Array) -> Value:
             excess = np.abs(bias - exact) / np.finfo(dtype).eps - np.abs(exact)
             require((excess <= 0).all() or (excess <= _channel_sums(scaled)).all())
             weight = scaled.reshape(layer.dims(1))
-    if layer.get(2) is None and not bias.any():
+    if layer.get(2) is None and shift is None:
         return b.again(layer, layer[0], weight, beta=None)
     return b.again(layer, layer[0], weight, bias, beta=None)
 
 
-@rule("BatchNormalization", exact=False)
+@rule("BatchNormalization", exact=False, on_weights=True)
 def fuse_batch_norm(op: Op, b: Rewrite) -> Result:
     """BatchNormalization(Conv(x)) -> Conv(x), and likewise after ConvTranspose, Gemm and a matrix MatMul"""
     require(len(op.node.outputs) == 1 and not op.attr("training_mode") and op.attr("spatial", 1))
@@ -149,7 +150,7 @@ def _layer_and_constant(op: Op, b: Rewrite) -> tuple[Op, int]:
     raise UnknownError("the operands are not a layer and a constant")
 
 
-@rule("Add Sub Mul Div", exact=False)
+@rule("Add Sub Mul Div", exact=False, on_weights=True)
 def fuse_channelwise(op: Op, b: Rewrite) -> Result:
     """Mul or Add of Conv(x) and a constant for each channel -> Conv(x), and likewise ConvTranspose and Gemm"""
     layer, index = _layer_and_constant(op, b)
@@ -163,8 +164,8 @@ def fuse_channelwise(op: Op, b: Rewrite) -> Result:
         return _fused(layer, b, None, -vector)
     require(vector.all())
     if op.type == "Mul":
-        return _fused(layer, b, vector, np.zeros(count))
-    return _fused(layer, b, 1 / vector, np.zeros(count))
+        return _fused(layer, b, vector, None)
+    return _fused(layer, b, 1 / vector, None)
 
 
 @rule("Conv", exact=False)  # onnxruntime chooses its algorithm by the pads.

@@ -160,7 +160,7 @@ def _concatenated(op: Op, constants: list[Value]) -> Array:
     return np.concatenate(arrays, axis)
 
 
-@rule("Concat", late=True)
+@rule("Concat", late=True, on_weights=True)
 def concat_constants(op: Op, b: Rewrite) -> Result:
     """Concat(x, constant, constant) -> Concat(x, constant), for small constants"""
 

@@ -17,6 +17,7 @@ class Request:
     test_shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # by input
     test_dims: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the name of an axis
     custom_ops: Path | None = None  # a library for onnxruntime
+    trusts_names: bool = True  # whether inner values of one name are meant to be equal in the two models
 
     @property
     def names_sizes(self) -> bool:

@@ -1,0 +1,13 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracefold.compiler.source import SourceModel
+from tracefold.options import Options
+from tracefold.promotion.policy import PromotionPolicy
+
+
+def generalize_sizes(
+    sources: Sequence[SourceModel], policy: PromotionPolicy, options: Options
+) -> Sequence[SourceModel]:
+    return sources

@@ -1,0 +1,1 @@
+"""Expresses a fine-tuned model as its base and small changes."""

@@ -1,0 +1,123 @@
+"""The nodes that multiply by a matrix, and how to add a low-rank change to each without touching the matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tracefold.ir.attributes import attr
+from tracefold.ir.edit import take_over
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.shapes import families
+from tracefold.shapes.builder import Builder
+
+
+class Spelling(NamedTuple):
+    """A constant under one of its names."""
+
+    value: Value
+    is_transposed: bool
+
+
+class Product(NamedTuple):
+    node: Node
+    side: int  # the index of the matrix among its inputs
+    is_transposed: bool  # whether the product is with the transpose of the matrix as it is stored
+
+
+def spellings(constant: Value) -> list[Spelling]:
+    """Return a constant, and what Identity nodes and the Transposes of a matrix make of it."""
+    found = [Spelling(constant, False)]
+    is_matrix = constant.weight is not None and len(constant.weight.dims) == 2
+    for value, is_transposed in found:
+        for node in value.readers():
+            if node.op_id == ("", "Identity", ""):
+                found.append(Spelling(node.outputs[0], is_transposed))
+            elif node.op_id == ("", "Transpose", "") and is_matrix and attr(node, "perm", (1, 0)) == (1, 0):
+                found.append(Spelling(node.outputs[0], not is_transposed))
+    return found
+
+
+def products(matrix: Value) -> list[Product] | None:
+    """Return the products with a matrix, or None if its values are used in any other way too."""
+    names = spellings(matrix)
+    if matrix.is_graph_input or any(value.is_graph_output for value, _ in names):
+        return None
+    found = []
+    for node, index, is_transposed in _uses(names):
+        if not _is_product(node, index):
+            return None
+        if node.op_type == "Gemm" and attr(node, ("transA", "transB")[index], 0):
+            is_transposed = not is_transposed
+        found.append(Product(node, index, is_transposed))
+    is_squared = len({product.node for product in found}) < len(found)
+    if not found or is_squared:
+        return None
+    return found
+
+
+def are_all_transposed(found: Sequence[Product]) -> bool:
+    """Then the factors are those of the transpose, which spares transposing them in each run."""
+    return all(product.is_transposed for product in found)
+
+
+def _uses(names: list[Spelling]) -> Iterator[tuple[Node, int, bool]]:
+    renaming = {value.producer for value, _ in names}
+    for value, is_transposed in names:
+        for node, index in value.uses():
+            if node not in renaming and (node.domain or index not in families.SHAPE_READS.get(node.op_type, ())):
+                yield node, index, is_transposed
+
+
+def _is_product(node: Node, index: int) -> bool:
+    """A Gather of rows is a product with one-hot vectors. Of two stored matrices, only the second counts."""
+    if node.domain or len(node.inputs) < 2 or len(node.outputs) != 1:
+        return False
+    if node.op_type == "Gather":
+        return index == 0 and attr(node, "axis", 0) in (0, -2)
+    if node.op_type not in ("MatMul", "Gemm"):
+        return False
+    return index == 1 or (index == 0 and not _is_stored(node.inputs[1]))
+
+
+def _is_stored(value: Value | None) -> bool:
+    while value is not None and value.producer is not None and value.producer.op_type in ("Identity", "Transpose"):
+        value = value.producer.inputs[0]
+    return value is not None and value.weight is not None
+
+
+def add_factors(b: Builder, product: Product, first: Value, second: Value) -> None:
+    """Make a product give what it would if `first @ second` were added to the matrix that it multiplies by."""
+    node = product.node
+    change = _change(b, product, first, second)
+    old = node.outputs[0]
+    readers = old.uses()
+    total = b.Add(old, change)
+    for reader, index in readers:
+        reader.replace_input(index, total)
+    take_over(b.model, old, total)
+    old.rename(b.model.fresh_name(f"{total.name}.base"))
+    b.move_after(node)
+
+
+def _change(b: Builder, product: Product, first: Value, second: Value) -> Value:
+    node = product.node
+    other = node.inputs[1 - product.side]
+    if node.op_type == "Gather":
+        return b.MatMul(b.Gather(first, other), second)
+    if node.op_type == "Gemm" and attr(node, ("transB", "transA")[product.side], 0):
+        other = b.Transpose(other)
+    if product.side == 1:
+        change = b.MatMul(b.MatMul(other, first), second)
+    else:
+        change = b.MatMul(first, b.MatMul(second, other))
+    if node.op_type == "Gemm" and attr(node, "alpha", 1.0) != 1:
+        change = b.Mul(b.like(first, attr(node, "alpha")), change)
+    return change
+
+
+def rename_spellings(model: Model, matrix: Value) -> None:
+    """They now hold the base's values, and verification takes values of one name to be equal."""
+    for value, _ in spellings(matrix)[1:]:
+        value.rename(model.fresh_name(f"{value.name}.base"))
