@@ -58,7 +58,7 @@ def judge_run_cost(context: PassContext) -> list[Event]:
 
 def _int8_warning(scales: Sequence[Value]) -> str:
     return (
-        f"quantization parameters became inputs ({some([value.name for value in scales])}), so onnxruntime cannot use "
+        f"quantization parameters became inputs ({some([value.name for value in scales])}), so onnxruntime may lose "
         "its int8 kernels there, and each run may take several times as long. Optimize each model without promotion, "
         "or quantize with QuantFormat.QOperator, whose ops take their scales as inputs"
     )
@@ -79,7 +79,14 @@ def _is_most_of_the_weights(model: Model, fed: Mapping[Value, Weight]) -> bool:
 
 def _is_quantization_parameter(value: Value) -> bool:
     """Return whether it is a scale or a zero point that a backend needs as a constant to choose int8 kernels."""
-    return any(index > 0 and node.op_type in ("QuantizeLinear", "DequantizeLinear") for node, index in value.uses())
+    dequantizers = [node for node, index in value.uses() if index > 0 and node.op_type == "DequantizeLinear"]
+    return any(_stands_for_int8_op(reader) for node in dequantizers for reader in node.outputs[0].readers())
+
+
+def _stands_for_int8_op(node: Node) -> bool:
+    """Of a node that reads a dequantized value."""
+    readers = (reader for output in node.outputs for reader in output.readers())
+    return node.op_type in _WEIGHT_INPUTS or any(reader.op_type == "QuantizeLinear" for reader in readers)
 
 
 def _foldable_nodes(model: Model, fed: Collection[Value]) -> int:

@@ -62,7 +62,12 @@ class BaseMatrix:
             factors = _randomized_svd(difference, rank, noise)
             if factors is not None:
                 rounded = Factors(factors.a.astype(self._dtype), factors.b.astype(self._dtype))
-                return rounded if _is_within(difference, rounded, limits) else None
+                if _is_within(difference, rounded, limits):
+                    return rounded
+                if difference.dtype == np.float64:
+                    return None
+                # Where the change is larger than the base, the rounding of the decomposition itself is too much.
+                return self._search(difference.astype(np.float64), limits)
             if rank == self._highest_rank or _block_has_higher_rank(difference, self._highest_rank, noise):
                 return None
             rank = min(4 * rank, self._highest_rank)
