@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import openvino as ov
 
 from measure import TRACEFOLD, in_turn, table, usage
+from run_cost import matrices, retrained, session, write_variants
 from tracefold import load_feeds
 
 VARIANTS = 100
@@ -28,28 +28,13 @@ Run = Callable[[Mapping[str, Any]], Any]
 
 
 def compile_onnxruntime(path: Path) -> Run:
-    options = ort.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = ort.InferenceSession(str(path), options)
-    return lambda feed: session.run(None, feed)[0]
+    compiled = session(path)
+    return lambda feed: compiled.run(None, feed)[0]
 
 
 def compile_openvino(core: Any, path: Path) -> Run:
     request = core.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
     return lambda feed: request.infer(feed, share_inputs=True)[0]
-
-
-def write_variants(source: Path, folder: Path) -> list[Path]:
-    model = onnx.load(source)
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    last = [stored[n.input[1]] for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in stored][-2:]
-    originals = [onnx.numpy_helper.to_array(tensor).copy() for tensor in last]
-    rng, paths = np.random.default_rng(0), [folder / f"v{index}.onnx" for index in range(VARIANTS)]
-    for path in paths:
-        for tensor, array in zip(last, originals, strict=True):
-            tensor.raw_data = (array + 0.01 * rng.standard_normal(array.shape, np.float32)).tobytes()
-        onnx.save(model, path)
-    return paths
 
 
 def compare(
@@ -80,14 +65,16 @@ def compare(
 
 def main(corpus: Path) -> None:
     feed = dict(np.load(corpus / "minilm.inputs.npz"))
+    base = corpus / "minilm.onnx"
+    last_two = matrices(onnx.load(base), "")[-2:]
     with tempfile.TemporaryDirectory() as name:
-        paths, out = write_variants(corpus / "minilm.onnx", Path(name)), Path(name, "out")
-        verified, own = (
+        paths, out = write_variants(base, last_two, retrained, VARIANTS, Path(name)), Path(name, "out")
+        unverified, own = (
             usage([*TRACEFOLD, "optimize", *paths, "--promote", "-o", out, flag])
-            for flag in ("--verify", "--no-verify")
+            for flag in ("--no-verify", "--verify")
         )
-        assert verified.succeeded and own.succeeded
-        print(f"tracefold's own work: {own.seconds:.1f} s, or {verified.seconds:.1f} s with verification")
+        assert unverified.succeeded and own.succeeded
+        print(f"tracefold's own work: {own.seconds:.1f} s, or {unverified.seconds:.1f} s without verification")
         backends: dict[str, Callable[[Path], Run]] = {
             "onnxruntime": compile_onnxruntime,
             "OpenVINO": partial(compile_openvino, ov.Core()),

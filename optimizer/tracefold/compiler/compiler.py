@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tracefold.compiler.checking import check_program, check_side_files
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.pipeline import optimization_passes
+from tracefold.compiler.reading import read_to_compare
 from tracefold.compiler.recovery import MOST_UNDONE, Concessions, first_wrong_rewrite
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter, Staged
@@ -85,26 +86,19 @@ class Compiler:
     def __post_init__(self) -> None:
         chosen_rules(self.options)  # A misspelt rule should not cost a model's loading first.
 
-    def read(self, model: ModelLike, *, compared: bool = False) -> SourceModel:
-        """A model that will be `compared` with others is hashed, as is one that the options promote."""
-        options = self.options
-        source = SourceModel(read_model(model), options)
-        if compared or options.promotes or options.history is not None:
+    def read(self, model: ModelLike) -> SourceModel:
+        """The model is hashed if the options may promote some of it."""
+        source = SourceModel(read_model(model), self.options)
+        if self.options.promotes or self.options.history is not None:
             source.take_fingerprint()
         return source
 
     def read_all(self, models: Sequence[ModelLike]) -> list[SourceModel]:
-        """Read the models of one call. Several take little more memory than one, as none keeps its graph."""
-        sources: list[SourceModel] = []
-        for model in models:
-            self.progress("Reading", len(sources), len(models))
-            source = self.read(model, compared=len(models) > 1)
-            if len(models) > 1:
-                source.drop_graph()
-            if sources and source.candidate and sources[-1].candidate:
-                source.candidate.outline.share_with(sources[-1].candidate.outline)
-            sources.append(source)
-        return sources
+        """Read the models of one call."""
+        self.progress("Reading", 0, len(models))
+        if len(models) == 1:
+            return [self.read(models[0])]
+        return read_to_compare(models, self.options, lambda done: self.progress("Reading", done, len(models)))
 
     def transform(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx
@@ -14,12 +14,15 @@ from tracefold.dump.events import Event, PassRecord
 from tracefold.ir.query import op_counts
 from tracefold.options import Options, listed
 from tracefold.passes.contract import Pass, PassContext, Promotion, run_passes
-from tracefold.promotion.fingerprint import Fingerprint
+from tracefold.promotion.fingerprint import Fingerprint, constant_outline
+from tracefold.promotion.outline import FREE
 from tracefold.promotion.policy import Candidate, named_slots, require_named_constants, variant_key
+from tracefold.shapes.facts import known
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
+from tracefold.storage.siblings import initializers
 from tracefold.weights.weight import Weight
 
 # A pass that rewrites a model so that it has the structure of others. The fingerprint gives it the constants by slot.
@@ -56,6 +59,7 @@ class SourceModel:
         self.defaults: dict[str, Weight] = {}  # the values of those inputs with which the model is its base
         self.changes: list[str] = []  # If restating is why it needs a compile, these are the reasons.
         self._options = options
+        self._initializer_slots: dict[str, int] = {}  # of the main graph, by name
         self._unrestated: SourceModel | None = None
         self._restatement: _Restatement | None = None
         model = decode(file.lazy, file.label)
@@ -135,6 +139,27 @@ class SourceModel:
         parameters = {slot for slot, value in enumerate(fingerprint.values) if value in trained}
         self.candidate = Candidate(fingerprint.outline(context.numbering), named, parameters.difference(named))
         self.weights = fingerprint.weights
+        stored = set(context.model.graph.initializers.values())
+        self._initializer_slots = {value.name: slot for slot, value in enumerate(fingerprint.values) if value in stored}
+
+    def sibling(self, file: ModelFile) -> SourceModel | None:
+        """Fingerprint a file that has this one's skeleton, without decoding it. None if its structure differs."""
+        candidate = known(self.candidate)
+        weights, constants = list(self.weights), list(candidate.outline.constants)
+        for name, weight in initializers(file).items():
+            slot = self._initializer_slots.get(name)
+            if slot is None:  # Nothing reads it.
+                continue
+            weights[slot] = weight
+            if weight.digest() == constants[slot].digest:
+                continue
+            if constants[slot].role != FREE:
+                return None
+            constants[slot] = constant_outline(name, weight, FREE)
+        result = copy(self)
+        result.file, result.weights, result.notes = file, weights, list(self.notes)
+        result.candidate = replace(candidate, outline=replace(candidate.outline, constants=constants))
+        return result
 
     def restated(self, name: str, run: RestatingPass, graph_of: SourceModel | None = None) -> SourceModel:
         """Return a model that computes the same as this one, from the graph that a pass makes of it.

@@ -161,7 +161,7 @@ class Fingerprint:
 
     def outline(self, numbering: Numbering) -> Outline:
         constants = [
-            _constant_outline(value, weight, role)
+            constant_outline(value.name, weight, role)
             for value, weight, role in zip(self.values, self.weights, self.roles, strict=True)
         ]
         nodes = []
@@ -179,11 +179,11 @@ class Fingerprint:
         )
 
 
-def _constant_outline(value: Value, weight: Weight, role: str) -> Constant:
+def constant_outline(name: str, weight: Weight, role: str) -> Constant:
     preview = ""
     if weight.size == 1 or (role == outline.SHAPE and weight.size <= _MOST_SHOWN):
         preview = format_tensor(weight)
-    return Constant(value.name, weight.dtype.name.lower(), list(weight.dims), role, weight.digest(), preview)
+    return Constant(name, weight.dtype.name.lower(), list(weight.dims), role, weight.digest(), preview)
 
 
 def _attribute_text(value: Any, encoded: Any) -> str:
