@@ -14,7 +14,7 @@ from tracefold_cli import flags, terminal
 @click.command(short_help="Check that two models give the same outputs.")
 @click.argument("original", type=flags.PATH, metavar="A")
 @click.argument("result", type=flags.PATH, metavar="B")
-@click.option("--feeds", type=flags.PATH, metavar="FILE.npz", help="The values of B's promoted inputs.")
+@click.option("--feeds", type=flags.PATH, metavar="FILE", help="The values of B's promoted inputs, in any format.")
 @flags.verification
 @flags.quiet
 def verify(original: str, result: str, feeds: str | None, quiet: bool, **given: Any) -> None:

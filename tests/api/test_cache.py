@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,14 +44,61 @@ def test_threads_share_sessions(sessions_created):
     np.testing.assert_allclose(results, [run(model, X)[0] for model in models], 1e-6)
 
 
-@pytest.mark.parametrize("settled", [0, 2 * 10**9])
-def test_a_rewritten_file_is_read_again(settled, monkeypatch):
-    monkeypatch.setattr("tracefold.compiler.sessions._SETTLED_NS", settled)
+@pytest.mark.parametrize("pause", [0, 0.05])
+def test_a_rewritten_file_is_read_again(pause):
     cache = TraceCache()
     for w in (1, 2, 2, 3):
         save(layer(w=w), "m.onnx")
+        time.sleep(pause)
         for _ in range(2):
             np.testing.assert_allclose(cache.run("m.onnx", X)[0], run(layer(w=w), X)[0], 1e-6)
+
+
+def forbid_work(monkeypatch):
+    for name in ("compiler.compiler.read_model", "compiler.sessions.decide", "weights.spans.read"):
+        monkeypatch.setattr(f"tracefold.{name}", None)
+
+
+def test_an_unchanged_file_is_not_read_again(monkeypatch):
+    cache, x = TraceCache(), {"x": floats(2, 4096)}
+    text = "(float[2,4096] x) => (float[2,4096] y) { y = Mul(x, w) }"
+    paths = [save(parse(text, w=floats(4096, seed=seed)), f"{seed}.onnx") for seed in range(3)]
+    time.sleep(0.05)
+    expected = [cache.run(path, x)[0] for path in paths * 2]
+    forbid_work(monkeypatch)
+    np.testing.assert_array_equal([cache.run(path, x)[0] for path in paths * 2], expected)
+    assert (cache.compiles, cache.hits) == (2, 10)
+
+
+def test_a_link_that_leads_elsewhere_is_read_again():
+    cache, paths = TraceCache(), [save(layer(w=w), f"{w}.onnx") for w in (1, 2)]
+    time.sleep(0.05)
+    for path in paths:
+        os.symlink(path, "current.onnx")
+        np.testing.assert_allclose(cache.run("current.onnx", X)[0], run(path, X)[0], 1e-6)
+        os.remove("current.onnx")
+
+
+def test_a_handle_outlives_its_file_and_the_cache(monkeypatch):
+    cache = TraceCache(max_sessions=1)
+    handles = [cache.load(save(layer(w=w), "m.onnx")) for w in (1, 2, 3)]
+    assert (cache.compiles, cache.hits) == (2, 1)
+    os.remove("m.onnx")
+    cache.clear()
+    forbid_work(monkeypatch)
+    for w, handle in enumerate(handles, 1):
+        np.testing.assert_allclose(handle.run(X)[0], run(layer(w=w), X)[0], 1e-6)
+
+
+def test_a_handle_checks_inputs_that_are_unlike_the_last():
+    handle, x = TraceCache().load(layer()), X["x"]
+    [expected] = handle.run(X)
+    for spelling in (x, x.astype(">f4"), x.astype(np.float64), x.tolist(), np.asfortranarray(x), x):
+        np.testing.assert_array_equal(handle.run({"x": spelling})[0], expected)
+    with pytest.raises(TracefoldError, match=r"has the shape \[3, 2\]"):
+        handle.run({"x": x.T})
+    with pytest.raises(TracefoldError, match="'w' is not an input"):
+        handle.run({"x": x, "w": x})
 
 
 def test_errors_leave_the_cache_usable():

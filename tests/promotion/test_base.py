@@ -55,7 +55,7 @@ USES = {
     "transposed": "(float[N,M,64] x) => (float[N,M,48] y) { t = Transpose(w) y = MatMul(x, t) }",
     "gemm": "(float[64,N] x) => (float[N,48] y) { y = Gemm<transA=1, transB=1, alpha=0.5>(x, w) }",
     "gemm, left": "(float[N,48] x) => (float[64,N] y) { y = Gemm<transA=1, transB=1>(w, x) }",
-    "tied": "(int64[N,M] i) => (float[N,M,48] y) { e = Gather(w, i) a = Identity(w) t = Transpose(a) y = MatMul(e, t) }",
+    "tied": "(int64[N,M] i) => (float[N,M,48] y) { e = Gather(w,i) a = Identity(w) t = Transpose(a) y = MatMul(e,t) }",
     "branch": """(float[N,48] x, bool c) => (float[N,?] y) { y = If<
         then_branch = a () => (float[N,64] p) { p = MatMul(x, w) },
         else_branch = b () => (float[N,48] q) { q = Neg(x) }>(c) }""",

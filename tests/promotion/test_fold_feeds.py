@@ -116,7 +116,12 @@ def test_promoted_scales_warn_exactly_if_the_int8_kernel_is_lost(cli, tmp_path, 
         f"(float[1,8,8,8] x) => (float[1,8,6,6] y) {{ {QUANTIZED[form]} }}",
         w=(20 * floats(8, 8, 3, 3)).astype(np.int8),
         b=np.arange(8, dtype=np.int32),
-        **{"scale": 0.03, "bs": 3e-4, "zero": np.uint8(128), "ws": 0.01, "wz": np.int8(0), "out": 0.1},
+        scale=0.03,
+        bs=3e-4,
+        zero=np.uint8(128),
+        ws=0.01,
+        wz=np.int8(0),
+        out=0.1,
     )
     call = Call(cli, tmp_path, [model, changed(model, scale=0.01, bs=1e-4, out=0.02)], "--promote")
     options = ort.SessionOptions()

@@ -5,29 +5,54 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tracefold.compiler.sessions import SessionCache
-from tracefold.options import ArraysLike
+from tracefold.compiler.sessions import BoundSession, SessionCache
+from tracefold.options import ArraysLike, check
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.reader import ModelLike
+
+
+class LoadedModel:
+    """A model with its session. It stays as it was loaded, whatever happens to its file or to the cache."""
+
+    def __init__(self, bound: BoundSession) -> None:
+        self._bound = bound
+
+    def run(self, inputs: ArraysLike | None = None) -> list[Any]:
+        """Return the outputs, in the model's order."""
+        if inputs is None:
+            inputs = {}
+        elif not isinstance(inputs, Mapping):
+            inputs = read_arrays(inputs)
+        return self._bound.run(inputs)
 
 
 class TraceCache:
     """Runs models in onnxruntime, and makes inputs of the constants that it sees change. Threads may share one.
 
-    At most `max_sessions` sessions are kept; the one used least recently goes first.
+    At most `max_sessions` sessions are kept; the one used least recently goes first. With `promote_shapes`, input axes
+    that it sees change become dynamic.
     """
 
-    def __init__(self, max_sessions: int = 32, *, promote: bool = True, providers: str | Sequence[str] | None = None):
+    def __init__(
+        self,
+        max_sessions: int = 32,
+        *,
+        promote: bool = True,
+        promote_shapes: bool = False,
+        providers: str | Sequence[str] | None = None,
+    ):
+        check(promote or not promote_shapes, "promote_shapes contradicts promote=False")
         self._promote = promote
-        self._cache = SessionCache(max_sessions, providers)
+        self._cache = SessionCache(max_sessions, providers, promote_shapes)
+
+    def load(self, model: ModelLike) -> LoadedModel:
+        """Find or compile the session of a path, a `ModelProto` or an onnx-ir model, for many runs."""
+        bound, _ = self._cache.bind(model, self._promote)
+        return LoadedModel(bound)
 
     def run(self, model: ModelLike, inputs: ArraysLike | None = None) -> list[Any]:
         """Return the outputs of a path, a `ModelProto` or an onnx-ir model, in the model's order."""
-        if inputs is None:
-            inputs = {}
-        elif not isinstance(inputs, Mapping):
-            inputs = read_arrays(inputs)
-        return self._cache.bind(model, self._promote).run(inputs)
+        return self.load(model).run(inputs)
 
     @property
     def compiles(self) -> int:
@@ -36,7 +61,7 @@ class TraceCache:
 
     @property
     def hits(self) -> int:
-        """How many runs found their session."""
+        """How many calls of `run` or `load` found their session."""
         return self._cache.hits
 
     @property

@@ -52,14 +52,14 @@ def run_models(
     with Staging() as staging:
         for index, source in enumerate(sources):
             progress(f"Running {source}", index, len(sources))
-            bound = sessions.bind(source, promote)
+            bound, is_new = sessions.bind(source, promote)
             feed, outputs = _first_run(bound, arrays, given)
             saved = None
             if files:
                 saved = files[index]
                 with writing(saved):
                     write_arrays(staging.path(saved), _as_arrays(outputs, source))
-            entries.append(_entry(bound, _median_seconds(bound, feed, runs), saved))
+            entries.append(_entry(bound, is_new, _median_seconds(bound, feed, runs), saved))
         staging.commit(files)
     return _report(sessions, entries)
 
@@ -162,14 +162,14 @@ def _median_seconds(bound: BoundSession, feed: Feed, runs: int) -> float:
     return statistics.median(seconds)
 
 
-def _entry(bound: BoundSession, run_seconds: float, saved: Path | None) -> RunEntry:
+def _entry(bound: BoundSession, is_new: bool, run_seconds: float, saved: Path | None) -> RunEntry:
     reason, compile_seconds = None, 0.0
-    if bound.is_new:
+    if is_new:
         reason, compile_seconds = bound.session.reason, bound.session.compile_seconds
     return RunEntry(
         source=bound.source.label,
         structure=bound.source.structure,
-        compiled=bound.is_new,
+        compiled=is_new,
         reason=reason,
         promoted=list(bound.feeds),
         compile_seconds=compile_seconds,

@@ -30,6 +30,6 @@ def compare_files(first: PathLike, second: PathLike, feeds: PathLike | None, opt
     added = [info.name for info in required(theirs) if info.name not in shared]
     if added and feeds is None and set(needed) <= {info.name for info in theirs.input}:
         cause = f"needs the input {added[0]!r}, which {first} does not"
-        raise TracefoldError(cause, file=second, hint="Pass its .feeds.npz file with --feeds.")
+        raise TracefoldError(cause, file=second, hint="Pass its feeds file with --feeds.")
     promoted = {} if feeds is None else conform(read_arrays(feeds), theirs.input, added, feeds)
     return verify_models(original, result, request, promoted, may_narrow=request.names_sizes)

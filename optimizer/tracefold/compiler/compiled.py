@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tracefold.compiler.source import SourceModel
 from tracefold.dump.events import PassRecord, RuleHits, events_of
 from tracefold.ir.model import Model
+from tracefold.passes.defaults import as_adapter_holds
 from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.records import TrainedParameters
@@ -26,6 +27,7 @@ class CompiledModel:
     lazy: LazyProto
     promoted: dict[int, str]  # slot -> input name
     folded_feeds: dict[str, Weight] | None  # With --fold-feeds, each source model is compiled, and gives these.
+    takes_adapters: bool
     op_counts: dict[str, int]
     passes: list[PassRecord]
     notes: list[str]
@@ -54,9 +56,12 @@ class CompiledModel:
         return {event.rule: event.count for event in events_of(RuleHits, self.passes)}
 
     def feeds_of(self, source: SourceModel) -> dict[str, Weight]:
-        if self.folded_feeds is not None:
-            return self.folded_feeds
-        return source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()}
+        feeds = self.folded_feeds
+        if feeds is None:
+            feeds = source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()}
+        if self.takes_adapters:
+            return {name: as_adapter_holds(weight) for name, weight in feeds.items()}
+        return feeds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -230,6 +230,7 @@ class Compiler:
             lazy=lazy,
             promoted={promotion.slot: promotion.value.name for promotion in context.promotions},
             folded_feeds=context.feeds if self.options.fold_feeds else None,
+            takes_adapters=self.options.feeds_format == "adapter",
             op_counts=op_counts(context.model),
             passes=context.records,
             notes=context.notes,

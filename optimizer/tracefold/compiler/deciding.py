@@ -26,7 +26,7 @@ class Decided(NamedTuple):
 def decide(sources: Sequence[SourceModel], policy: PromotionPolicy, options: Options) -> Decided:
     """Restate the models, then choose the constants to promote. The policy remembers both."""
     if options.promotes_changes:
-        sources = lower_varying_attributes(sources, policy, options)
+        sources = lower_varying_attributes(sources, policy)
     if options.promote_shapes:
         sources = generalize_sizes(sources, policy, options)
     if options.base is not None:

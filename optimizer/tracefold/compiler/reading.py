@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from tracefold.compiler.pipeline import analysis_passes, preparation_passes
 from tracefold.compiler.source import SourceModel
 from tracefold.options import Options
-from tracefold.shapes.facts import known
 from tracefold.storage.reader import ModelFile, ModelLike, read_model
 from tracefold.storage.siblings import skeleton
 from tracefold.weights import spans
@@ -29,7 +28,7 @@ def read_to_compare(
             progress(len(sources))
             source = _fingerprinted(file, options, decoded)
             if sources:
-                known(source.candidate).outline.share_with(known(sources[-1].candidate).outline)
+                source.outline.share_with(sources[-1].outline)
             sources.append(source)
     finally:
         pool.shutdown(cancel_futures=True)

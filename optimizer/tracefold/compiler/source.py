@@ -15,7 +15,7 @@ from tracefold.ir.query import op_counts
 from tracefold.options import Options, listed
 from tracefold.passes.contract import Pass, PassContext, Promotion, run_passes
 from tracefold.promotion.fingerprint import Fingerprint, constant_outline
-from tracefold.promotion.outline import FREE
+from tracefold.promotion.outline import FREE, Outline
 from tracefold.promotion.policy import Candidate, named_slots, require_named_constants, variant_key
 from tracefold.shapes.facts import known
 from tracefold.storage.decode import decode
@@ -98,6 +98,10 @@ class SourceModel:
     @property
     def label(self) -> str:
         return self.file.label
+
+    @property
+    def outline(self) -> Outline:
+        return known(self.candidate).outline
 
     @property
     def structure(self) -> str:

@@ -1,53 +1,83 @@
-"""The recorded graph behind lazy tensors, and its form as a model."""
+"""The values and nodes that lazy tensors record."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import onnx
 
 from tracefold.errors import TracefoldError, brief, suggest
-from tracefold.ir.order import depth_first
 from tracefold.ir.semantics import RANDOM, signature
 from tracefold.shapes.facts import MOST_VALUES
 from tracefold.shapes.fallback import read_type
+from tracefold.shapes.families import BROADCASTING, UNARY
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
-from tracefold.weights.weight import Weight, store_array
+from tracefold.weights.weight import Weight
 
-OPSET, _IR_VERSION = 21, 10
+OPSET = 21
 CONSTANT, INPUT, COMPUTED = "constant", "input", "computed"
+_SHAPED_BY_SHAPES = BROADCASTING | UNARY | {"MatMul", "Gather", "GatherND", "Clip", "Concat"}
+_MOST_REMEMBERED = 4096
+
+Shape = tuple[int | None, ...] | None
+Type = tuple[np.dtype[Any], Shape]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LazyValue:
     """A value: an array, or an output of a node that has not run yet."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int | None, ...] | None
+    shape: Shape
     array: Array | None = None
+    producer: LazyNode | None = None  # until the value is computed
     kind: str = CONSTANT
     name: str | None = None
-    producer: LazyNode | None = None  # until the value is computed
 
     def set_result(self, array: Array) -> None:
         self.array, self.shape = array, array.shape
         self.kind, self.producer = COMPUTED, None
 
-    def type(self) -> onnx.TypeProto:
-        return onnx.helper.make_tensor_type_proto(DataType.from_numpy(self.dtype), self.shape)
 
+@dataclass(eq=False, frozen=True)
+class Operation:
+    """An op with its attributes, for operands of certain types. Loops record the same ones again and again."""
 
-@dataclass(eq=False)
-class LazyNode:
     proto: onnx.NodeProto  # without the names of its inputs and outputs
+    output_types: list[Type]
+    is_random: bool
+
+
+@dataclass(eq=False, slots=True)
+class LazyNode:
+    operation: Operation
     inputs: Sequence[LazyValue | None]
-    outputs: list[LazyValue] = field(default_factory=list)
+    outputs: list[LazyValue]
 
 
+def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> LazyValue:
+    """Copy a value. Python floats become float32."""
+    array = np.array(value, dtype)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if dtype is None and array.dtype == np.float64 and not hasattr(value, "dtype"):
+        array = array.astype(np.float32)
+    if array.dtype.kind not in "biuf":
+        raise TracefoldError(f"a Tensor holds numbers or booleans, not {array.dtype}")
+    return LazyValue(array.dtype, array.shape, array)
+
+
+def type_proto(dtype: np.dtype[Any], shape: Shape) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(DataType.from_numpy(dtype), shape)
+
+
+@lru_cache(maxsize=512)
 def schema_of(op_type: str) -> onnx.defs.OpSchema:
     found = signature(op_type, "", OPSET)
     if found is None:
@@ -56,10 +86,51 @@ def schema_of(op_type: str) -> onnx.defs.OpSchema:
     return found.schema
 
 
+def apply(op_type: str, *inputs: LazyValue | None, **attributes: Any) -> LazyValue:
+    return record(op_type, inputs, attributes, 1)[0]
+
+
+_operations: dict[Hashable, Operation] = {}
+
+
 def record(
     op_type: str, inputs: Sequence[LazyValue | None], attributes: Mapping[str, Any], outputs: int
 ) -> list[LazyValue]:
     """Return the outputs of a new node. Types and shapes are checked now, where the mistake was made."""
+    key: list[Hashable] = [op_type, outputs]
+    for value in inputs:
+        key.append(value and (value.dtype, value.shape))
+    if op_type not in _SHAPED_BY_SHAPES:
+        key += [array.tobytes() if array is not None else None for array in map(_small_constant, inputs)]
+    for name, attribute in attributes.items():
+        key.append((name, _attribute_key(attribute)))
+    operation = _operations.get(tuple(key))
+    if operation is None:
+        if len(_operations) >= _MOST_REMEMBERED:
+            _operations.clear()
+        operation = _operations[tuple(key)] = _infer(op_type, inputs, attributes, outputs)
+    node = LazyNode(operation, inputs, [])
+    for dtype, shape in operation.output_types:
+        node.outputs.append(LazyValue(dtype, shape, None, node))
+    return node.outputs
+
+
+def _attribute_key(value: Any) -> Hashable:
+    """Anything but numbers and text is equal to nothing."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_attribute_key, value))
+    if isinstance(value, int | float | str | type | np.dtype | np.generic):
+        return repr(value)
+    return object()
+
+
+def _small_constant(value: LazyValue | None) -> Array | None:
+    if value is None or value.kind != CONSTANT or value.array is None or value.array.size > MOST_VALUES:
+        return None
+    return value.array
+
+
+def _infer(op_type: str, inputs: Sequence[LazyValue | None], attributes: Mapping[str, Any], outputs: int) -> Operation:
     schema = schema_of(op_type)
     try:
         proto = onnx.NodeProto(op_type=op_type)
@@ -68,9 +139,8 @@ def record(
     except Exception as error:  # C++ exceptions of many classes
         operands = ", ".join(f"{value.dtype}{list(value.shape or ())}" for value in inputs if value is not None)
         raise TracefoldError(f"{op_type} cannot take {operands or 'that'}: {brief(error)}") from error
-    node = LazyNode(proto, inputs)
-    node.outputs = [_output_of(node, inferred) for inferred in types]
-    return node.outputs
+    is_random = op_type in RANDOM or op_type == "Dropout"
+    return Operation(proto, [_tensor_type(op_type, inferred) for inferred in types], is_random)
 
 
 def _infer_types(
@@ -85,21 +155,20 @@ def _infer_types(
             continue
         name = f"i{index}"
         named.input.append(name)
-        types[name] = value.type()
-        if value.kind == CONSTANT and value.array is not None and value.array.size <= MOST_VALUES:
-            small_constants[name] = Weight.from_array(value.array).to_proto()
+        types[name] = type_proto(value.dtype, value.shape)
+        if (array := _small_constant(value)) is not None:
+            small_constants[name] = Weight.from_array(array).to_proto()
     inferred = onnx.shape_inference.infer_node_outputs(schema, named, types, small_constants)
     return [inferred.get(name, onnx.TypeProto()) for name in named.output]
 
 
-def _output_of(node: LazyNode, inferred: onnx.TypeProto) -> LazyValue:
+def _tensor_type(op_type: str, inferred: onnx.TypeProto) -> Type:
     dtype, shape, _ = read_type(inferred)
     if dtype == DataType.UNDEFINED:
-        raise TracefoldError(f"{node.proto.op_type} does not give a tensor of a known type")
-    sizes = None
-    if shape is not None:
-        sizes = tuple(size if isinstance(size, int) else None for size in shape)
-    return LazyValue(dtype.numpy(), sizes, producer=node)
+        raise TracefoldError(f"{op_type} does not give a tensor of a known type")
+    if shape is None:
+        return dtype.numpy(), None
+    return dtype.numpy(), tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def _attribute(schema: onnx.defs.OpSchema, name: str, value: Any) -> onnx.AttributeProto:
@@ -117,84 +186,3 @@ def _attribute_value(value: Any, kind: int | None) -> Any:
     if kind == onnx.AttributeProto.INT and isinstance(value, type | np.dtype):
         return DataType.from_numpy(np.dtype(value)).value
     return value
-
-
-@dataclass
-class Trace:
-    """What has to run for some values. Random results are outputs too, so that each is drawn only once."""
-
-    model: onnx.ModelProto
-    feed: dict[str, Array]
-    computed: set[str]  # the inputs that are results of earlier traces
-    outputs: list[LazyValue]
-
-    @staticmethod
-    def of(values: Sequence[LazyValue]) -> Trace:
-        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
-        model.graph.name = "lazy"
-        nodes = depth_first(values, lambda value: value.producer, lambda node: filter(None, node.inputs))
-        outputs = list(dict.fromkeys([*values, *_random_results(nodes)]))
-        trace = Trace(model, {}, set(), outputs)
-        names = {value: _output_name(index) for index, value in enumerate(outputs) if value.producer is not None}
-        for node in nodes:
-            trace._add_node(node, names)
-        for value in outputs:
-            model.graph.output.add(name=trace._name(value, names), type=value.type())
-        return trace
-
-    def _add_node(self, node: LazyNode, names: dict[LazyValue, str]) -> None:
-        proto = self.model.graph.node.add()
-        proto.CopyFrom(node.proto)
-        proto.input.extend(self._name(value, names) for value in node.inputs)
-        for index, value in enumerate(node.outputs):
-            name = f"value{len(self.model.graph.node)}.{index}"
-            if value.producer is not None:  # An output that was computed before keeps that result.
-                name = names.setdefault(value, name)
-            proto.output.append(name)
-
-    def _name(self, value: LazyValue | None, names: dict[LazyValue, str]) -> str:
-        """Return a value's name in the graph. An array is added to the graph when it is first met."""
-        if value is None:
-            return ""
-        if value not in names:
-            names[value] = self._add_array(value)
-        return names[value]
-
-    def _add_array(self, value: LazyValue) -> str:
-        assert value.array is not None
-        graph = self.model.graph
-        if value.kind == CONSTANT:
-            name = f"constant{len(graph.initializer)}"
-            store_array(graph, name, value.array)
-            return name
-        name = value.name or f"input{len(graph.input)}"
-        if name in self.feed:
-            raise TracefoldError(f"two inputs are called {name!r}", hint="Give `as_input` distinct names.")
-        graph.input.add(name=name, type=value.type())
-        self.feed[name] = value.array
-        if value.kind == COMPUTED:
-            self.computed.add(name)
-        return name
-
-    def export(self) -> onnx.ModelProto:
-        """Return a copy in which results of earlier traces are constants."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
-        inputs = [info for info in self.model.graph.input if info.name not in self.computed]
-        del model.graph.input[:]
-        model.graph.input.extend(inputs)
-        for name in sorted(self.computed):
-            store_array(model.graph, name, self.feed[name])
-        return model
-
-
-def _random_results(nodes: Iterable[LazyNode]) -> Iterator[LazyValue]:
-    for node in nodes:
-        if node.proto.op_type in RANDOM or node.proto.op_type == "Dropout":
-            yield from (value for value in node.outputs if value.producer is not None)
-
-
-def _output_name(index: int) -> str:
-    if index == 0:
-        return "output"
-    return f"output{index}"

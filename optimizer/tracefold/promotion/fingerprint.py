@@ -43,7 +43,7 @@ class Fingerprint:
         self.values: list[Value] = []
         self.weights: list[Weight] = []
         self._tokens: dict[Value, int | str] = {}  # what stands for each value in place of its name
-        self._nodes: list[Node] = []
+        self.nodes: list[Node] = []
         self._attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
         self._wiring: list[object] = []  # the ops, and the tokens that they read
         self._others: list[object] = []  # functions, sparse tensors and training graphs
@@ -75,7 +75,7 @@ class Fingerprint:
             encoded = [(name, self._encode_attribute(attributes[name])) for name in sorted(attributes)]
             for value in node.outputs:
                 self._tokens[value] = len(self._tokens)
-            self._nodes.append(node)
+            self.nodes.append(node)
             self._attributes.append(encoded)
             outputs_present = [1 if value.name else 0 for value in node.outputs]
             self._wiring.append([*node.op_id, inputs, outputs_present])
@@ -144,7 +144,7 @@ class Fingerprint:
 
     @cached_property
     def _opsets(self) -> dict[str, int]:
-        used = {"", *(node.domain for node in self._nodes)}
+        used = {"", *(node.domain for node in self.nodes)}
         return {domain: version for domain, version in sorted(self.model.opsets.items()) if domain in used}
 
     def _digest(self, hashes_values: list[bool]) -> str:
@@ -165,7 +165,7 @@ class Fingerprint:
             for value, weight, role in zip(self.values, self.weights, self.roles, strict=True)
         ]
         nodes = []
-        for node, attributes in zip(self._nodes, self._attributes, strict=True):
+        for node, attributes in zip(self.nodes, self._attributes, strict=True):
             texts = {name: _attribute_text(node.attributes[name].value, encoded) for name, encoded in attributes}
             nodes.append(NodeOutline(numbering.label(node), node.op_type, texts))
         return Outline(

@@ -73,6 +73,9 @@ def _structure_changes(old: Outline, new: Outline) -> Iterator[str]:
 
 
 def _attribute_changes(before: NodeOutline, after: NodeOutline) -> Iterator[str]:
+    if after.op.startswith("TreeEnsemble") and before.attributes != after.attributes:
+        yield f"the trees of {after.label} changed, and trees cannot be promoted"
+        return
     for name in sorted(before.attributes.keys() | after.attributes.keys()):
         old = before.attributes.get(name, "its default")
         new = after.attributes.get(name, "its default")

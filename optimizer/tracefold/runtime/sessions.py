@@ -56,7 +56,11 @@ def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
     except TracefoldError:
         raise
     except Exception as error:
-        raise TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint) from error
+        raise translate(error, label, doing, hint) from error
+
+
+def translate(error: Exception, label: str, doing: str, hint: str = "") -> TracefoldError:
+    return TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint)
 
 
 def create_session(lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False) -> Any:

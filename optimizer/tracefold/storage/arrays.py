@@ -1,31 +1,27 @@
-"""Reads and writes `.npz` files, with any text as a key and the same bytes for the same arrays."""
+"""Reads and writes named arrays. A file is read in the format that its first bytes show."""
 
 from __future__ import annotations
 
-import io
 import os
-import struct
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from tracefold.errors import TracefoldError, brief, unreadable
-from tracefold.options import ArraysLike, PathLike
-from tracefold.weights import spans
+from tracefold.options import ArraysLike, FeedsFormat, PathLike
+from tracefold.storage.formats import adapter, npz, safetensors
+from tracefold.storage.formats.contract import ArrayFormat, Arrays
 from tracefold.weights.blocks import Array
-from tracefold.weights.weight import Weight
 
-UNNAMED = "arr_0"  # what `numpy.savez` calls an array that was given no name
-FORMAT_VERSION = 1
+UNNAMED = npz.UNNAMED
+FORMATS: dict[FeedsFormat, ArrayFormat] = {"npz": npz, "safetensors": safetensors, "adapter": adapter}
 _USER_DEFINED = 2  # the value of `numpy.dtype.isbuiltin` for the types of ml_dtypes
-_LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a zip member's name and extra field, which follow it
 
 
 def read_arrays(source: ArraysLike) -> dict[str, Array]:
-    """Read a mapping or an .npz file. The one array of an .npy file is called `UNNAMED`."""
+    """Read a mapping or a file. The one array of an .npy file is called `UNNAMED`."""
     if isinstance(source, Mapping):
         return {name: as_array(value, name) for name, value in source.items()}
     if not isinstance(source, str | os.PathLike):
@@ -35,48 +31,36 @@ def read_arrays(source: ArraysLike) -> dict[str, Array]:
 
 
 def load_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """Read a feeds or state file as `numpy.load` would, but faster: straight from the file, without its checksums."""
+    """Read a state file, or a feeds file of any format: .npz, .safetensors or .onnx_adapter.
+
+    An .npz file is read as `numpy.load` would, but faster: straight from the file, without its checksums.
+    """
     return _read_file(path, skip_checksums=True)
 
 
 def _read_file(path: PathLike, skip_checksums: bool) -> dict[str, Array]:
     try:
         with open(path, "rb") as file:
-            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
-                arrays = {UNNAMED: np.lib.format.read_array(file)}
+            stored_as = _format_of(file.peek(), path)
+            if stored_as is npz:
+                arrays = npz.read(file, path, skip_checksums)
             else:
-                arrays = _read_archive(file, path, skip_checksums)
+                arrays = stored_as.read(file, path)
     except OSError as error:
         raise unreadable(path, error) from error
-    except TracefoldError:
-        raise
-    except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen classes.
-        hint = "Save the arrays by name with numpy.savez, without Python objects: text needs astype(str)."
-        raise TracefoldError(f"is not an .npz file of arrays ({brief(error)})", file=path, hint=hint) from error
     return {name: _in_native_order(array) for name, array in arrays.items()}
 
 
-def _read_archive(file: io.BufferedReader, path: PathLike, skip_checksums: bool) -> dict[str, Array]:
-    arrays = {}
-    with zipfile.ZipFile(file) as archive:
-        _check_version(archive.comment, path)
-        for entry in archive.infolist():
-            if entry.is_dir():
-                continue
-            name = entry.filename.removesuffix(".npy")
-            if skip_checksums and entry.compress_type == zipfile.ZIP_STORED:
-                _seek_to_data(file, entry)  # From a real file numpy reads straight into the array.
-                arrays[name] = np.lib.format.read_array(file)
-            else:
-                with archive.open(entry) as member:
-                    arrays[name] = np.lib.format.read_array(member)
-    return arrays
+def _format_of(head: bytes, path: PathLike) -> ArrayFormat:
+    for candidate in FORMATS.values():
+        if candidate.is_start(head):
+            return candidate
+    return _format_named(path)  # Its reader says what is wrong with the file.
 
 
-def _seek_to_data(file: io.BufferedReader, entry: zipfile.ZipInfo) -> None:
-    file.seek(entry.header_offset)
-    name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    file.seek(name_length + extra_length, os.SEEK_CUR)
+def _format_named(path: PathLike) -> ArrayFormat:
+    suffix = Path(path).suffix.lower()
+    return next((candidate for candidate in FORMATS.values() if suffix == candidate.SUFFIX), npz)
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -111,44 +95,27 @@ def widened(array: Array) -> Array:
 
 
 def written_array_names(path: Path) -> set[str] | None:
-    """Return the names in an .npz file that tracefold wrote, and None for any other file."""
+    """Return the names in a file of arrays that tracefold wrote, and None for any other file."""
     if not os.path.isfile(path):
         return None
     try:
-        with zipfile.ZipFile(path) as archive:
-            if not archive.comment.startswith(b"tracefold "):
-                return None
-            return {name.removesuffix(".npy") for name in archive.namelist()}
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, FileNotFoundError, PermissionError):
+        return _format_named(path).written_names(path)
+    except (FileNotFoundError, PermissionError):
         return None
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def _check_version(comment: bytes, source: object) -> None:
-    words = comment.split()
-    if len(words) == 2 and words[0] == b"tracefold" and words[1].isdigit() and int(words[1]) > FORMAT_VERSION:
-        raise TracefoldError("was written by a newer tracefold", file=source, hint="Upgrade tracefold.")
+def write_arrays(path: Path, arrays: Arrays, feeds_format: FeedsFormat = "npz") -> None:
+    FORMATS[feeds_format].write(path, arrays)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array | Weight]) -> None:
-    """Write what `numpy.load` reads. The format's version is the archive's comment, so it adds no key."""
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.comment = f"tracefold {FORMAT_VERSION}".encode()
-        for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                if isinstance(array, Weight):
-                    _write_weight(member, array)
-                elif array.dtype == object:
-                    np.lib.format.write_array(member, array.astype(str), allow_pickle=False)
-                else:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def _write_weight(member: IO[bytes], weight: Weight) -> None:
-    """Write an .npy file a chunk at a time, so that the weight is never whole in memory."""
-    header = io.BytesIO()
-    layout = {"descr": weight.dtype.numpy().str, "fortran_order": False, "shape": weight.dims}
-    np.lib.format.write_array_header_1_0(header, layout)
-    member.write(header.getvalue())
-    member.writelines(spans.chunks(weight.raw()))
+def require_storable(path: Path, arrays: Arrays, feeds_format: FeedsFormat) -> None:
+    """Refuse feeds that a format cannot hold, and name one that can."""
+    refusal = FORMATS[feeds_format].refusal(arrays)
+    if refusal is None:
+        return
+    hint = "Rename that constant in the model."
+    if able := [name for name, candidate in FORMATS.items() if candidate.refusal(arrays) is None]:
+        hint = f"Pass --feeds-format {' or '.join(able)}."
+    raise TracefoldError(f"cannot be written: {refusal}", file=path, hint=hint)

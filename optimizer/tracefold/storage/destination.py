@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tracefold.errors import TracefoldError, writing
 from tracefold.options import FeedsFormat, PathLike
-from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.storage.arrays import read_arrays, require_storable, write_arrays
+from tracefold.storage.formats.contract import Arrays
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.locks import locked
 from tracefold.storage.naming import FOLDER_REPORT, SideFiles, Stems, data_name, stem_of
@@ -57,6 +58,7 @@ class Destination(Staging):
         super().__init__()
         check_output(output, len(sources))
         self.output = Path(output)
+        self._feeds_format = feeds_format
         self.is_folder = len(sources) > 1 or _names_folder(output)
         self.notes: list[str] = []  # what the user should know about the files around the output
         kept = [Path(path) for path in keep]
@@ -118,11 +120,12 @@ class Destination(Staging):
 
     def side_files(self, source: ModelFile) -> SideFiles:
         """Name a model's side files, and find the feeds that the input has, as the result needs them too."""
-        files = self._policy.add_side_files(self._stem(source))
-        if self._policy.inherit_own_feeds(source, files):
-            return files
-        if self._policy.inherit_output_feeds(source, files):
-            self.notes.append(f"the input has no feeds of its own, so those in {files.feeds} were kept for the result")
+        files = self._policy.add_side_files(self._stem(source), self._feeds_format)
+        own = self._policy.inherit_own_feeds(source, files)
+        if len(own) > 1:
+            self.notes.append(f"the input has feeds in both {own[0]} and {own[1]}, and those of the first were taken")
+        if not own and (kept := self._policy.inherit_output_feeds(source, files)):
+            self.notes.append(f"the input has no feeds of its own, so those in {kept} were kept for the result")
         return files
 
     def _stem(self, source: ModelFile) -> Path:
@@ -172,20 +175,21 @@ class Destination(Staging):
         self._models.append(final)
         return ModelFile(lazy, str(final), files[::-1], runnable=True)
 
-    def add_step(self, lazy: LazyProto, state: Mapping[str, Array | Weight], files: SideFiles) -> ModelFile:
+    def add_step(self, lazy: LazyProto, state: Arrays, files: SideFiles) -> ModelFile:
         """Stage a training step and its state, and return the step as it lies there."""
         staged = self._claim_side_file(files.step, files)
-        self._add_arrays(state, files.state, files)
+        self._add_arrays(state, files.state, files, "npz")
         return self._add_model(lazy, files.step, staged)
 
-    def add_feeds(self, source: ModelFile, promoted: Mapping[str, Array | Weight], files: SideFiles) -> bool:
+    def add_feeds(self, source: ModelFile, promoted: Arrays, files: SideFiles) -> bool:
         """Stage the promoted values with those that the input was fed already. Return whether there are any."""
         if not promoted and self._policy.is_input_feeds(files.feeds):
             return True
         arrays: dict[str, Array | Weight] = {**self._inherited_arrays(source, files), **promoted}
         if not arrays:
             return False
-        self._add_arrays(arrays, files.feeds, files)
+        require_storable(files.feeds, arrays, self._feeds_format)
+        self._add_arrays(arrays, files.feeds, files, self._feeds_format)
         return True
 
     def _inherited_arrays(self, source: ModelFile, files: SideFiles) -> dict[str, Array]:
@@ -195,9 +199,9 @@ class Destination(Staging):
         inputs = {info.name for info in source.lazy.proto.graph.input}
         return {name: array for name, array in read_arrays(path).items() if name in inputs}
 
-    def _add_arrays(self, arrays: Mapping[str, Array | Weight], final: Path, files: SideFiles) -> None:
+    def _add_arrays(self, arrays: Arrays, final: Path, files: SideFiles, stored_as: FeedsFormat) -> None:
         with writing(final):
-            write_arrays(self._claim_side_file(final, files), arrays)
+            write_arrays(self._claim_side_file(final, files), arrays, stored_as)
         self._other_files.append(final)
 
     def _stage_report(self, report: str) -> None:

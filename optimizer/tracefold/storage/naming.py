@@ -3,20 +3,48 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+
+from tracefold.options import FeedsFormat
 
 FOLDER_REPORT = "report.json"
+FEEDS_ENDINGS: dict[FeedsFormat, str] = {
+    "npz": ".feeds.npz",
+    "safetensors": ".feeds.safetensors",
+    "adapter": ".onnx_adapter",
+}
 
 
-class SideFiles(NamedTuple):
-    feeds: Path
-    step: Path
-    state: Path
+@dataclass(frozen=True)
+class SideFiles:
+    """The names around one stem. `feeds` is the one that this run writes, and an earlier run may have used another."""
 
-    @staticmethod
-    def around(stem: Path) -> SideFiles:
-        return SideFiles(Path(f"{stem}.feeds.npz"), Path(f"{stem}.step.onnx"), Path(f"{stem}.state.npz"))
+    stem: Path
+    feeds_format: FeedsFormat = "npz"
+
+    @cached_property
+    def feeds(self) -> Path:
+        return Path(f"{self.stem}{FEEDS_ENDINGS[self.feeds_format]}")
+
+    @cached_property
+    def all_feeds(self) -> list[Path]:
+        """The names of the feeds in every format, this run's first."""
+        others = [Path(f"{self.stem}{ending}") for name, ending in FEEDS_ENDINGS.items() if name != self.feeds_format]
+        return [self.feeds, *others]
+
+    @cached_property
+    def step(self) -> Path:
+        return Path(f"{self.stem}.step.onnx")
+
+    @cached_property
+    def state(self) -> Path:
+        return Path(f"{self.stem}.state.npz")
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter([*self.all_feeds, self.step, self.state])
 
 
 class Stems:

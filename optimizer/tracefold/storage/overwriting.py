@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tracefold.errors import TracefoldError
+from tracefold.options import FeedsFormat
 from tracefold.storage.naming import FOLDER_REPORT, SideFiles
 from tracefold.storage.ownership import FolderScan, ModelSummary, array_names, identity, is_same_file
 from tracefold.storage.reader import ModelFile
@@ -15,6 +16,17 @@ from tracefold.storage.reader import ModelFile
 def _summarize(source: ModelFile) -> ModelSummary:
     path = source.files[0] if source.files else Path(source.label)
     return ModelSummary.describe(path, source.lazy.proto)
+
+
+def _feeding(model: ModelSummary, candidates: Sequence[Path]) -> list[Path]:
+    """Return the files that feed a model, the one with the most of its inputs first."""
+    counts = {path: len(model.inputs_fed_by(path)) for path in candidates}
+    return sorted((path for path in candidates if counts[path]), key=lambda path: -counts[path])
+
+
+def _feeds_only(model: ModelSummary, feeds: Path) -> bool:
+    """Return whether all that a file holds is for this model."""
+    return model.inputs_fed_by(feeds) == array_names(feeds)
 
 
 class OverwritePolicy:
@@ -28,7 +40,7 @@ class OverwritePolicy:
         self._input_models = {identity(model.path) for model in self._inputs} - {None}
         input_files = [file for source in sources for file in (*source.files, *source.borrowed)]
         self._protected = {identity(file) for file in (*input_files, *keep)} - {None}
-        self._stems: dict[SideFiles, Path] = {}
+        self.all_side_files: list[SideFiles] = []
         self.in_place = not is_folder and self.is_input_model(output)
         self.rescan()
 
@@ -47,33 +59,34 @@ class OverwritePolicy:
         """Return whether the result's feeds file is the very file that feeds the input."""
         return feeds in self.inherited_feeds and is_same_file(feeds, self.inherited_feeds[feeds])
 
-    def add_side_files(self, stem: Path) -> SideFiles:
-        """Name the side files of one result. Only those named here can be asked about."""
-        files = SideFiles.around(stem)
-        self._stems[files] = stem
+    def add_side_files(self, stem: Path, feeds_format: FeedsFormat) -> SideFiles:
+        """Name the side files of one result."""
+        files = SideFiles(stem, feeds_format)
+        self.all_side_files.append(files)
         return files
 
-    @property
-    def all_side_files(self) -> list[SideFiles]:
-        return list(self._stems)
-
-    def inherit_own_feeds(self, source: ModelFile, files: SideFiles) -> bool:
-        """Look beside an input for the values that an earlier run promoted. Return whether there are any."""
+    def inherit_own_feeds(self, source: ModelFile, files: SideFiles) -> list[Path]:
+        """Look beside an input for the values that an earlier run promoted. Return the files, the one in use first."""
         if not source.files:
-            return False
+            return []
         model = _summarize(source)
-        for own in model.side_files():
-            if model.is_fed_by(own.feeds):
-                self.inherited_feeds[files.feeds] = own.feeds
-                return True
-        return False
+        for own in model.side_files(files.feeds_format):
+            if found := _feeding(model, own.all_feeds):
+                self.inherited_feeds[files.feeds] = found[0]
+                return found
+        return []
 
-    def inherit_output_feeds(self, source: ModelFile, files: SideFiles) -> bool:
-        """Keep the feeds that lie beside the output already, if they fit the input. Return whether they do."""
-        if self._obstacle(files.feeds, files) is None and _summarize(source).is_fed_by(files.feeds):
-            self.inherited_feeds[files.feeds] = files.feeds
-            return True
-        return False
+    def inherit_output_feeds(self, source: ModelFile, files: SideFiles) -> Path | None:
+        """Keep the feeds that lie beside the output already, if the input needs them. Return their file."""
+        replaceable = [path for path in files.all_feeds if path.is_file() and self._obstacle(path, files) is None]
+        if not replaceable:
+            return None
+        model = _summarize(source)
+        for path in _feeding(model, replaceable):
+            if model.needed & array_names(path):
+                self.inherited_feeds[files.feeds] = path
+                return path
+        return None
 
     def require_replaceable(self, path: Path, files: SideFiles) -> None:
         obstacle = self._obstacle(path, files)
@@ -89,7 +102,7 @@ class OverwritePolicy:
             return "is needed as another file of this run"
         if not self._scan.is_ours(path):
             return "is not a side file that tracefold wrote"
-        owners = self._owners(path, self._stems[files])
+        owners = self._owners(path, files.stem)
         for owner in owners:
             if not is_same_file(owner, self._output):
                 return f"belongs to {owner}"
@@ -116,7 +129,7 @@ class OverwritePolicy:
         old_model = self._scan.model(self._output)
         if old_model is None:
             return []
-        return [path for path in found if path != files.feeds or array_names(path) <= old_model.needed]
+        return [path for path in found if path not in files.all_feeds or _feeds_only(old_model, path)]
 
     def replaceable_data(self, model: Path) -> list[Path]:
         """Return the data files that may go when the model at this path is replaced."""

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import onnx
 
 from tracefold.errors import TracefoldError, unreadable
+from tracefold.options import FeedsFormat
 from tracefold.storage.arrays import written_array_names
 from tracefold.storage.external import locations
-from tracefold.storage.naming import FOLDER_REPORT, SideFiles, data_name, stem_of
+from tracefold.storage.naming import FEEDS_ENDINGS, FOLDER_REPORT, SideFiles, data_name, stem_of
 from tracefold.storage.reader import peek
 
 Identity = tuple[int, int]  # a file's device and inode
@@ -25,26 +26,31 @@ class ModelSummary(NamedTuple):
     """What ties a model to the files around it."""
 
     path: Path
+    inputs: set[str]
     needed: set[str]  # the inputs that have no default
     is_step: bool
     data: set[str]  # the paths of its data files, relative to its folder
 
     @staticmethod
     def describe(path: Path, proto: onnx.ModelProto, data: Collection[str] = ()) -> ModelSummary:
-        needed = {info.name for info in proto.graph.input} - {tensor.name for tensor in proto.graph.initializer}
+        inputs = {info.name for info in proto.graph.input}
+        needed = inputs - {tensor.name for tensor in proto.graph.initializer}
         is_step = any(entry.key == "tracefold.step" for entry in proto.metadata_props)
-        return ModelSummary(path, needed, is_step, set(data))
+        return ModelSummary(path, inputs, needed, is_step, set(data))
 
-    def side_files(self) -> Iterator[SideFiles]:
+    def side_files(self, feeds_format: FeedsFormat = "npz") -> Iterator[SideFiles]:
         """Yield the names that its side files may have: beside it, and beside the file that it is a link to."""
         for path in (self.path, self.path.resolve()):
             stem = stem_of(path)
-            yield SideFiles.around(stem)
+            yield SideFiles(stem, feeds_format)
             if stem.suffix == ".step":
-                yield SideFiles.around(stem.with_suffix(""))
+                yield SideFiles(stem.with_suffix(""), feeds_format)
 
-    def is_fed_by(self, feeds: Path) -> bool:
-        return not self.needed.isdisjoint(array_names(feeds))
+    def inputs_fed_by(self, feeds: Path) -> set[str]:
+        """Return the inputs that a feeds file is for. Only an adapter is for those that have a default."""
+        if feeds.name.endswith(FEEDS_ENDINGS["adapter"]):
+            return self.inputs & array_names(feeds)
+        return self.needed & array_names(feeds)
 
 
 def identity(path: Path) -> Identity | None:
@@ -91,6 +97,7 @@ class FolderScan:
         self._folder = folder
         self._unopened = unopened
         self._models: dict[Path, ModelSummary | None] = {}
+        self._side_files: dict[Path, list[SideFiles]] = {}  # by model
 
     def model(self, path: Path) -> ModelSummary | None:
         if path not in self._models:
@@ -111,17 +118,22 @@ class FolderScan:
         return ModelSummary.describe(path, proto, locations(proto))
 
     def is_ours(self, side_file: Path) -> bool:
-        if side_file.suffix == ".npz":
+        if side_file.suffix != ".onnx":
             return bool(array_names(side_file))
         model = self.model(side_file)
         return model is not None and model.is_step
 
     def belongs_to(self, side_file: Path, model: ModelSummary) -> bool:
         """Return whether a file is the feeds of a model, its step or its state."""
-        for files in model.side_files():
-            if is_same_file(side_file, files.feeds):
-                return model.is_fed_by(side_file)
-            if is_same_file(side_file, files.step) or is_same_file(side_file, files.state):
+        found = identity(side_file)
+        if found is None:
+            return False
+        if model.path not in self._side_files:
+            self._side_files[model.path] = list(dict.fromkeys(model.side_files()))
+        for files in self._side_files[model.path]:
+            if found in map(identity, files.all_feeds):
+                return bool(model.inputs_fed_by(side_file))
+            if found in (identity(files.step), identity(files.state)):
                 return model.is_step or side_file.name not in self.reported_side_files
         return False
 
@@ -162,7 +174,7 @@ class FolderScan:
         """For each data file, the names of the folder's models that use it."""
         users: dict[Identity | None, set[str]] = {}
         for name in self._file_names:
-            if ".onnx" not in name.lower() or name.endswith(".data"):
+            if ".onnx" not in name.lower() or name.endswith((".data", FEEDS_ENDINGS["adapter"])):
                 continue
             model = self.model(self._folder / name)
             if model is not None:

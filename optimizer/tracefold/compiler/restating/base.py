@@ -14,7 +14,6 @@ from tracefold.promotion.base.changes import Change, Changes, find_changes
 from tracefold.promotion.base.plan import FedInputs, Plan, feed_changes
 from tracefold.promotion.policy import PromotionPolicy
 from tracefold.promotion.run_cost import is_multiplied
-from tracefold.shapes.facts import known
 
 _PLAN_VERSION = 1
 
@@ -69,7 +68,7 @@ class _Group:
         return None
 
     def _other_structure(self) -> str:
-        differences = reasons.differences(self._base.outline, known(self._first.candidate).outline, (), ())
+        differences = reasons.differences(self._base.outline, self._first.outline, (), ())
         text = reasons.sentence(differences).replace("the closest", "the base")
         return text.removeprefix(f"{reasons.FIRST}: ").replace(reasons.FIRST, "it has another structure")
 
@@ -79,6 +78,8 @@ class _Group:
             plan = Plan()
             if self._plans:
                 self._reasons[plan] = [_why_apart(changes[slot]) for slot in self._plans[0].conflicts(changes)]
+            elif self._first.structure != self._base.structure:
+                self._reasons[plan] = ["its structure is not the base's"]
             self._plans.append(plan)
         added = [change for slot, change in changes.items() if slot not in plan.names]
         self._reasons.setdefault(plan, []).extend(_how_fed(added))

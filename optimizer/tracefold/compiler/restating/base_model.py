@@ -35,7 +35,7 @@ class BaseModel:
 
     @property
     def outline(self) -> Outline:
-        return known(self._source.candidate).outline
+        return self._source.outline
 
     @property
     def structure(self) -> str:

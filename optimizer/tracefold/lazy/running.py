@@ -1,0 +1,113 @@
+"""Computes lazy values. A trace that has run before finds its session without becoming a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.api.cache import TraceCache, session_cache_of
+from tracefold.compiler.sessions import CachedSession
+from tracefold.dump.trace import trace as trace_lines
+from tracefold.dump.view import View
+from tracefold.ir.numbering import Numbering
+from tracefold.lazy.graph import LazyValue
+from tracefold.lazy.trace import Trace
+from tracefold.weights.blocks import Array
+
+cache = TraceCache()
+"""The cache that every lazy tensor runs in."""
+
+_sessions = session_cache_of(cache)
+_promoting = ContextVar("promoting", default=True)
+
+
+@contextmanager
+def no_promotion() -> Iterator[None]:
+    """Keep constants baked in for a block of code, in this thread or task. `as_input` still holds."""
+    token = _promoting.set(False)
+    try:
+        yield
+    finally:
+        _promoting.reset(token)
+
+
+class Run(NamedTuple):
+    """How some values were computed."""
+
+    trace: Trace
+    promoted: dict[int, str]
+
+
+class _Shortcut(NamedTuple):
+    """The session of a trace, and what it does with each of the trace's arrays, by index."""
+
+    session: CachedSession
+    label: str
+    inputs: dict[int, str]
+    baked: dict[int, Array]
+
+    def suits(self, arrays: Sequence[Array]) -> bool:
+        for index, baked in self.baked.items():
+            if arrays[index] is not baked and arrays[index].tobytes() != baked.tobytes():
+                return False
+        return True
+
+
+def compute_values(values: Sequence[LazyValue]) -> Run:
+    trace, promoting = Trace(values), _promoting.get()
+    key = (trace.key(), promoting)
+    shortcut: _Shortcut | None = _sessions.shortcut(key)
+    if shortcut is None or not shortcut.suits(trace.arrays) or not _sessions.count_hit(shortcut.session):
+        shortcut = _find_session(trace, promoting)
+        _sessions.keep_shortcut(key, shortcut)
+    feed = {name: trace.arrays[index] for index, name in shortcut.inputs.items()}
+    results = shortcut.session.run(feed, shortcut.label)
+    for value, array in zip(trace.outputs, results.values(), strict=True):
+        value.set_result(array)
+    return Run(trace, shortcut.session.promoted)
+
+
+def _find_session(trace: Trace, promoting: bool) -> _Shortcut:
+    model = trace.model()
+    bound, _ = _sessions.bind(model, promoting)
+    constants = bound.source.outline.constants
+    input_names = {info.name: info.name for info in model.graph.input}
+    input_names |= {constants[slot].name: name for slot, name in bound.session.promoted.items()}
+    shortcut = _Shortcut(bound.session, bound.source.label, {}, {})
+    for index, name in enumerate(trace.array_names()):
+        if name in input_names:
+            shortcut.inputs[index] = input_names[name]
+        else:
+            shortcut.baked[index] = trace.arrays[index]
+    return shortcut
+
+
+def array_of(value: LazyValue) -> Array:
+    """Return the value's own array, which must not be changed."""
+    if value.array is None:
+        compute_values([value])
+    return np.asarray(value.array)
+
+
+def shape_of(value: LazyValue) -> tuple[int, ...]:
+    """A value whose shape depends on its contents is computed."""
+    sizes = [size for size in value.shape or () if size is not None]
+    if value.shape is None or len(sizes) < len(value.shape):
+        return array_of(value).shape
+    return tuple(sizes)
+
+
+def trace_text(trace: Trace, promoted: dict[int, str] | None) -> str:
+    """Without `promoted`, the cache decides, and so counts the trace as seen."""
+    source = _sessions.compiler.read(trace.model())
+    if promoted is None:
+        source, decision = _sessions.decide(source, _promoting.get())
+        promoted = decision.promoted
+    model = _sessions.compiler.transform(source, promoted).model
+    view = View(model, Numbering(model, inputs_first=False))
+    model.graph.set_inputs(sorted(model.graph.inputs, key=view.numbering.value))
+    return "".join(f"{line}\n" for line in trace_lines(view))
