@@ -19,8 +19,9 @@ import numpy as np
 import onnx
 import openvino as ov
 
+from in_process import in_process_table
 from measure import TRACEFOLD, in_turn, table, usage
-from run_cost import matrices, retrained, session, write_variants
+from run_cost import matrices, retrained, run_cost_table, session, write_variants
 from tracefold import load_feeds
 
 VARIANTS = 100
@@ -63,7 +64,7 @@ def compare(
     return [name, *totals, *(f"{seconds * 1000:.1f}" for seconds in times.values()), break_even]
 
 
-def main(corpus: Path) -> None:
+def variants_table(corpus: Path) -> None:
     feed = dict(np.load(corpus / "minilm.inputs.npz"))
     base = corpus / "minilm.onnx"
     last_two = matrices(onnx.load(base), "")[-2:]
@@ -96,4 +97,5 @@ def main(corpus: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for part in (run_cost_table, variants_table, in_process_table):
+        part(Path(sys.argv[1]))

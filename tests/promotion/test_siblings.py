@@ -32,6 +32,7 @@ def described():
     [
         (changed(model(), w=1), 1),
         (changed(model(), b=1, unused=1), 1),
+        (changed(model(), w=1, b=1), 1),
         (described(), 1),
         (changed(model(), to=np.array([4, -8])), 2),
         (model(table_seed=1), 2),

@@ -18,6 +18,7 @@ from tracefold.storage.reader import ModelFile, read_model
 from tracefold.verify.request import Request
 from tracefold.verify.rewritten import RewriteCheck
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.weights import spans
 from tracefold.weights.weight import Weight
 
 
@@ -69,7 +70,7 @@ def _feeds_fault(path: Path, feeds: Mapping[str, Weight], compiled: CompiledMode
     except TracefoldError as error:
         return f"cannot be read back: it {error.cause}"
     for name, weight in feeds.items():
-        written = Weight.from_array(stored[name]) if name in stored else None
-        if written is None or (written.dims, written.digest()) != (weight.dims, weight.digest()):
+        written = stored.get(name)
+        if written is None or (written.shape, spans.digest_of_array(written)) != (weight.dims, weight.digest()):
             return f"does not have the model's value of {name!r}"
     return None

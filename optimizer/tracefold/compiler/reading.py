@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 from tracefold.compiler.pipeline import analysis_passes, preparation_passes
 from tracefold.compiler.source import SourceModel
 from tracefold.options import Options
 from tracefold.storage.reader import ModelFile, ModelLike, read_model
-from tracefold.storage.siblings import skeleton
+from tracefold.storage.siblings import Template, skeleton
 from tracefold.weights import spans
 
 _HASHING_THREADS = 2
@@ -19,12 +20,14 @@ def read_to_compare(
     models: Sequence[ModelLike], options: Options, progress: Callable[[int], None]
 ) -> list[SourceModel]:
     """Return the models with their fingerprints, and without their graphs. `progress` is told how many are read."""
-    files = map(read_model, models)
+    first = read_model(models[0])
+    template = Template(first)
     sources: list[SourceModel] = []
     decoded: dict[str, SourceModel] = {}  # the latest of each skeleton
     pool = ThreadPoolExecutor(_HASHING_THREADS)
     try:
-        for file in pool.map(_hash, files):
+        others = pool.map(lambda model: _hash(template.read(model)), models[1:])
+        for file in chain([_hash(first)], others):
             progress(len(sources))
             source = _fingerprinted(file, options, decoded)
             if sources:

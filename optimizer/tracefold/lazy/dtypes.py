@@ -44,11 +44,16 @@ def widened(value: LazyValue) -> LazyValue:
 
 
 def in_common_type(left: Operand, right: Operand, needs_float: bool = False) -> tuple[LazyValue, LazyValue]:
+    if isinstance(left, LazyValue) and left.dtype.kind == "f":  # Most operands in a loop need no more than this.
+        if type(right) is float:
+            return left, LazyValue(left.dtype, (), np.array(right, left.dtype))
+        if isinstance(right, LazyValue) and right.dtype is left.dtype:
+            return left, right
     if is_untyped(left) and not is_untyped(right):
         second, first = in_common_type(right, left, needs_float)
         return first, second
     first = as_value(left)
-    if first.dtype.kind == "f" and isinstance(right, float | int) and is_untyped(right):
+    if first.dtype.kind == "f" and type(right) is int:  # It may be too large for any integer type.
         return first, constant(right, first.dtype)
     second = as_value(right)
     dtype = _common_type(first.dtype, second.dtype, is_untyped(right))

@@ -102,8 +102,8 @@ def record(
         key.append(value and (value.dtype, value.shape))
     if op_type not in _SHAPED_BY_SHAPES:
         key += [array.tobytes() if array is not None else None for array in map(_small_constant, inputs)]
-    for name, attribute in attributes.items():
-        key.append((name, _attribute_key(attribute)))
+    if attributes:
+        key += [(name, _attribute_key(attribute)) for name, attribute in attributes.items()]
     operation = _operations.get(tuple(key))
     if operation is None:
         if len(_operations) >= _MOST_REMEMBERED:

@@ -34,29 +34,30 @@ class Trace:
         self.arrays: list[Array] = []
         self._leaves: list[Leaf] = []
         self._steps: list[Step] = []
-        self._numbers: dict[LazyValue, int] = {}
-        self._outputs: dict[LazyValue, None] = dict.fromkeys(values)
+        self.outputs = list(dict.fromkeys(values))
+        numbers: dict[LazyValue | None, int | None] = {None: None}
         count = 0
         for node in depth_first(values, _producer, _operands):
-            self._steps.append((node.operation, tuple([value and self._number(value) for value in node.inputs])))
+            for operand in node.inputs:
+                if operand not in numbers:
+                    numbers[operand] = self._add_array(operand)
+            self._steps.append((node.operation, tuple(map(numbers.get, node.inputs))))
             for value in node.outputs:
                 if value.producer is not None:  # An output that was computed before keeps that result.
-                    self._numbers[value] = count
-                    if node.operation.is_random:
-                        self._outputs[value] = None
+                    numbers[value] = count
+                    if node.operation.is_random and value not in self.outputs:
+                        self.outputs.append(value)
                 count += 1
-        self.outputs = list(self._outputs)
-        self._results = tuple(map(self._number, self.outputs))
-        self._numbers.clear()  # Earlier values may be freed.
+        for value in self.outputs:
+            if value not in numbers:
+                numbers[value] = self._add_array(value)
+        self._results = tuple(map(numbers.get, self.outputs))
 
-    def _number(self, value: LazyValue) -> int:
-        number = self._numbers.get(value)
-        if number is None:
-            assert value.array is not None
-            self.arrays.append(value.array)
-            self._leaves.append((value.kind, value.name, value.dtype, value.shape))
-            number = self._numbers[value] = -len(self.arrays)
-        return number
+    def _add_array(self, value: LazyValue | None) -> int:
+        assert value is not None and value.array is not None
+        self.arrays.append(value.array)
+        self._leaves.append((value.kind, value.name, value.dtype, value.shape))
+        return -len(self.arrays)
 
     def key(self) -> Hashable:
         """Traces with equal keys differ only in the contents of their arrays."""
@@ -81,7 +82,7 @@ class Trace:
         graph = model.graph
         graph.name = "lazy"
         names = {number: _output_name(index) for index, number in enumerate(self._results)}
-        types = {}
+        types: dict[int | None, onnx.TypeProto] = {}
         for index, name in enumerate(self.array_names()):
             kind, _, dtype, shape = self._leaves[index]
             names[-1 - index], types[-1 - index] = name, type_proto(dtype, shape)

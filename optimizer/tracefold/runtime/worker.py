@@ -65,12 +65,14 @@ class Runner:
     def __init__(self, session: Any) -> None:
         self._session = session
         self._types = {output.name: output.type for output in session.get_outputs()}
+        self._names = list(self._types)
         self._narrow = {name for name, kind in self._types.items() if _is_narrow(kind)}
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        feed = {name: _wrap(value) if isinstance(value, tuple) else value for name, value in feed.items()}
+        if tuple in map(type, feed.values()):
+            feed = {name: _wrap(value) if isinstance(value, tuple) else value for name, value in feed.items()}
         if not self._narrow:
-            return self._run_plainly(list(self._types), feed)
+            return self._run_plainly(self._names, feed)
         tensors = [name for name, kind in self._types.items() if kind.startswith("tensor")]
         results = self._run_with_ort_values(tensors, feed)
         others = [name for name in self._types if name not in results]

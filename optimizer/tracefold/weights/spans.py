@@ -25,6 +25,7 @@ from tracefold.weights.blocks import CHUNK, Array, raw_blocks
 Bytes = bytes | memoryview
 _MOST_OPEN = 64
 _SHARE_OF_LIMIT = 8
+_HASHED_AT_ONCE = CHUNK // 2
 _READ_BY_ELEMENT = 128  # Up to this many bytes of a transpose are read without computing all of it.
 _hasher = xxhash.xxh3_128  # SHA-256 would take longer than all the rest of a run.
 
@@ -93,18 +94,31 @@ class Source:
 
     def read(self, offset: int, length: int) -> npt.NDArray[np.uint8]:
         data = np.empty(length, np.uint8)
-        view, done = data.data, 0
         with self.opened() as file:
             file.seek(offset)
-            while done < length:
-                try:
-                    count = file.readinto(view[done:])
-                except OSError as error:
-                    raise unreadable(self.path, error) from error
-                if not count:
-                    raise self.changed()
-                done += count
+            self._fill(data.data, file)
         return data
+
+    def digest(self, offset: int, length: int) -> str:
+        """One small buffer serves for the whole range, so that it stays in the processor's cache."""
+        state, buffer = _hasher(), np.empty(min(length, _HASHED_AT_ONCE), np.uint8).data
+        with self.opened() as file:
+            file.seek(offset)
+            for start in range(0, length, _HASHED_AT_ONCE):
+                part = buffer[: length - start]
+                self._fill(part, file)
+                state.update(part)
+        return state.hexdigest()
+
+    def _fill(self, buffer: memoryview, file: io.RawIOBase) -> None:
+        while buffer:
+            try:
+                count = file.readinto(buffer)
+            except OSError as error:
+                raise unreadable(self.path, error) from error
+            if not count:
+                raise self.changed()
+            buffer = buffer[count:]
 
 
 _open_sources: deque[weakref.ref[Source]] = deque()
@@ -257,8 +271,15 @@ def digest(payload: Payload) -> str:
     """Return a 128-bit hash of the bytes."""
     if isinstance(payload, bytes):
         return _hasher(payload).hexdigest()
+    if payload.digest is None and isinstance(payload, Span):
+        payload.digest = payload.source.digest(payload.offset, payload.length)
     if payload.digest is None:
         for _ in hashed_chunks(payload):
             pass  # Reading to the end sets the digest.
     assert payload.digest is not None
     return payload.digest
+
+
+def digest_of_array(array: Array) -> str:
+    """Return the digest of an array's bytes in C order, without copying them."""
+    return _hasher(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
