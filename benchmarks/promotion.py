@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 import tempfile
 import time
@@ -70,6 +71,7 @@ def variants_table(corpus: Path) -> None:
     last_two = matrices(onnx.load(base), "")[-2:]
     with tempfile.TemporaryDirectory() as name:
         paths, out = write_variants(base, last_two, retrained, VARIANTS, Path(name)), Path(name, "out")
+        os.sync()  # Writing them back would slow whatever is timed first.
         unverified, own = (
             usage([*TRACEFOLD, "optimize", *paths, "--promote", "-o", out, flag])
             for flag in ("--no-verify", "--verify")

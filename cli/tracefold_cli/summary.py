@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING
@@ -50,6 +50,7 @@ def show(report: OptimizeReport, files: Sequence[Path]) -> None:
         _show_names(f"Parameters ({len(report.training.parameters):,})", report.training.parameters)
         show_trained(report.training)
     _show_verified(models)
+    _show_sizes(models)
     if report.error is None:
         warn(report)
     if files:
@@ -118,6 +119,24 @@ def _show_verified(models: Sequence[ModelEntry]) -> None:
             terminal.say(f"Verified {counted(count, 'model')} {detail}", style="green")
         else:
             terminal.say(f"Verified {detail}", style="green")
+
+
+def _show_sizes(models: Sequence[ModelEntry]) -> None:
+    """Tell the sizes that were checked from those that are inferred, for each program."""
+    for program in dict.fromkeys(model.program for model in models if model.sizes):
+        entries = [(model.sizes, model.verified) for model in models if model.program == program and model.sizes]
+        checked = [_as_text(sizes.exported) for sizes, verified in entries if verified == "passed"]
+        terminal.say(f"Sizes checked: {'; '.join(dict.fromkeys(checked)) or 'none'}")
+        sizes, _ = entries[0]
+        if free := [name for name in sizes.exported if name not in sizes.pinned]:
+            limits = [f"{name} up to {sizes.largest[name]}" if name in sizes.largest else name for name in free]
+            terminal.say(f"Sizes inferred, not checked: any other {' and '.join(limits)}")
+        if sizes.pinned:
+            terminal.say(f"Each feeds file is for its own {' and '.join(sizes.pinned)}; other sizes fail")
+
+
+def _as_text(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def _show_ops(model: ModelEntry) -> None:

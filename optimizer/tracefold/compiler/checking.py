@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tracefold.batching.free_batch import free_batch_axis
 from tracefold.compiler.compiled import CompiledModel
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import Staged
@@ -17,6 +18,7 @@ from tracefold.storage.lazy_proto import LazyProto, tensors
 from tracefold.storage.reader import ModelFile, read_model
 from tracefold.verify.request import Request
 from tracefold.verify.rewritten import RewriteCheck
+from tracefold.verify.slices import verify_by_slices
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights import spans
 from tracefold.weights.weight import Weight
@@ -34,7 +36,10 @@ def check_program(
             return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
         if damaged is not None:
             return Verdict(FAILED, f"the written file has other bytes for {damaged}", may_be_rounding=False)
-    return RewriteCheck(source.reference, result, request, compiled.feeds_of(source), options.fixes_sizes).verdict()
+    verdict = RewriteCheck(source.reference, result, request, compiled.feeds_of(source), options.fixes_sizes).verdict()
+    if verdict.status == FAILED or not options.dynamic_batch:
+        return verdict
+    return verdict.joined(verify_by_slices(*source.around(free_batch_axis), request))
 
 
 def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:

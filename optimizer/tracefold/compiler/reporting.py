@@ -101,6 +101,7 @@ def _entry(build: Build, options: Options, compiles: bool, reason: str) -> Model
         reason=reason,
         promoted=list(compiled.feeds_of(source)),
         dynamic_axes=_freed_axes(source.file.lazy.proto.graph, compiled.lazy.proto.graph),
+        sizes=source.sizes,
         inserted=[event.name for event in events_of(Copied, compiled.passes)],
         nodes=BeforeAfter(sum(source.op_counts.values()), sum(compiled.op_counts.values())),
         bytes=BeforeAfter(source.file.size(), build.size),

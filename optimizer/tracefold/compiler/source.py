@@ -17,6 +17,7 @@ from tracefold.passes.contract import Pass, PassContext, Promotion, run_passes
 from tracefold.promotion.fingerprint import Fingerprint, constant_outline
 from tracefold.promotion.outline import FREE, Outline
 from tracefold.promotion.policy import Candidate, named_slots, require_named_constants, variant_key
+from tracefold.report.records import SizesEntry
 from tracefold.shapes.facts import known
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
@@ -58,6 +59,7 @@ class SourceModel:
         self.feeds: dict[str, Weight] = {}  # for the inputs that restating has added
         self.defaults: dict[str, Weight] = {}  # the values of those inputs with which the model is its base
         self.changes: list[str] = []  # If restating is why it needs a compile, these are the reasons.
+        self.sizes: SizesEntry | None = None  # if --promote-shapes has made some dynamic
         self._options = options
         self._initializer_slots: dict[str, int] = {}  # of the main graph, by name
         self._unrestated: SourceModel | None = None
@@ -83,10 +85,11 @@ class SourceModel:
             passes.pop()
         return self._after(passes)
 
-    def reference_before(self, edit: Pass) -> ModelFile:
-        """Return the model as one of the preparation passes finds it."""
+    def around(self, edit: Pass) -> tuple[ModelFile, ModelFile]:
+        """Return the model as one of the preparation passes finds it, and as it leaves it."""
         passes = preparation_passes(self._options)
-        return self._after(passes[: passes.index(edit)])
+        index = passes.index(edit)
+        return self._after(passes[:index]), self._after(passes[: index + 1])
 
     def _after(self, passes: Sequence[Pass]) -> ModelFile:
         if not passes:

@@ -15,6 +15,12 @@ def name_of(value: Value) -> str:
     return value.name
 
 
+def describe(node: Node) -> str:
+    if node.name:
+        return f"the {node.op_type} node {node.name!r}"
+    return f"the {node.op_type} node that gives {node.outputs[0].name!r}"
+
+
 def constant(model: Model, value: Value | None) -> Weight | None:
     """Return a value's tensor if nothing can change it: not an input's default, and not pinned."""
     if value is None or value.weight is None or value.is_graph_input or value in model.pinned:

@@ -84,6 +84,11 @@ class Options(TrainingOptions, VerifyOptions):
         check(self.fold or not self.fold_feeds, "--fold-feeds contradicts --no-fold")
         check(not self.fold_feeds or self.promotes, "--fold-feeds needs --promote or --history")
         check(not (self.train and self.base), "--base does not go with --train", "Train first, then pass the results.")
+        check(
+            not (self.train and self.promote_shapes),
+            "--promote-shapes does not go with --train",
+            "Use --dynamic-batch.",
+        )
         if self.feeds_format == "adapter" and self.base is not None:
             check(not self.fold_feeds, "--feeds-format adapter with --base does not go with --fold-feeds")
         if self.feeds_format == "adapter" and self.history is not None:

@@ -8,8 +8,9 @@ import onnx
 
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, suggest
-from tracefold.ir.graph import Node, Value
+from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
+from tracefold.ir.query import describe
 from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
@@ -93,18 +94,12 @@ def _as_flags(input_shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int]
     return " ".join(flags)
 
 
-def _describe(node: Node) -> str:
-    if node.name:
-        return f"the {node.op_type} node {node.name!r}"
-    return f"the {node.op_type} node that gives {node.outputs[0].name!r}"
-
-
 def _require_no_conflict(shapes: ShapeAnalysis, flags: str) -> None:
     conflict = shapes.find_conflict()
     if conflict is None:
         return
     node = conflict.node
-    cause = f"cannot run with {flags}: at {_describe(node)}, {conflict.reason}"
+    cause = f"cannot run with {flags}: at {describe(node)}, {conflict.reason}"
     hint = "Choose sizes that the model takes, or leave those axes dynamic."
     raise TracefoldError(cause, file=shapes.model.label, hint=hint)
 

@@ -44,7 +44,7 @@ class Fingerprint:
         self.weights: list[Weight] = []
         self._tokens: dict[Value, int | str] = {}  # what stands for each value in place of its name
         self.nodes: list[Node] = []
-        self._attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
+        self.attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
         self._wiring: list[object] = []  # the ops, and the tokens that they read
         self._others: list[object] = []  # functions, sparse tensors and training graphs
         self._add_graph(model.graph)
@@ -76,7 +76,7 @@ class Fingerprint:
             for value in node.outputs:
                 self._tokens[value] = len(self._tokens)
             self.nodes.append(node)
-            self._attributes.append(encoded)
+            self.attributes.append(encoded)
             outputs_present = [1 if value.name else 0 for value in node.outputs]
             self._wiring.append([*node.op_id, inputs, outputs_present])
         self._wiring.append([len(graph.inputs), [self._token(value) for value in graph.outputs]])
@@ -153,7 +153,7 @@ class Fingerprint:
         for weight, is_hashed in zip(self.weights, hashes_values, strict=True):
             content = weight.digest() if is_hashed else None
             constants.append([weight.dtype.value, weight.dims, content])
-        return _hash([self._opsets, self._interface, self._wiring, self._attributes, constants, self._others])
+        return _hash([self._opsets, self._interface, self._wiring, self.attributes, constants, self._others])
 
     def program_digest(self) -> str:
         """Return a digest of the structure and of every constant."""
@@ -165,7 +165,7 @@ class Fingerprint:
             for value, weight, role in zip(self.values, self.weights, self.roles, strict=True)
         ]
         nodes = []
-        for node, attributes in zip(self.nodes, self._attributes, strict=True):
+        for node, attributes in zip(self.nodes, self.attributes, strict=True):
             texts = {name: _attribute_text(node.attributes[name].value, encoded) for name, encoded in attributes}
             nodes.append(NodeOutline(numbering.label(node), node.op_type, texts))
         return Outline(

@@ -43,6 +43,15 @@ class TrainingEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SizesEntry:
+    """The sizes that a program of --promote-shapes takes with one model's feeds, by the names of its dynamic axes."""
+
+    exported: dict[str, int]
+    largest: dict[str, int]  # where a table ends
+    pinned: list[str]  # the axes that must have the exported size
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelEntry:
     source: str
     output: str | None
@@ -52,6 +61,7 @@ class ModelEntry:
     reason: str
     promoted: list[str]
     dynamic_axes: dict[str, dict[str, str]]  # input -> axis -> its name
+    sizes: SizesEntry | None
     inserted: list[str]
     nodes: BeforeAfter[int]
     bytes: BeforeAfter[int]

@@ -32,3 +32,8 @@ SIMPLIFYING_RULES = RuleSet.of_modules(
 FUSING_RULES = RuleSet.of_modules(linear, convolution, composites)
 
 STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES
+
+# Parts of those, for passes that need a simpler graph to work on.
+CONTROL_FLOW_RULES = RuleSet.of_modules(dead_code, branches, sequences)
+STATIC_SIZE_RULES = RuleSet.of_modules(static_sizes, constants)
+CONSTANT_RULES = RuleSet.of_modules(dead_code, constants)

@@ -126,6 +126,14 @@ class Builder:
         anchor.graph.insert_after(anchor, self.nodes)
         self.nodes, self.constants = [], []
 
+    def move_before(self, anchor: Node) -> None:
+        """Put what was built right before a node."""
+        assert anchor.graph is not None
+        for value in self.constants:
+            add_initializer(self.model, anchor.graph, value)
+        anchor.graph.insert_before(anchor, self.nodes)
+        self.nodes, self.constants = [], []
+
     def discard(self) -> None:
         if self.nodes or self.constants:
             for node in self.nodes:

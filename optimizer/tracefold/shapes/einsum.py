@@ -29,6 +29,19 @@ def einsum_shape(equation: str, operands: Sequence[Shape]) -> Shape:
     return (*(sizes[letter] for letter in before), *batch, *(sizes[letter] for letter in after))
 
 
+def axis_labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """Return a label for each axis of each operand, and of the output. Axes of an ellipsis count from its end."""
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    widths = [rank - len(term.replace(_ELLIPSIS, "")) for term, rank in zip(terms, ranks, strict=True)]
+    return list(map(_labels, terms, widths)), _labels(output if arrow else _implicit_output(left), max(widths))
+
+
+def _labels(term: str, width: int) -> list[str]:
+    before, ellipsis, after = term.partition(_ELLIPSIS)
+    return [*before, *map(str, range(-width, 0) if ellipsis else ()), *after]
+
+
 def _read_term(term: str, shape: Shape) -> tuple[list[tuple[str, Dim]], Shape]:
     """Return each letter of an operand with its size, and the sizes that its ellipsis stands for."""
     before, ellipsis, after = term.partition(_ELLIPSIS)

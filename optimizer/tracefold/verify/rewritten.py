@@ -65,7 +65,7 @@ class RewriteCheck:
             return self._without_regions(regions, error)
         if findings.fault is not None and diff.has_guessed:
             return self.verdict(guess=False)
-        if findings.fault is not None and not self.request.trusts_names:
+        if (findings.fault is not None or findings.refusals) and not self.request.trusts_names:
             return self._whole_only()
         if fault := findings.fault or self._refusal(regions) or self._misdeclaration(findings):
             return _wrong(fault)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
 from tracefold.runtime.feeds import Feed
@@ -24,6 +24,14 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # warnings for the user
     max_error: float | None = None  # of a pass, on the values that the model is meant for
     may_be_rounding: bool = True  # of a failure: false if it is in one region, so that no later node amplified it
+
+    def joined(self, other: Verdict | None) -> Verdict:
+        """Return the verdict of this check and another. Both must pass."""
+        if other is None or (self.status != PASSED and other.status != FAILED):
+            return self
+        if other.status != PASSED:
+            return other
+        return replace(self, detail=f"{self.detail}; {other.detail}", notes=[*self.notes, *other.notes])
 
 
 OFF = Verdict(SKIPPED, "verification is off")

@@ -1,0 +1,35 @@
+"""What a batch rule is, and the decorator that registers one by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tracefold.batching.builder import BatchBuilder
+from tracefold.batching.place import Place
+from tracefold.ir.graph import Value
+from tracefold.shapes import families
+from tracefold.shapes.facts import Op
+
+
+class Replaced(NamedTuple):
+    """What takes the place of a node's only output."""
+
+    value: Value
+    place: Place | None
+
+
+# A rule that keeps its node, perhaps with other inputs, returns the place in all its outputs, or that in each.
+Result = Place | list[Place] | Replaced
+Rule = Callable[[Op, BatchBuilder], Result]
+RULES: dict[str, Rule] = {}
+
+
+def batch_rule(ops: str | Iterable[str]) -> Callable[[Rule], Rule]:
+    """Register a rule, which is called for the nodes that examples reach. It refuses with `RefusedError`."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(families.names(ops), rule))
+        return rule
+
+    return register

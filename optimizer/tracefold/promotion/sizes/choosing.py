@@ -1,0 +1,156 @@
+"""Chooses the recipe for one constant from what the exports show of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.promotion.sizes.exports import ConstantSummary, Read
+from tracefold.promotion.sizes.formulas import Formula, Point, fit
+from tracefold.promotion.sizes.recipes import Computed, Progression, Recipe, Table
+from tracefold.shapes.facts import known
+from tracefold.weights.blocks import Array
+from tracefold.weights.weight import Weight
+
+_FIRST_WITH_RANGE = 11
+
+
+class Sample(NamedTuple):
+    """A constant in one export."""
+
+    point: Point
+    summary: ConstantSummary
+    weight: Weight | None  # An export that is only remembered has none.
+
+
+@dataclass
+class Choice:
+    recipe: Recipe
+    pinned: set[int] = field(default_factory=set)  # the sizes that must be those of the export whose feeds are used
+    limited: set[int] = field(default_factory=set)  # the sizes that must not pass the largest of the exports
+
+
+class Chooser:
+    def __init__(self, samples: Sequence[Sample], reads: Sequence[Read], opset: int, may_slice: bool) -> None:
+        self._samples, self._reads = samples, reads
+        self._is_recent = opset >= _FIRST_WITH_RANGE
+        self._may_slice = may_slice and self._is_recent
+        self._points = [sample.point for sample in samples]
+        self._at_hand = [(sample.point, sample.weight) for sample in samples if sample.weight is not None]
+        self._sizes = self._fit([sample.summary.dims for sample in samples])
+
+    def choose(self) -> Choice:
+        summaries = [sample.summary for sample in self._samples]
+        has_one_shape = all(list(each.dims) == list(summaries[0].dims) for each in summaries)
+        if has_one_shape and len({each.digest for each in summaries}) == 1:
+            return Choice(Table(self._sizes, [None] * len(self._sizes), "baked", summaries[0].digest))
+        if has_one_shape and (computed := self._computed()):
+            return Choice(computed)
+        if progression := self._progression():
+            return Choice(progression)
+        return self._table()
+
+    def _fit(self, rows: Sequence[Sequence[int | None]]) -> list[Formula | None]:
+        return [fit(self._points, column) for column in zip(*rows, strict=True)]
+
+    def _computed(self) -> Computed | None:
+        rows = [sample.summary.numbers for sample in self._samples]
+        if None in rows:
+            return None
+        formulas = self._fit([known(row) for row in rows])
+        is_target = all((read.node.op_type, read.place) == ("Reshape", 1) for read in self._reads)
+        may_leave_one = is_target and all(min(known(row)) > 0 for row in rows)
+        if formulas.count(None) > may_leave_one:
+            return None
+        return Computed(self._samples[0].summary.dims, formulas)
+
+    def _progression(self) -> Progression | None:
+        rows = [sample.summary.steps for sample in self._samples]
+        kinds = {read.holds_coordinates for read in self._reads}
+        if None in rows or not self._is_recent or len(kinds) > 1 or len({len(known(row)) for row in rows}) > 1:
+            return None
+        if not all(map(self._may_extend, range(len(self._sizes)))):
+            return None
+        columns = zip(*map(known, rows), strict=True)
+        steps = [fit(self._points, column) if any(column) else Formula.of_number(0) for column in columns]
+        if None in steps or not any(known(step).at(self._points[0]) or known(step).symbols for step in steps[1:]):
+            return None
+        return Progression(list(map(known, self._sizes)), list(map(known, steps)), kinds.pop())
+
+    def _may_extend(self, axis: int) -> bool:
+        """A table over pairs of positions may change its pattern at a distance that no export reaches."""
+        size, others = self._sizes[axis], [*self._sizes[:axis], *self._sizes[axis + 1 :]]
+        return size is not None and all(other is None or size.symbols.isdisjoint(other.symbols) for other in others)
+
+    def _table(self) -> Choice:
+        table = Table(self._sizes, [self._period(axis) for axis in range(len(self._sizes))], "fed")
+        cores = [(point, table.core(weight)) for point, weight in self._at_hand]
+        if self._predicts_all(table, cores[0][1]):
+            return Choice(Table(table.sizes, table.periods, "baked", cores[0][1].digest()))
+        every_size = set(range(len(self._points[0])))
+        varying = [size for size, period in zip(self._sizes, table.periods, strict=True) if not period]
+        if None in varying:
+            return Choice(table, pinned=every_size)
+        symbols = {symbol for size in varying for symbol in known(size).symbols}
+        if not symbols:
+            return Choice(table, pinned=set() if self._are_weights(cores) else every_size)
+        if self._may_slice and (largest := _largest([core for _, core in cores])):
+            return Choice(Table(table.sizes, table.periods, "sliced", largest=largest), limited=symbols)
+        return Choice(table, pinned=symbols if _depends_only_on(symbols, cores) else every_size)
+
+    def _period(self, axis: int) -> int | None:
+        """Return the length of what an axis of varying size repeats, if some export shows that it does."""
+        if not self._may_extend(axis) or not known(self._sizes[axis]).symbols:
+            return None
+        longest = max((weight for _, weight in self._at_hand), key=lambda weight: weight.dims[axis])
+        lengths = [sample.summary.dims[axis] for sample in self._samples]
+        for period in range(1, min(lengths) + 1):
+            if any(length % period for length in lengths):
+                continue
+            if all(_repeats(weight.numpy(), axis, period) for _, weight in self._at_hand):
+                table = Table(
+                    self._sizes, [period if each == axis else None for each in range(len(self._sizes))], "fed"
+                )
+                return period if longest.dims[axis] > period or self._predicts_all(table, table.core(longest)) else None
+        return None
+
+    def _predicts_all(self, table: Table, core: Weight) -> bool:
+        for _, summary, _ in self._samples:
+            whole = Weight.from_array(table.whole(core.numpy(), summary.dims)) if any(table.periods) else core
+            if (list(whole.dims), whole.digest()) != (list(summary.dims), summary.digest):
+                return False
+        return True
+
+    def _are_weights(self, cores: Sequence[tuple[Point, Weight]]) -> bool:
+        """Return whether values differ for another reason than the sizes. One number, such as 1/n, may follow them."""
+        digests: dict[tuple[int, ...], str] = {}
+        if any(digests.setdefault(tuple(point), each.digest) != each.digest for point, each, _ in self._samples):
+            return True
+        array = cores[0][1].numpy()
+        is_data = array.dtype.kind == "f" or array.dtype.itemsize == 1
+        return is_data and array.dtype != bool and array.size > 1 and bool(array.min() != array.max())
+
+
+def _repeats(array: Array, axis: int, period: int) -> bool:
+    return array.tobytes() == np.roll(array, period, axis).tobytes()
+
+
+def _largest(cores: Sequence[Weight]) -> Weight | None:
+    """Return the table of which each other one is the start."""
+    largest = max(cores, key=lambda core: core.size)
+    for core in cores:
+        start = largest.numpy()[tuple(map(slice, core.dims))]
+        if start.shape != core.dims or start.tobytes() != core.numpy().tobytes():
+            return None
+    return largest
+
+
+def _depends_only_on(symbols: set[int], cores: Sequence[tuple[Point, Weight]]) -> bool:
+    digests: dict[tuple[int, ...], str] = {}
+    keys = [tuple(point[symbol] for symbol in symbols) for point, _ in cores]
+    return all(
+        digests.setdefault(key, core.digest()) == core.digest() for key, (_, core) in zip(keys, cores, strict=True)
+    )
