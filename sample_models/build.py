@@ -67,9 +67,30 @@ def fixed_point() -> onnx.ModelProto:
     return parse(graph, {"factor": np.int32(23170), "one": np.int32(32768), "shape": np.array([256, 256], np.int64)})
 
 
+def five_classes() -> onnx.ModelProto:
+    """A classifier as they are often published: for one image at a time, and with a Softmax. It is not trained."""
+    graph = """five_classes (float[1, 1, 8, 8] image) => (float[1, 5] probabilities) {
+        first = Conv <pads = [1, 1, 1, 1]> (image, "conv1.weight", "conv1.bias")
+        first_active = Relu (first)
+        second = Conv <pads = [1, 1, 1, 1]> (first_active, "conv2.weight", "conv2.bias")
+        second_active = Relu (second)
+        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (second_active)
+        features = Reshape (pooled, flat_shape)
+        scores = Gemm <transB = 1> (features, "classifier.weight", "classifier.bias")
+        probabilities = Softmax (scores)
+    }"""
+    constants: dict[str, npt.ArrayLike] = {"flat_shape": np.array([1, 512], np.int64)}
+    for seed, (name, shape) in enumerate(
+        {"conv1": (16, 1, 3, 3), "conv2": (32, 16, 3, 3), "classifier": (5, 512)}.items()
+    ):
+        constants[f"{name}.weight"] = spread(seed, (6 / np.prod(shape[1:])) ** 0.5, *shape)
+        constants[f"{name}.bias"] = spread(10 + seed, 0.1, shape[0])
+    return parse(graph, constants)
+
+
 def samples() -> dict[str, onnx.ModelProto]:
     steps = {f"update_{step}.onnx": update_step(step) for step in range(UPDATE_STEPS)}
-    return {"shared_bias.onnx": shared_bias(), "fixed_point.onnx": fixed_point(), **steps}
+    return {f"{build.__name__}.onnx": build() for build in (shared_bias, fixed_point, five_classes)} | steps
 
 
 if __name__ == "__main__":

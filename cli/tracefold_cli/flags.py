@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from tracefold import OptionError
-from tracefold.options import Loss, Optimizer, parse_size
+from tracefold.options import Loss, Optimizer, Pool, parse_size
 from tracefold_cli import paths, shapes
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -93,13 +93,25 @@ objective = together(
     click.option(
         "--loss",
         type=choice(Loss),
-        default="mse",
-        show_default=True,
-        help="The loss to minimize; `output` means that the model computes its own.",
+        help="The loss to minimize; `output` is the model's own.  [default: mse, or cross-entropy with --head]",
+    ),
+    click.option("--shift-labels", is_flag=True, help="Predict the next token, for a target that equals the input."),
+    click.option(
+        "--class-axis", type=int, default=-1, metavar="N", help="The output's axis of classes.  [default: last]"
     ),
     click.option("--output-name", metavar="NAME", help="The output that the loss reads.  [default: the first]"),
     globs("--trainable", "Train only these constants."),
     globs("--freeze", "Do not train these constants."),
+)
+tuning = together(
+    click.option("--head", type=int, metavar="N", help="Give the model a new last layer with N classes."),
+    click.option("--head-at", metavar="VALUE", help="Put the head on this inner value."),
+    click.option("--pool", type=choice(Pool), help="Reduce a sequence or a feature map before the head."),
+    click.option("--lora", type=int, metavar="RANK", help="Freeze the model, and train factors beside its matrices."),
+    click.option("--lora-alpha", type=float, metavar="X", help="Scale the factors by X / RANK.  [default: RANK]"),
+    globs("--lora-target", "Give factors only to these matrices."),
+    click.option("--update-statistics", is_flag=True, help="Let BatchNormalization learn its mean and variance."),
+    click.option("--seed", type=int, default=0, metavar="N", help="Seeds new weights, shuffling and dropout."),
 )
 update = together(
     click.option(

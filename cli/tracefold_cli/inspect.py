@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @flags.promote_input
 @click.option("--train", is_flag=True, help="Append a loss, split shared parameters and show the backward order.")
 @flags.objective
+@flags.tuning
 @flags.keep_tied
 def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool, **given: Any) -> None:
     """Print models in linear order. Nothing is folded and nothing is written.

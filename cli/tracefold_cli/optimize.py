@@ -70,6 +70,8 @@ _TRAINING = [
     click.option("--train", is_flag=True, help="Append a loss, and write a training step and its state."),
     click.option("--step/--no-step", default=True, help="With --no-step, --train writes no step and no state."),
     flags.objective,
+    click.option("--soft-labels", is_flag=True, help="The step's target holds a probability for each class."),
+    flags.tuning,
     flags.update,
     click.option("--steps", type=int, default=1, metavar="N", help="How many steps the compile count covers."),
     click.option(

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracefold_cli import flags, summary, terminal
+from tracefold.options import Schedule
+from tracefold_cli import flags, paths, summary, terminal
 from tracefold_cli.groups import GroupedCommand
 
 if TYPE_CHECKING:
@@ -31,19 +32,37 @@ _OUTPUT = [
 ]
 _TRAINING = [
     click.option(
-        "--data", required=True, type=flags.PATH, metavar="FILE.npz", help="The model's inputs, and `target`."
+        "--data",
+        required=True,
+        multiple=True,
+        type=flags.PATH,
+        callback=paths.expand_patterns,
+        help="The model's inputs and `target`: an .npz file, or a folder of shards or .npy files. May be repeated.",
     ),
     click.option(
-        "--validation", type=flags.PATH, metavar="FILE.npz", help="Data to measure the loss on after each epoch."
+        "--validation",
+        multiple=True,
+        type=flags.PATH,
+        callback=paths.expand_patterns,
+        help="Data to measure the loss and the accuracy on after each epoch.",
     ),
+    click.option("--keep-best", is_flag=True, help="Write the epoch with the lowest validation loss."),
+    click.option("--patience", type=int, metavar="N", help="Stop after N epochs without a lower validation loss."),
     click.option("--epochs", type=int, default=1, show_default=True, metavar="N", help="Passes over the data."),
     click.option(
         "--batch-size", type=int, metavar="N", help="Examples in each step.  [default: 32, or the model's fixed size]"
     ),
-    click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Seeds shuffling and dropout."),
     click.option("--resume", is_flag=True, help="Go on from the checkpoint."),
     flags.objective,
     flags.update,
+    click.option(
+        "--schedule",
+        type=flags.choice(Schedule),
+        default="constant",
+        show_default=True,
+        help="How the step size falls to 0 by the end of the run.",
+    ),
+    click.option("--warmup", type=int, default=0, metavar="N", help="Raise the step size from 0 over N steps."),
     click.option(
         "--insert-constants/--no-insert-constants",
         default=True,
@@ -51,7 +70,11 @@ _TRAINING = [
     ),
     flags.keep_tied,
 ]
-_PROMOTION = [
+_RUNTIME = [
+    click.option(
+        "--threads", type=int, metavar="N", help="How many threads a step uses.  [default: one for each core]"
+    ),
+    click.option("--provider", metavar="NAME", help="The onnxruntime execution provider.  [default: cpu]"),
     click.option(
         "--promote/--no-promote",
         default=True,
@@ -67,26 +90,34 @@ _VERIFICATION = [
 
 @click.command(
     cls=GroupedCommand,
-    short_help="Fine-tune a model on data in an .npz file.",
-    groups={"Training": _TRAINING, "Output": _OUTPUT, "Promotion": _PROMOTION, "Verification": _VERIFICATION},
+    short_help="Fine-tune a model on your data.",
+    groups={
+        "Training": _TRAINING,
+        "Adapting the model": [flags.tuning],
+        "Output": _OUTPUT,
+        "Runtime": _RUNTIME,
+        "Verification": _VERIFICATION,
+    },
 )
 @click.argument("model", type=flags.PATH)
-def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None:
-    """Train a model's weights in onnxruntime, and write an inference model with the same interface.
+def train(model: str, quiet: bool, **given: Any) -> None:
+    """Train a model's weights in onnxruntime, and write an inference model.
 
     \b
     Examples:
-      tracefold train cnn.onnx --data digits.npz -o tuned.onnx --loss cross-entropy --optimizer adam --epochs 10
-      tracefold train bert.onnx --data d.npz -o tuned.onnx --trainable 'head.*' --checkpoint run.npz --resume
+      tracefold train cnn.onnx --data digits.npz -o tuned.onnx --head 10 --optimizer adam --epochs 10
+      tracefold train minilm.onnx --data shards/ -o tuned.onnx --head 4 --pool mean --trainable 'head.*'
+      tracefold train gpt2.onnx --data d.npz -o tuned.onnx --lora 8 --shift-labels --checkpoint run.npz
     """
+    output = given["output"]
     with terminal.progress(not quiet) as progress:
 
         def on_step(done: int, total: int, loss: float) -> None:
             progress(f"Step {done:,} of {total:,}, loss {loss:.4g}", done, total)
 
-        from tracefold.api.train import run_training
+        from tracefold.api.train import train_with_flags
 
-        report = run_training(model, data, output, on_step=on_step, **given).report
+        report = train_with_flags(model, on_step, given).report
     if not quiet:
         _summarize(report, output)
     if report.verified == "not verified":
@@ -98,6 +129,10 @@ def train(model: str, data: str, output: str, quiet: bool, **given: Any) -> None
 def _summarize(report: TrainReport, output: str) -> None:
     terminal.say(*curve(report.losses), style="cyan")
     _show_epochs(report.epochs)
+    if report.stopped == "patience":
+        terminal.say(f"Stopped after epoch {len(report.epochs)}, as the validation loss no longer fell")
+    if report.best_epoch is not None:
+        terminal.say(f"Kept epoch {report.best_epoch}, which has the lowest validation loss")
     summary.show_trained(report)
     steps = report.steps - report.resumed_at
     terminal.say(f"Trained {len(report.parameters):,} parameters for {steps:,} steps in {report.seconds:.1f} s")
@@ -117,6 +152,10 @@ def _show_epochs(epochs: Sequence[Epoch]) -> None:
         headings.append("validation loss")
         for row, epoch in zip(rows, shown, strict=True):
             row.append(_loss_text(epoch.validation_loss))
+    if any(epoch.validation_accuracy is not None for epoch in epochs):
+        headings.append("accuracy")
+        for row, epoch in zip(rows, shown, strict=True):
+            row.append("" if epoch.validation_accuracy is None else f"{epoch.validation_accuracy:.1%}")
     terminal.show(terminal.table(headings, rows, numeric=headings))
 
 

@@ -100,7 +100,7 @@ def test_more_epochs_can_follow_a_finished_run_but_other_settings_cannot():
     tracefold.train(net(), DATA, checkpoint="c.npz", **SETTINGS)
     again = {"checkpoint": "c.npz", "resume": True, "epochs": 2}
     for model, data, changes, message in [
-        (net(), DATA, {"lr": 0.5}, "was made with --lr 0.01, not 0.5"),
+        (net(), DATA, {"clip_norm": 0.5}, "was made with --clip-norm None, not 0.5"),
         (net(), DATA | {"x": floats(50, 3, seed=1)}, {}, "another data set"),
         (net(dropout=True), DATA, {}, "another model"),
         (net(), DATA, {"freeze": "b"}, "other parameters"),
@@ -188,8 +188,14 @@ def test_tokens_outside_the_vocabulary_are_refused():
 def test_a_fixed_batch_size_is_followed():
     result = tracefold.train(net(4), DATA, loss="cross-entropy").report
     assert (result["batch_size"], result["steps"], result["dropped_per_epoch"]) == (4, 12, 2)
-    with pytest.raises(TracefoldError, match="takes exactly 4 examples at a time, not 8"):
-        tracefold.train(net(4), DATA, **SETTINGS)
+
+
+def test_another_batch_size_frees_the_fixed_one():
+    freed = tracefold.train(net(4), DATA, **SETTINGS | {"verify": True})
+    np.testing.assert_allclose(freed.report["losses"], tracefold.train(net(), DATA, **SETTINGS).report["losses"], 1e-5)
+    mixing = parse("(float[4,3] x) => (float[4,2] y) { s = Softmax<axis=0>(x) y = MatMul(s, w) }", w=(3, 2))
+    with pytest.raises(TracefoldError, match=r"takes exactly 4 examples at a time, not 8, .* mixes the examples"):
+        tracefold.train(mixing, DATA, **SETTINGS)
 
 
 def test_the_batch_axis_may_come_second_and_settings_are_passed_whole():

@@ -177,7 +177,7 @@ def test_with_a_history_and_in_a_cache(cli, report, make, sizes, compiles):
         feed = next(feeds_for(model))
         assert_same(run(model, feed), cache.run(model, feed), 1e-5)
     assert counted == compiles
-    assert cache.compiles == sum(compiles) + (make is folded_when_small)  # Only folding makes its two forms one.
+    assert cache.compiles == sum(compiles)
 
 
 def test_what_is_remembered_holds_no_weights(monkeypatch):

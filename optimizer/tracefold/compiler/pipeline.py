@@ -22,13 +22,18 @@ from tracefold.training.passes import (
     order_backward,
     pin_parameters,
 )
+from tracefold.training.tuning.head import add_head
+from tracefold.training.tuning.lora import add_adapters
+from tracefold.training.tuning.statistics import pin_statistics
 
 # These make the model that the user asked for. It is numbered and fingerprinted after them.
 _PREPARATION = [
     inline_functions,
     *cleanup.EDITS,
     fix_input_shapes,
+    add_head,
     free_batch_axis,
+    add_adapters,
 ]
 # These change nothing. They run on the prepared model, also after it has been restated.
 _ANALYSIS = [
@@ -41,6 +46,7 @@ _OPTIMIZATION = [
     append_loss,
     copy_shared_parameters,
     pin_parameters,
+    pin_statistics,
     canonicalize,
     fold_feeds,
     fold_constants,

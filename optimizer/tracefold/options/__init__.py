@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, get_args
 
 from tracefold.limits import GIB, KIB
-from tracefold.options.training import LoopOptions, Loss, Optimizer, TrainingOptions
+from tracefold.options.training import LoopOptions, Loss, Optimizer, Pool, Schedule, TrainingOptions
 from tracefold.options.values import ArraysLike, PathLike, Patterns, check, check_range, flag, listed, parse_size
 from tracefold.options.verification import VerifyOptions
 
@@ -21,6 +21,8 @@ __all__ = [
     "PathLike",
     "Patterns",
     "Policy",
+    "Pool",
+    "Schedule",
     "TrainingOptions",
     "VerifyOptions",
     "check",
@@ -71,8 +73,9 @@ class Options(TrainingOptions, VerifyOptions):
             check_range(f"dim {name}", size, 0, 2**62)
         check(self.dynamic_batch or not self.batch_axis, "--batch-axis needs --dynamic-batch")
         self._check_promotion()
-        for option in fields(TrainingOptions):
-            is_default = getattr(self, option.name) in (option.default, [])
+        defaults = TrainingOptions()
+        for option in reversed(fields(TrainingOptions)):  # The loss may follow from later ones.
+            is_default = getattr(self, option.name) in (getattr(defaults, option.name), [])
             check(self.train or is_default, f"{flag(option.name)} needs --train")
         check(self.train or self.steps == 1, "--steps needs --train")
 
@@ -122,4 +125,6 @@ class Options(TrainingOptions, VerifyOptions):
 
     @property
     def inserts(self) -> bool:
+        if self.lora is not None:  # Its factors are merged into the model as it came.
+            return False
         return self.train if self.insert_constants is None else self.insert_constants

@@ -40,6 +40,7 @@ class TrainingPlan:
     parameters: list[Value]
     own_names: dict[Value, list[str]] = field(default_factory=dict)  # of each parameter before it was copied
     copies: list[Copy] = field(default_factory=list)
+    statistics: list[Value] = field(default_factory=list)  # that training updates without a gradient
     spellings: dict[Value, list[str]] = field(default_factory=dict)  # all the names that globs are tried on
     modules: dict[Value, str] = field(default_factory=dict)
     view: TrainingView = field(default_factory=TrainingView)

@@ -101,10 +101,12 @@ class TrainReport:
     dropped_per_epoch: int
     steps: int
     resumed_at: int
+    stopped: str | None  # why the run ended before its last epoch
     seconds: float
     verified: Status
     verification: str
     epochs: list[Epoch]
+    best_epoch: int | None
     losses: list[float]
     parameters: list[str]
     modules: list[ModuleSize]

@@ -34,6 +34,10 @@ def thread_count() -> int:
     return len({_physical_core(cpu) for cpu in allowed})
 
 
+def available() -> int:
+    return thread_count() or os.cpu_count() or 1
+
+
 def _physical_core(cpu: int) -> str:
     """Return a key that the hyperthreads of one core share."""
     try:

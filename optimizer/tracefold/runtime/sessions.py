@@ -63,11 +63,13 @@ def translate(error: Exception, label: str, doing: str, hint: str = "") -> Trace
     return TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint)
 
 
-def create_session(lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False) -> Any:
+def create_session(
+    lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
+) -> Any:
     """`alone` says that no other session will run between the runs of this one."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = cores.thread_count()
+    options.intra_op_num_threads = threads or cores.thread_count()
     if not alone:  # Threads that spin after a run take the cores from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
 

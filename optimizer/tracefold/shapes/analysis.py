@@ -16,12 +16,13 @@ from tracefold.ir.order import ancestors
 from tracefold.ir.query import constant
 from tracefold.ir.semantics import OpSemantics, OpSignature
 from tracefold.shapes import dims
+from tracefold.shapes.contrib import contrib_rule
 from tracefold.shapes.control_flow import CONTROL_FLOW, body_input_sizes, control_flow_outputs
 from tracefold.shapes.demands import DEMANDS, equal_sizes, unmet_demand
 from tracefold.shapes.dims import Dim, MismatchError, Sym
 from tracefold.shapes.element_types import output_dtype
 from tracefold.shapes.equalities import Equalities
-from tracefold.shapes.facts import TRACKED, Facts, Op, UnknownError, facts_of_weight
+from tracefold.shapes.facts import TRACKED, Facts, Op, UnknownError, facts_of_weight, known
 from tracefold.shapes.fallback import Declared, infer_with_onnx, read_type
 from tracefold.shapes.rules import RULES
 from tracefold.shapes.values import infer_values
@@ -141,6 +142,12 @@ class ShapeAnalysis:
             return None
         return Op(node, self.opset, self.__getitem__, self.constant)
 
+    def contrib_op(self, node: Node) -> Op | None:
+        """Return a view of a node if it is one of the ops of onnxruntime whose outputs are known."""
+        if contrib_rule(node) is None or node.op_id in self.model.functions:
+            return None
+        return Op(node, self.opset, self.__getitem__, self.constant)
+
     def declared(self, value: Value) -> Declared:
         info = self.model.declared.get(value)
         if info is None:
@@ -236,7 +243,7 @@ class ShapeAnalysis:
     def _outputs(self, node: Node) -> list[Facts]:
         signature = self.semantics.signature(node)
         if signature is None:
-            return []
+            return self._from_contrib_rule(node)
         if node.op_type == "Constant":
             return [self._leaf(node.outputs[0])]
         if node.op_type == "Identity":
@@ -304,6 +311,16 @@ class ShapeAnalysis:
             self._complete(value, declared.dtype, sizes, declared.container)
             for value, (declared, sizes) in zip(op.node.outputs, results, strict=False)
         ]
+
+    def _from_contrib_rule(self, node: Node) -> list[Facts]:
+        op = self.contrib_op(node)
+        if op is None:
+            return []
+        try:
+            outputs = known(contrib_rule(node))(op)
+        except (UnknownError, ValueError, IndexError, TypeError):  # No schema has checked the node.
+            return []
+        return [self._complete(value, *output) for value, output in zip(node.outputs, outputs, strict=False)]
 
     def _from_subgraphs(self, op: Op) -> list[Facts]:
         pairs = zip(op.node.outputs, control_flow_outputs(op), strict=False)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,17 +16,24 @@ from tracefold.storage.staging import Staging
 from tracefold.training.records import Epoch
 from tracefold.weights.blocks import Array
 
-VERSION = 1
+VERSION = 2  # The first has no best epoch, and its epochs have no accuracy and no count of steps.
 _RECORD, _LOSSES = "tracefold.checkpoint", "tracefold.losses"
+_BEST = "tracefold.best/"
+
+
+class Best(NamedTuple):
+    epoch: int
+    weights: Mapping[str, Array]
 
 
 @dataclass
 class Checkpoint:
-    settings: dict[str, Any]  # all that decides the course of the run
+    settings: dict[str, Any]  # what a resumed run must have as it was
     state: Mapping[str, Array]
     losses: list[float] = field(default_factory=list)  # one for each step taken
     epochs: list[Epoch] = field(default_factory=list)
     parameters: list[str] | None = None  # None in the first release, whose globs could choose other parameters
+    best: Best | None = None
 
     def save(self, path: Path) -> None:
         record = json.dumps(
@@ -35,10 +42,14 @@ class Checkpoint:
                 "settings": self.settings,
                 "epochs": list(map(vars, self.epochs)),
                 "parameters": self.parameters,
+                "best_epoch": self.best.epoch if self.best else None,
             }
         )
+        arrays = {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)}
+        if self.best is not None:
+            arrays |= {_BEST + name: array for name, array in self.best.weights.items()}
         with Staging() as staging, writing(path):
-            write_arrays(staging.path(path), {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)})
+            write_arrays(staging.path(path), arrays)
             staging.commit([path], durable=True)
 
     @staticmethod
@@ -50,15 +61,20 @@ class Checkpoint:
                 raise TracefoldError("is a checkpoint from a newer tracefold", file=path, hint="Upgrade tracefold.")
             losses = state.pop(_LOSSES).tolist()
             epochs = [Epoch(**entry) for entry in record["epochs"]]
-            return Checkpoint(dict(record["settings"]), state, losses, epochs, record.get("parameters"))
+            kept = {name.removeprefix(_BEST): state.pop(name) for name in list(state) if name.startswith(_BEST)}
+            best = Best(record["best_epoch"], kept) if kept else None
+            return Checkpoint(dict(record["settings"]), state, losses, epochs, record.get("parameters"), best)
         except (KeyError, ValueError, TypeError) as error:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 
-    def require_fit(self, fresh: Checkpoint, path: Path) -> None:
-        """Refuse to resume from this checkpoint if it is of another run than the one that starts at `fresh`."""
+    def require_fit(self, fresh: Checkpoint, defaults: Mapping[str, object], path: Path) -> None:
+        """Refuse to resume from this checkpoint if it is of another run than the one that starts at `fresh`.
+
+        A setting that the checkpoint lacks is newer than it, and had its default.
+        """
         hint = "Resume with the same model, data and flags, or start again without --resume."
         for key, value in fresh.settings.items():
-            old = self.settings.get(key)
+            old = self.settings.get(key, defaults.get(key))
             if old != value:
                 raise TracefoldError(f"was made with {_difference(key, old, value)}", file=path, hint=hint)
         if self._state_types() != fresh._state_types():

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import numpy as np
-import onnx
 
 from tracefold.errors import TracefoldError
 from tracefold.options import LoopOptions
-from tracefold.runtime.stepper import Stepper
-from tracefold.storage.lazy_proto import LazyProto
-from tracefold.training.checkpoint import Checkpoint
+from tracefold.training.checkpoint import Best, Checkpoint
 from tracefold.training.data.loading import TrainingData
 from tracefold.training.records import Epoch
+from tracefold.training.schedule import step_size
 from tracefold.training.step.training_step import Step
+from tracefold.training.target import count_correct, count_labels
+from tracefold.training.trainer import Trainer
 from tracefold.weights.blocks import Array
-from tracefold.weights.weight import store_array
 
-OnStep = Callable[[int, int, float], None]  # steps done, steps in all, the last loss
+OnStep = Callable[[int, int, float], object]  # steps done, steps in all, the last loss
+Stopped = Literal["patience", "on_step"]
 
 
 class DivergedError(TracefoldError):
@@ -30,91 +31,92 @@ class Loop:
     def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions, label: str) -> None:
         self.step, self.data, self.options, self.label = step, data, options, label
         self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
-        self.stepper = Stepper(start.state, step.names.outputs, step.names.loss, label)
+        self.best = start.best if options.keep_best else None
+        self.trainer = Trainer(step, start.state, self.losses, options, label)
         self.first_step = len(self.losses)
-        self._compiled_rate: float | None = None  # the step size that is a constant of the session, with --no-promote
-
-    @property
-    def _side(self) -> int:
-        """Return which of the stepper's two copies of the state is current.
-
-        A step reads one copy and writes the other. Appending its loss switches them, so an interrupt at any moment
-        leaves the losses and the state in agreement.
-        """
-        return (len(self.losses) - self.first_step) % 2
-
-    @property
-    def state(self) -> Mapping[str, Array]:
-        return self.stepper.sides[self._side]
+        self.step_sizes: set[float] = set()
+        self.stopped: Stopped | None = None
 
     def run(self, after_epoch: Callable[[], None], on_step: OnStep | None) -> None:
-        while len(self.epochs) < self.options.epochs:
-            self._run_epoch(len(self.epochs), on_step)
-            after_epoch()
+        if self.options.schedule != "constant" and self.data.steps_per_epoch is None:
+            for _ in self.data.training.batches(self.data.batch_size, None):
+                pass  # A schedule has to know where the run ends.
+        if self.epochs and self.epochs[-1].steps == len(self.losses):
+            self._keep_if_best()
+        with self.trainer:
+            self.trainer.prepare(self.data)
+            while len(self.epochs) < self.options.epochs and not self.stopped:
+                if self._is_out_of_patience():
+                    self.stopped = "patience"
+                elif self._run_epoch(len(self.epochs), on_step):
+                    self._keep_if_best()
+                    after_epoch()
         self._require_finite()
 
-    def _run_epoch(self, epoch: int, on_step: OnStep | None) -> None:
-        examples, per_epoch = self.data.training, self.data.steps_per_epoch
-        order = np.random.default_rng([self.options.seed, epoch]).permutation(examples.count)
-        batches_done = len(self.losses) - epoch * per_epoch  # before the run was resumed
-        for batch in examples.batches(self.data.batch_size, order, batches_done):
-            loss = self._loss(batch, self.step.options.step_size(len(self.losses)), training=True)
+    def _run_epoch(self, epoch: int, on_step: OnStep | None) -> bool:
+        """Return whether the epoch came to its end."""
+        data, start = self.data, self.epochs[-1].steps if self.epochs else 0
+        total = self.options.epochs * (data.steps_per_epoch or 0)
+        for batch in data.training.batches(data.batch_size, [self.step.options.seed, epoch], len(self.losses) - start):
+            rate = step_size(len(self.losses), total, self.step.options, self.options)
+            self.step_sizes.add(rate)
+            loss = self.trainer.train(batch, rate)
+            del batch  # It holds its shard, which should go before the next is read.
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
-            self.losses.append(loss)
-            if on_step is not None:
-                on_step(len(self.losses), self.options.epochs * per_epoch, loss)
-        mean = float(np.mean(self.losses[epoch * per_epoch :]))
-        self.epochs.append(Epoch(epoch + 1, mean, self._validation_loss()))
+            try:
+                if on_step is not None:
+                    on_step(len(self.losses), total, loss)
+            except StopIteration:
+                self.stopped = "on_step"
+                if len(self.losses) - start != data.steps_per_epoch:
+                    return False
+        self.epochs.append(Epoch(epoch + 1, float(np.mean(self.losses[start:])), *self._validate(), len(self.losses)))
+        return True
 
-    def trained_weights(self) -> dict[str, Array]:
-        return {name: self.state[name] for name in self.step.gradients}
+    def _validate(self) -> tuple[float | None, float | None]:
+        """Return the loss and the accuracy."""
+        options, target = self.step.options, self.step.names.target
+        total, labels, correct = 0.0, 0, None
+        for batch in self.data.validation.batches(self.data.batch_size, None) if self.data.validation else ():
+            loss, logits = self.trainer.evaluate(batch)
+            count = count_labels(options, batch.arrays[target]) if target else self.data.sample.count_in(batch.arrays)
+            total, labels = total + count * loss, labels + count
+            if logits is not None and target is not None:
+                correct = (correct or 0) + count_correct(options, logits, batch.arrays[target])
+        if labels == 0 or not math.isfinite(total):
+            return None, None
+        return total / labels, None if correct is None else correct / labels
+
+    def _validation_loss(self, epoch: int) -> float:
+        loss = self.epochs[epoch - 1].validation_loss
+        return math.inf if loss is None else loss
+
+    def _is_out_of_patience(self) -> bool:
+        lowest = min(range(1, len(self.epochs) + 1), key=self._validation_loss, default=0)
+        return self.options.patience is not None and len(self.epochs) - lowest >= self.options.patience
+
+    def _keep_if_best(self) -> None:
+        to_beat = math.inf if self.best is None else self._validation_loss(self.best.epoch)
+        if self.options.keep_best and self._validation_loss(len(self.epochs)) < to_beat:
+            self.best = Best(len(self.epochs), {name: array.copy() for name, array in self._weights().items()})
+
+    def _weights(self) -> dict[str, Array]:
+        return {name: self.trainer.state[name] for name in (*self.step.gradients, *self.step.statistics)}
+
+    def trained_weights(self) -> Mapping[str, Array]:
+        return self._weights() if self.best is None else self.best.weights
 
     def checkpoint(self) -> Checkpoint:
         self._require_finite()
-        return Checkpoint(self.settings, self.state, self.losses, self.epochs, list(self.step.gradients))
+        parameters = list(self.step.gradients)
+        return Checkpoint(self.settings, self.trainer.state, self.losses, self.epochs, parameters, self.best)
 
     def _require_finite(self) -> None:
-        for name, array in self.state.items():
+        for name, array in self.trainer.state.items():
             if not np.isfinite(array).all():
                 raise self._diverged(f"{name!r} holds NaN or infinity after step {len(self.losses):,}")
 
     def _diverged(self, cause: str) -> DivergedError:
         hint = "Nothing was overwritten. Lower --lr, set --clip-norm, or check the data for NaN."
         return DivergedError(f"training stopped: {cause}", file=self.label, hint=hint)
-
-    def _loss(self, batch: dict[str, Array], rate: float, training: bool) -> float:
-        name = self.step.names.learning_rate
-        assert name is not None
-        feed = batch | self.step.noise.draw([self.options.seed, len(self.losses)], training)
-        if self.options.promote:
-            feed[name] = np.array(rate, np.float32)
-            if not self.stepper.sessions:
-                self.stepper.compile(self.step.lazy)
-        elif rate != self._compiled_rate:
-            self.stepper.compile(_with_constant(self.step.lazy, name, rate))
-            self._compiled_rate = rate
-        return self.stepper.run(self._side, feed)
-
-    def _validation_loss(self) -> float | None:
-        """Run the step without Dropout and ignore its update, which spares a second compile."""
-        examples = self.data.validation
-        if examples is None:
-            return None
-        total = weight = 0.0
-        for batch in examples.batches(self.data.batch_size, np.arange(examples.count)):
-            count = examples.weight_of(batch)
-            total += count * self._loss(batch, self._compiled_rate or 0.0, training=False)
-            weight += count
-        if weight == 0 or not math.isfinite(total):
-            return None
-        return total / weight
-
-
-def _with_constant(step: LazyProto, name: str, value: float) -> LazyProto:
-    """Return a copy of a step with a constant in the place of an input."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(step.proto)
-    del proto.graph.input[[info.name for info in proto.graph.input].index(name)]
-    store_array(proto.graph, name, np.float32(value))
-    return LazyProto(proto, step.payloads, step.external)

@@ -11,6 +11,7 @@ from tracefold.errors import TracefoldError, suggest
 from tracefold.ir.edit import lift_constant, move_initializer, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
+from tracefold.ir.order import ancestors
 from tracefold.ir.query import matches, require_matches
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options import Options, listed
@@ -22,6 +23,8 @@ from tracefold.training.autodiff import flow
 from tracefold.training.parameters.names import WeightNames
 from tracefold.training.parameters.weights import float_constants, weights_among
 from tracefold.training.target import target_facts
+from tracefold.training.tuning import head
+from tracefold.training.tuning.lora import is_factor
 
 _LOSS_OPS = {"mse": "MeanSquaredErrorLoss", "cross-entropy": "SoftmaxCrossEntropyLoss", "bce": "BinaryCrossEntropyLoss"}
 _CANDIDATE = "float constant that reaches the loss"
@@ -43,15 +46,37 @@ def _plan(context: PassContext) -> TrainingPlan:
 @compiler_pass("ParameterChoicePass", when=_trains, keeps_shapes=True)
 def choose_parameters(context: PassContext) -> list[Changed]:
     """Pick the output and the parameters, without changing the model."""
-    model, trainable = context.model, listed(context.options.trainable)
-    index = _output_index(model, context.options.output_name)
+    model, options, trainable = context.model, context.options, listed(context.options.trainable)
+    index = _output_index(model, None if options.head else options.output_name)
     constants = float_constants(model, model.graph.outputs[index])
     weights = weights_among(model, constants)
     chosen = set(weights)
     if trainable:
         chosen = _match_trainable(trainable, constants, weights, model.label)
+    if options.lora is not None:
+        chosen = {*(chosen if trainable else ()), *(value for value in constants if _is_added(value, options))}
+    elif options.head is not None and not trainable:
+        chosen -= _before_quantized_layers(context, chosen)
     context.plan = TrainingPlan(index, [value for value in constants if value in chosen])
     return []
+
+
+def _is_added(value: Value, options: Options) -> bool:
+    """Return whether --lora or --head has put a constant into the model."""
+    is_of_head = options.head is not None and value.name in (head.WEIGHT, head.BIAS)
+    return is_of_head or (options.lora is not None and is_factor(value))
+
+
+def _before_quantized_layers(context: PassContext, weights: set[Value]) -> set[Value]:
+    """No gradient reaches these, and a new head should not need flags that say so."""
+    layers = [node for node in context.model.graph if node.domain or node.op_type in flow.QUANTIZED]
+    operands = [value for node in layers for value in flow.data_inputs(node)]
+    behind = ancestors(operands, inputs=flow.data_inputs)
+    frozen = weights.intersection([*operands, *(value for node in behind for value in flow.data_inputs(node))])
+    if frozen:
+        cause = f"{len(frozen):,} weights stay frozen, as quantized or fused layers follow them"
+        context.notes.append(f"{cause}; --lora can train through quantized ones")
+    return frozen
 
 
 def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:
@@ -133,6 +158,8 @@ def pin_parameters(context: PassContext) -> list[Changed]:
     known = list(chain(*plan.spellings.values(), *plan.own_names.values()))
     require_matches("--freeze", freeze, known, _CANDIDATE, model.label)
     candidates = {*plan.parameters, *(copy.value for copy in plan.copies)}
+    if context.options.lora is not None:  # --trainable then names what is trained besides.
+        trainable = ()
     plan.parameters = [
         value for value in reaching if value in candidates and _is_selected(plan.spellings[value], freeze, trainable)
     ]
@@ -197,7 +224,19 @@ def _connect_loss(context: PassContext, loss: Node, facts: Facts) -> None:
     if kind == "cross-entropy" and facts.shape == ():
         cause = f"cross-entropy needs an axis of classes, and {output.name!r} is {facts_text(facts)}"
         raise TracefoldError(cause, file=context.model.label, hint="Choose another --loss or --output-name.")
+    _check_label_axes(context, output, facts)
     loss.stop_reading()  # It names its inputs without becoming a reader that passes would see.
     loss.inputs = (output, target)
     plan.view.backward.insert(0, loss)
-    plan.view.added = {target: target_facts(kind, facts), loss.outputs[0]: Facts(facts.dtype, ())}
+    plan.view.added = {target: target_facts(context.options, facts), loss.outputs[0]: Facts(facts.dtype, ())}
+
+
+def _check_label_axes(context: PassContext, output: Value, facts: Facts) -> None:
+    options, described = context.options, f"{output.name!r} is {facts_text(facts)}"
+    rank = None if facts.shape is None else len(facts.shape)
+    if options.class_axis != -1 and (rank is None or not -rank <= options.class_axis < rank):
+        cause = f"--class-axis {options.class_axis} names no axis: {described}"
+        raise TracefoldError(cause, file=context.model.label, hint="Count the axes from 0.")
+    if options.shift_labels and rank is not None and rank < 3:
+        cause = f"--shift-labels needs [examples, positions, classes], and {described}"
+        raise TracefoldError(cause, file=context.model.label, hint="Leave it out.")

@@ -35,3 +35,5 @@ class Epoch:
     epoch: int
     loss: float
     validation_loss: float | None
+    validation_accuracy: float | None = None
+    steps: int = 0  # taken by its end

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,8 @@ from tracefold.training.data.loading import TrainingData
 from tracefold.training.step.training_step import Step
 
 # These options are not among a checkpoint's settings, as the names of its state show what they chose.
-_SELECTION_OPTIONS = ("trainable", "freeze")
+_SELECTION_OPTIONS = ("trainable", "freeze", "lora_target")
+_STEP_SIZE_OPTIONS = ("lr", "lr_decay")  # A resumed run may change them.
 
 
 @dataclass
@@ -71,23 +72,27 @@ class StartingPoint:
 
     def checkpoint_for(self, step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> Checkpoint:
         """Return the state and the progress that the loop starts from."""
-        settings = _settings(step, data, options, model_digest)
+        settings = _settings(step, data, model_digest)
         fresh = Checkpoint(settings, {name: np.array(array, order="C") for name, array in step.arrays()})
         if not self.resume or self.earlier is None or self.path is None:
             return fresh
-        self.earlier.require_fit(fresh, self.path)
-        taken = len(self.earlier.losses)
-        if taken > options.epochs * data.steps_per_epoch:
+        self.earlier.require_fit(fresh, _flags(TrainingOptions()), self.path)
+        taken, per_epoch = len(self.earlier.losses), data.steps_per_epoch
+        if len(self.earlier.epochs) > options.epochs or (per_epoch and taken > options.epochs * per_epoch):
             raise TracefoldError(f"is {taken:,} steps in, past the end", file=self.path, hint="Raise --epochs.")
-        return self.earlier
+        epochs = [replace(each, steps=each.steps or each.epoch * (per_epoch or 0)) for each in self.earlier.epochs]
+        return replace(self.earlier, settings=settings, epochs=epochs)
 
 
-def _settings(step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> dict[str, object]:
-    """Return all that decides the course of a run."""
-    names = [field.name for field in fields(TrainingOptions) if field.name not in _SELECTION_OPTIONS]
-    settings: dict[str, object] = {flag(name): getattr(step.options, name) for name in names}
+def _flags(options: TrainingOptions) -> dict[str, object]:
+    names = [field.name for field in fields(TrainingOptions)]
+    return {flag(name): getattr(options, name) for name in names if name not in _SELECTION_OPTIONS + _STEP_SIZE_OPTIONS}
+
+
+def _settings(step: Step, data: TrainingData, model_digest: str) -> dict[str, object]:
+    """Return what a resumed run must have as it was."""
+    settings = _flags(step.options)
     settings["--batch-size"] = data.batch_size
-    settings["--seed"] = options.seed
     settings["model"] = model_digest
     settings["data set"] = data.training.digest()
     return settings

@@ -34,7 +34,7 @@ class CheckpointSaver:
             self._save()
 
     def finish(self) -> None:
-        if self._saved_epochs < len(self._loop.epochs):
+        if self._saved_epochs < len(self._loop.epochs) or self._loop.stopped == "on_step":
             self._save()
 
     def _save(self) -> None:

@@ -26,7 +26,9 @@ def optimize(model, **options):
 
 
 def test_train_refuses_a_step_with_a_wrong_loss(monkeypatch):
-    monkeypatch.setitem(losses.LOSSES, "mse", lambda b, y, target: b.ReduceSum(b.Abs(b.Sub(y, target)), keepdims=0))
+    monkeypatch.setattr(
+        losses, "mean_squared_error", lambda b, y, target: b.ReduceSum(b.Abs(b.Sub(y, target)), keepdims=0)
+    )
     with pytest.raises(tracefold.CheckError, match="the training step gives a loss of"):
         train(model("y = Tanh(h)"))
     assert os.listdir() == []

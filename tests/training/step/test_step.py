@@ -338,7 +338,9 @@ def test_what_cannot_be_trained_is_refused(graph, options, message):
 
 
 def test_a_step_with_a_wrong_loss_is_not_written(monkeypatch):
-    monkeypatch.setitem(losses.LOSSES, "mse", lambda b, y, target: b.ReduceSum(b.Abs(b.Sub(y, target)), keepdims=0))
+    monkeypatch.setattr(
+        losses, "mean_squared_error", lambda b, y, target: b.ReduceSum(b.Abs(b.Sub(y, target)), keepdims=0)
+    )
     with pytest.raises(tracefold.CheckError, match="the training step gives a loss of"):
         linear(output="m.onnx")
     assert os.listdir() == ["m.report.json"]

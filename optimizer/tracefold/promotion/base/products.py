@@ -39,10 +39,10 @@ def spellings(constant: Value) -> list[Spelling]:
     return found
 
 
-def products(matrix: Value) -> list[Product] | None:
+def products(matrix: Value, may_be_input: bool = False) -> list[Product] | None:
     """Return the products with a matrix, or None if its values are used in any other way too."""
     names = spellings(matrix)
-    if matrix.is_graph_input or any(value.is_graph_output for value, _ in names):
+    if (matrix.is_graph_input and not may_be_input) or any(value.is_graph_output for value, _ in names):
         return None
     found = []
     for node, index, is_transposed in _uses(names):
@@ -89,19 +89,22 @@ def _is_stored(value: Value | None) -> bool:
 
 def add_factors(b: Builder, product: Product, first: Value, second: Value) -> None:
     """Make a product give what it would if `first @ second` were added to the matrix that it multiplies by."""
-    node = product.node
-    change = _change(b, product, first, second)
-    old = node.outputs[0]
+    add_beside(b, product.node.outputs[0], change_of(b, product, first, second))
+
+
+def add_beside(b: Builder, old: Value, change: Value) -> None:
+    """Make the readers of a node's output read its sum with what was built."""
+    assert old.producer is not None
     readers = old.uses()
     total = b.Add(old, change)
     for reader, index in readers:
         reader.replace_input(index, total)
     take_over(b.model, old, total)
     old.rename(b.model.fresh_name(f"{total.name}.base"))
-    b.move_after(node)
+    b.move_after(old.producer)
 
 
-def _change(b: Builder, product: Product, first: Value, second: Value) -> Value:
+def change_of(b: Builder, product: Product, first: Value, second: Value) -> Value:
     node = product.node
     other = node.inputs[1 - product.side]
     if node.op_type == "Gather":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from tracefold.ir.edit import add_initializer, remove_node, take_over
+from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.shapes import dims
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -25,6 +25,7 @@ class GradientBuilder(Builder):
         super().__init__(shapes)
         # Pairs of a gradient and a Relu's output, where the gradient is already zero wherever that output is.
         self.masked_by_relu: set[tuple[Value, Value]] = set()
+        self.passes_quantizers = False  # whether gradients go through quantized layers as if nothing were rounded
         # What `backpropagate` knows when it calls a rule:
         self.varying: Collection[Value] = ()  # the values that depend on a parameter
         self.may_be_infinite = False  # whether the gradient that the rule is given may be infinite or NaN
@@ -175,22 +176,6 @@ class GradientBuilder(Builder):
             value.name = self.model.fresh_name(f"{node.op_type.lower()}.saved")
             self.shapes.infer(node)
         return value
-
-    def move_before(self, node: Node) -> None:
-        """Put what was built into a node's graph, just before it."""
-        graph = known(node.graph)
-        graph.insert_before(node, self._hand_over(graph))
-
-    def move_after(self, node: Node) -> None:
-        graph = known(node.graph)
-        graph.insert_after(node, self._hand_over(graph))
-
-    def _hand_over(self, graph: Graph) -> list[Node]:
-        """Give a graph the constants that were built, and return the nodes."""
-        for value in self.constants:
-            add_initializer(self.model, graph, value)
-        nodes, self.nodes, self.constants = self.nodes, [], []
-        return nodes
 
     def substitute(self, node: Node, results: Sequence[Value | None]) -> None:
         """Put what was built in the place of a node."""

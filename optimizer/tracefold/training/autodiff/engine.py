@@ -68,7 +68,7 @@ def _differentiate(
     b: GradientBuilder, node: Node, incoming: Sequence[Value | None], varying: Collection[Value]
 ) -> list[tuple[Value, Value]]:
     """Return the node's varying inputs, each with a term of its gradient."""
-    op = b.shapes.op(node)
+    op = b.shapes.contrib_op(node) if node.op_type == "MatMulNBits" else b.shapes.op(node)
     if op is None or (op.type not in RULES and op.type not in NODE_RULES):
         raise NoGradientError("tracefold has no rule for that op")
     operands = [value for value in dict.fromkeys(flow.data_inputs(node)) if value in varying]

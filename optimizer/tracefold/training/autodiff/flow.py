@@ -11,7 +11,7 @@ from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.weights.datatypes import DataType
 
-_QUANTIZED = QUANTIZATION | {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+QUANTIZED = QUANTIZATION | {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
 
 
 def data_inputs(node: Node) -> list[Value]:
@@ -30,7 +30,7 @@ def carries_gradient(shapes: ShapeAnalysis, value: Value) -> bool:
     dtype, producer = shapes[value].dtype, value.producer
     if dtype == DataType.UNDEFINED or dtype.is_floating_point():
         return True
-    return producer is not None and producer.op_type in _QUANTIZED
+    return producer is not None and producer.op_type in QUANTIZED
 
 
 def varying_values(shapes: ShapeAnalysis, nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:

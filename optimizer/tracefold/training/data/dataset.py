@@ -1,9 +1,11 @@
-"""Training data: checked against what the model takes and gives before the first step, then cut into batches."""
+"""Training data: checked against what the model takes and gives before it is trained on."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -11,11 +13,9 @@ import onnx
 import xxhash
 
 from tracefold.errors import TracefoldError
-from tracefold.options import ArraysLike
 from tracefold.runtime.feeds import conform, required
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
-from tracefold.storage.arrays import read_arrays
 from tracefold.storage.decode import decode
 from tracefold.training.data.batch_axis import (
     DYNAMIC_QUANTIZATION_LEEWAY,
@@ -26,8 +26,9 @@ from tracefold.training.data.batch_axis import (
     Layouts,
     independence,
 )
+from tracefold.training.data.labels import advice_on_shape, copying_warning, wrong_label
 from tracefold.training.step.training_step import Step
-from tracefold.training.target import IGNORED
+from tracefold.training.target import target_shape
 from tracefold.verify.probes.clues import table_sizes
 from tracefold.weights.blocks import Array
 
@@ -37,19 +38,22 @@ _NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one
 class Dataset:
     """Nothing is reshaped or repeated to make it fit. `notes` has what the user should check."""
 
-    def __init__(self, source: ArraysLike, step: Step, forward: Forward, like: Dataset | None = None) -> None:
-        """`forward` runs the model as it came. Validation data is laid out `like` the training data."""
-        self.label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the data"
+    def __init__(
+        self, given: Mapping[str, Array], label: str, step: Step, forward: Forward, like: Dataset | None = None
+    ) -> None:
+        """`forward` runs the model. Later shards and validation data are laid out `like` the first."""
+        self.label = label
         self.notes: list[str] = []
         self._step, self._forward = step, forward
         self._sample_outputs: dict[tuple[tuple[str, int], ...], Array | None] = {}
         self._target: str | None = step.names.target
         self._infos = {info.name: info for info in step.data_inputs()}
-        given = read_arrays(source)
+        self._tables: Mapping[str, int] = like._tables if like else table_sizes(ShapeAnalysis(decode(step.lazy)))
         declared = {name: read_type(info.type).shape for name, info in self._infos.items()}
         self._layouts = Layouts(declared, given, self._target)
-        candidates = self._candidate_layouts(given, like)
-        self.arrays = self._conform(given, candidates[0].axes)
+        with self._advising(given):
+            candidates = self._candidate_layouts(given, like)
+            self.arrays = self._conform(given, candidates[0].axes)
         self._check_indices()
         self._check_labels(step.classes)
         self.layout: Layout = candidates[0]
@@ -57,6 +61,8 @@ class Dataset:
             self.layout = self._choose_layout(candidates)
         self._check_target()
         self._check_whole_arrays()
+        if like is None:
+            self._warn_of_copying()
 
     @property
     def count(self) -> int:
@@ -75,22 +81,41 @@ class Dataset:
             state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return state.hexdigest()
 
-    def batch_count(self, size: int) -> int:
-        """A model with a fixed batch size cannot take the last, smaller batch."""
-        if self.fixed_batch:
-            return self.count // size
-        return (self.count + size - 1) // size
+    @property
+    def leeway(self) -> float:
+        """How far examples may influence each other. Dynamic quantization finds one scale for the whole batch."""
+        if any(node.op_type.startswith("DynamicQuantize") for node in self._step.lazy.proto.graph.node):
+            return DYNAMIC_QUANTIZATION_LEEWAY
+        return ROUNDING_LEEWAY
 
-    def batches(self, size: int, order: Array, first: int = 0) -> Iterator[dict[str, Array]]:
-        for index in range(first, self.batch_count(size)):
-            yield self.layout.take(self.arrays, order[index * size : (index + 1) * size])
+    def take(self, rows: Array) -> dict[str, Array]:
+        return self.layout.take(self.arrays, rows)
 
-    def weight_of(self, batch: Mapping[str, Array]) -> int:
-        """Return how much a batch counts in a mean over batches: its labels, or else its examples."""
-        if self._target is not None and self._step.options.loss == "cross-entropy":
-            return int((batch[self._target] != IGNORED).sum())
+    def shortened(self, most: int) -> Dataset:
+        """Return a copy with only the first examples."""
+        short, count = copy(self), min(most, self.count)
+        short.arrays, short.layout = self.take(np.arange(count)), replace(self.layout, count=count)
+        return short
+
+    def count_in(self, batch: Mapping[str, Array]) -> int:
         name, axis = next(iter(self.layout.axes.items()))
         return int(batch[name].shape[axis])
+
+    @contextmanager
+    def _advising(self, given: Mapping[str, Array]) -> Iterator[None]:
+        """Put the flag that would make the target fit into an error about its shape."""
+        try:
+            yield
+        except TracefoldError as error:
+            output, target = self._step.output_shape, given.get(self._target or "")
+            if target is not None and output and error.cause.startswith(f"{self._target!r} has the shape"):
+                error.hint = advice_on_shape(self._step.options, target, output) or error.hint
+            raise
+
+    def _warn_of_copying(self) -> None:
+        inputs = {name: array for name, array in self.arrays.items() if name != self._target}
+        if self._target and (warning := copying_warning(self._step.options, self.arrays[self._target], inputs)):
+            self.notes.append(warning)
 
     def _error(self, cause: str, hint: str) -> TracefoldError:
         return TracefoldError(cause, file=self.label, hint=hint)
@@ -156,23 +181,17 @@ class Dataset:
         output = self._sample_output(layout)
         if output is None:
             return Independence.UNKNOWN
-        if layout.take(self.arrays, layout.sample_rows())[self._target].shape != self._target_shape(output):
+        if layout.take(self.arrays, layout.sample_rows())[self._target].shape != target_shape(
+            self._step.options, output.shape
+        ):
             return None
-        leeway = ROUNDING_LEEWAY
-        if any(node.op_type.startswith("DynamicQuantize") for node in self._step.lazy.proto.graph.node):
-            leeway = DYNAMIC_QUANTIZATION_LEEWAY  # It finds one scale for the whole batch.
-        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, leeway)
+        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, self.leeway)
 
     def _sample_output(self, layout: Layout) -> Array | None:
         key = tuple(layout.axes.items())
         if key not in self._sample_outputs:
             self._sample_outputs[key] = self._forward(layout.take(self.arrays, layout.sample_rows()))
         return self._sample_outputs[key]
-
-    def _target_shape(self, output: Array) -> tuple[int, ...]:
-        if self._step.options.loss == "cross-entropy":
-            return output.shape[:-1]
-        return output.shape
 
     def _check_target(self) -> None:
         """Compare the target with what the model really gives, as its declared sizes may be dynamic or wrong."""
@@ -183,15 +202,16 @@ class Dataset:
         output = self._sample_output(self.layout)
         if output is None:
             return
-        wanted, given = self._target_shape(output), batch[self._target].shape
+        wanted, given = target_shape(self._step.options, output.shape), batch[self._target].shape
         if given != wanted:
             cause = (
                 f"for {len(rows)} examples {self._target!r} has the shape {list(given)}, "
                 f"and the model's output {self._step.output!r} of shape {list(output.shape)} needs {list(wanted)}"
             )
-            raise self._error(cause, "Give one target for each position of the output.")
+            advice = advice_on_shape(self._step.options, self.arrays[self._target], output.shape)
+            raise self._error(cause, advice or "Give one target for each position of the output.")
         if output.ndim:
-            self._check_labels(output.shape[-1])
+            self._check_labels(output.shape[self._step.options.class_axis])
 
     def _check_whole_arrays(self) -> None:
         """An array with one batch's worth of rows would be used again for every batch."""
@@ -206,7 +226,7 @@ class Dataset:
                 raise self._error(cause, "Give it a row for each example.")
 
     def _check_indices(self) -> None:
-        for name, limit in table_sizes(ShapeAnalysis(decode(self._step.lazy))).items():
+        for name, limit in self._tables.items():
             array = self.arrays.get(name)
             if array is None or array.dtype.kind not in "iu":
                 continue
@@ -216,21 +236,8 @@ class Dataset:
                 raise self._error(cause, "Use the model's own vocabulary.")
 
     def _check_labels(self, classes: int | None) -> None:
-        if self._target is None:
-            return
-        target, loss = self.arrays[self._target], self._step.options.loss
-        if loss == "cross-entropy":
-            is_wrong, allowed = (target < 0) & (target != IGNORED), "0 and up"
-            if classes:
-                is_wrong |= target >= classes
-                allowed = f"0 to {classes - 1}"
-            wrong, hint = target[is_wrong], f"Classes are {allowed}, and {IGNORED} is ignored."
-        elif loss == "bce":
-            wrong, hint = target[~((target >= 0) & (target <= 1))], "Targets for bce lie between 0 and 1."
-        else:
-            wrong, hint = target[~np.isfinite(target)], "Remove NaN and infinite targets."
-        if wrong.size:
-            raise self._error(f"{self._target!r} holds the label {wrong[0]}, which is out of range", hint)
+        if self._target and (problem := wrong_label(self._step.options, self.arrays[self._target], classes)):
+            raise self._error(f"{self._target!r} {problem.cause}", problem.hint)
 
 
 def _describe(layout: Layout) -> str:
@@ -240,10 +247,10 @@ def _describe(layout: Layout) -> str:
 
 def _with_any_count(info: onnx.ValueInfoProto, axis: int | None) -> onnx.ValueInfoProto:
     """Return a copy of an input's declaration in which the examples' axis is dynamic."""
-    copy = onnx.ValueInfoProto()
-    copy.CopyFrom(info)
-    if axis is not None and copy.type.HasField("tensor_type") and copy.type.tensor_type.shape.dim:
-        dim = copy.type.tensor_type.shape.dim[axis]
+    result = onnx.ValueInfoProto()
+    result.CopyFrom(info)
+    if axis is not None and result.type.HasField("tensor_type") and result.type.tensor_type.shape.dim:
+        dim = result.type.tensor_type.shape.dim[axis]
         if not dim.dim_param:
             dim.dim_param = "examples"
-    return copy
+    return result

@@ -6,7 +6,8 @@ from tracefold.errors import TracefoldError
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
-from tracefold.ir.semantics import OpSemantics
+from tracefold.ir.order import ancestors
+from tracefold.ir.semantics import QUANTIZERS, OpSemantics
 from tracefold.passes.contract import PassContext, TrainingPlan
 from tracefold.passes.fold import chosen_rules, fold
 from tracefold.promotion.fingerprint import Fingerprint
@@ -23,6 +24,7 @@ from tracefold.training.autodiff.engine import backpropagate
 from tracefold.training.autodiff.errors import NoGradientError
 from tracefold.training.autodiff.gradients.elementwise import STAIRCASES
 from tracefold.training.autodiff.lower import lower
+from tracefold.training.step.frozen_part import cut_at, frozen_results
 from tracefold.training.step.interface import StepInterface
 from tracefold.training.step.logits import expose_logits
 from tracefold.training.step.noise import Noise, feed_noise
@@ -31,6 +33,7 @@ from tracefold.training.step.size_hiding import hide_misjudged_sizes
 from tracefold.training.step.training_step import Step
 from tracefold.training.step.type_probing import settle_types
 from tracefold.training.step.upgrade import upgrade
+from tracefold.training.tuning.statistics import use_batch_statistics
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
@@ -52,33 +55,49 @@ def build_step(context: PassContext, repeatable: bool) -> Step:
 class _StepBuilder:
     def __init__(self, context: PassContext, plan: TrainingPlan, repeatable: bool) -> None:
         self.context, self.plan, self.options = context, plan, context.options
-        self.state: dict[str, Array | Weight] = {value.name: known(value.weight) for value in plan.parameters}
+        self.state: dict[str, Array | Weight] = {
+            value.name: known(value.weight) for value in (*plan.parameters, *plan.statistics)
+        }
         self.labels = {
             value.name: context.numbering.label(node) for node in context.model.graph for value in node.outputs
         }
         forward = _forward(context.model, plan)
-        self.output_meaning = expose_logits(forward, self.options.loss)
+        self.output_meaning = expose_logits(forward, self.options.loss, self.options.class_axis)
         self.model = upgrade(forward)
-        self.parameters = [value for value in self.model.graph.inputs if value.name in self.state]
-        self.noise = Noise()
-        if repeatable:
-            self.noise = feed_noise(self.model)
+        self.statistics = [value.name for value in plan.statistics]
+        trained = self.state.keys() - set(self.statistics)
+        self.parameters = [value for value in self.model.graph.inputs if value.name in trained]
+        self.repeatable = repeatable
+        self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if repeatable else Noise()
 
     def build(self) -> Step:
+        graph = self.model.graph
         try:
+            statistics = self._use_batch_statistics()
             shapes = self._differentiable_graph()
+            frozen = frozen_results(shapes, {*self.state, *self.noise.inputs}) if self.repeatable else []
+            stand_ins = cut_at(shapes, frozen)
             interface = StepInterface(shapes, self.options, self.state)
-            output = self.model.graph.outputs[0]
-            self.model.graph.set_outputs([])
+            output, *next_statistics = graph.outputs
+            graph.set_outputs([])
             loss = interface.loss(output)
-            interface.b.move_into(self.model.graph)
+            interface.b.move_into(graph)
             is_smooth = _is_smooth(shapes, self.parameters)
             gradients = self._gradients(interface.b, loss)
         except NoGradientError as error:
             raise self._explained(error) from error
-        interface.finish(loss, gradients)
+        interface.finish(loss, gradients, dict(zip(statistics, next_statistics, strict=True)))
+        held = [interface.hold(value, "frozen") for value in frozen]
+        is_scored = self.repeatable and self.options.loss in ("cross-entropy", "bce")
+        logits_index = interface.hold(output, "scored") if is_scored else None
+        interface.b.move_into(graph)
         self._make_portable(self._fold())
-        gradient_names = interface.release_gradients()
+        frozen = list(map(interface.held, held))
+        self._rejoin(stand_ins, frozen)
+        logits = [] if logits_index is None else [graph.outputs[logits_index]]
+        gradient_names = interface.release_gradients(kept=logits)
+        for stand_in, value in zip(stand_ins, frozen, strict=True):
+            self.model.declared[value] = self.model.declared.pop(stand_in)
         if self.output_meaning.note:
             self.context.notes.append(self.output_meaning.note)
         return Step(
@@ -90,10 +109,30 @@ class _StepBuilder:
             output=self.plan.output(self.context.model).name,
             output_kind=self.output_meaning.kind,
             noise=self.noise,
-            classes=_static_last_size(shapes[output]),
+            output_shape=_static_sizes(shapes[output]),
             gradients=gradient_names,
             is_smooth=is_smooth,
+            statistics=self.statistics,
+            moments=interface.moments,
+            step_count=interface.step_count,
+            logits=next((value.name for value in logits), None),
+            frozen_results=list(dict.fromkeys(value.name for value in frozen if value.use_count)),
         )
+
+    def _use_batch_statistics(self) -> list[Value]:
+        if not self.statistics:
+            return []
+        switch = next((value for value in self.model.graph.inputs if value.name == self.noise.training_switch), None)
+        return use_batch_statistics(ShapeAnalysis(self.model).infer_all(), self.statistics, switch)
+
+    def _rejoin(self, stand_ins: list[Value], frozen: list[Value]) -> None:
+        """Undo `cut_at`."""
+        graph = self.model.graph
+        for stand_in, value in zip(stand_ins, frozen, strict=True):
+            stand_in.redirect_to(value)
+        graph.set_inputs([value for value in graph.inputs if value not in stand_ins])
+        if frozen:
+            graph.extend(ancestors(graph.outputs))  # This puts the nodes in order again.
 
     def _fold(self) -> ShapeAnalysis:
         rewrite = ModelRewrite(self.model)
@@ -144,10 +183,10 @@ class _StepBuilder:
         return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, spellings))
 
 
-def _static_last_size(facts: Facts) -> int | None:
-    if facts.shape and isinstance(facts.shape[-1], int):
-        return facts.shape[-1]
-    return None
+def _static_sizes(facts: Facts) -> tuple[int | None, ...] | None:
+    if facts.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) else None for size in facts.shape)
 
 
 def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
@@ -156,7 +195,7 @@ def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
     varying = flow.varying_values(shapes, nodes, parameters)
     for node in nodes:
         if not varying.isdisjoint(flow.data_inputs(node)):
-            rounds = node.op_type in STAIRCASES or node.op_type == "Mod"
+            rounds = node.op_type in STAIRCASES or node.op_type in QUANTIZERS or node.op_type == "Mod"
             if rounds or any(value.use_count and value not in varying for value in node.outputs):
                 return False
     return True
@@ -169,7 +208,7 @@ def _forward(original: Model, plan: TrainingPlan) -> Model:
     graph.set_outputs([graph.outputs[plan.output_index]])
     _set_step_header(model)
     model.pinned.clear()
-    for parameter in plan.parameters:
+    for parameter in (*plan.parameters, *plan.statistics):
         value = graph.initializers[parameter.name]
         weight = known(value.weight)
         make_input(model, value)

@@ -12,6 +12,7 @@ from tracefold.runtime.sandbox import RunError, opened
 from tracefold.storage.reader import ModelFile
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
 from tracefold.training.step.training_step import Step
+from tracefold.training.target import target_shape
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array
 
@@ -30,10 +31,11 @@ def check_step(
     optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
     extra = {name: value for name, value in optional.items() if name is not None}
     feed = {**feeds, **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
+    is_as_original = verdict.steady and not step.statistics
     try:
         with opened(file) as session:
             loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names.loss])
-        expected = _expected_loss(step, output, target) if verdict.steady else np.nan
+        expected = _expected_loss(step, output, target) if is_as_original else np.nan
         if np.isfinite(expected) and not _is_close(loss, expected, output, tolerance):
             return Verdict(FAILED, f"the training step gives a loss of {loss:.6g}, expected {expected:.6g}")
         is_repeatable = verdict.steady or bool(step.noise.distributions)
@@ -69,8 +71,9 @@ def _random_target(step: Step, output: Array) -> Array | None:
     rng = np.random.default_rng(0)
     if step.options.loss == "output":
         return None
-    if step.options.loss == "cross-entropy":
-        return np.asarray(rng.integers(0, max(output.shape[-1], 1), output.shape[:-1], np.int64))
+    if step.options.has_class_indices:
+        classes = max(output.shape[step.options.class_axis], 1)
+        return np.asarray(rng.integers(0, classes, target_shape(step.options, output.shape), np.int64))
     return np.asarray(rng.random(output.shape), output.dtype)
 
 
@@ -89,17 +92,27 @@ def _expected_loss(step: Step, output: Array, target: Array | None) -> float:
             if step.output_kind == "probabilities":
                 y = np.where(np.minimum(y, 1 - y) < least, np.nan, np.log(y / (1 - y)))
             return float(np.mean(np.logaddexp(0, y) - y * target))
-        picked = np.take_along_axis(y, target[..., None], -1)[..., 0]
-        if step.output_kind == "probabilities":
-            return float(-np.log(np.where(picked < np.finfo(output.dtype).tiny, np.nan, picked)).mean())
-        return float((np.logaddexp.reduce(y, -1) - picked).mean())
+        return _expected_cross_entropy(step, output, target)
+
+
+def _expected_cross_entropy(step: Step, output: Array, target: Array) -> float:
+    y = np.moveaxis(output, step.options.class_axis, -1).astype(np.float64)
+    if step.output_kind == "probabilities":
+        logarithms = np.log(np.where(y < np.finfo(output.dtype).tiny, np.nan, y))
+    else:
+        logarithms = y - np.logaddexp.reduce(y, -1, keepdims=True)
+    if step.options.soft_labels:
+        return float(-(logarithms * np.moveaxis(target, step.options.class_axis, -1)).sum(-1).mean())
+    if step.options.shift_labels:
+        logarithms, target = logarithms[..., :-1, :], target[..., 1:]
+    return float(-np.take_along_axis(logarithms, target[..., None], -1).mean()) if target.size else np.nan
 
 
 def _probability_notes(step: Step, output: Array) -> list[str]:
     """A softmax that is spelled out in other ops, or averaged, shows only in the values."""
     if step.options.loss != "cross-entropy" or step.output_kind != "logits" or output.size < 2:
         return []
-    if output.min() < 0 or not np.allclose(output.sum(-1, np.float64), 1, atol=1e-3):
+    if output.min() < 0 or not np.allclose(output.sum(step.options.class_axis, np.float64), 1, atol=1e-3):
         return []
     return [
         f"the output {step.output!r} holds probabilities, though no Softmax node gives them, and cross-entropy "

@@ -11,13 +11,9 @@ from typing import Any
 import numpy as np
 
 from tracefold.errors import some
-from tracefold.ir.edit import remove_dead
-from tracefold.ir.model import all_values
-from tracefold.ir.semantics import OpSemantics
 from tracefold.runtime.sandbox import Session, opened
-from tracefold.storage.decode import decode
-from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelFile
+from tracefold.training.step.parts import part_of
 from tracefold.training.step.training_step import Step
 from tracefold.weights.blocks import Array
 
@@ -37,7 +33,7 @@ class GradientCheck:
 
 def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientCheck:
     """`feed` holds all that the step takes, with the parameters at their first values."""
-    model_file = _without_update(step, label)
+    model_file = ModelFile(part_of(step.lazy, [step.names.loss, *step.gradients.values()], keeps=step.gradients), label)
     taken = {info.name for info in model_file.lazy.proto.graph.input}
     with opened(model_file) as session:
         probe = _Probe(step, session, {name: value for name, value in feed.items() if name in taken})
@@ -63,17 +59,6 @@ def _judge(ratios: list[float], is_smooth: bool) -> GradientCheck:
         if is_smooth and lower != 0 and higher - lower <= _CONSISTENT * abs(higher):
             return GradientCheck(fault=f"the loss changes {higher:.3g} times as much as the step's gradient says")
     return GradientCheck()
-
-
-def _without_update(step: Step, label: str) -> ModelFile:
-    """Return the part of a step that computes the loss and the gradients."""
-    model = decode(step.lazy, label)
-    graph = model.graph
-    values = {value.name: value for value in all_values(graph) if value.graph is graph}
-    graph.set_outputs([values[name] for name in dict.fromkeys([step.names.loss, *step.gradients.values()])])
-    remove_dead(model, OpSemantics(model), graph)
-    graph.set_inputs([value for value in graph.inputs if value.use_count or value.name in step.gradients])
-    return ModelFile(encode(model), label)
 
 
 class _Probe:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tracefold.errors import TracefoldError
@@ -17,7 +19,7 @@ from tracefold.shapes.facts import FLOATS, Facts, known
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.records import StepNames
 from tracefold.training.step import optimizers
-from tracefold.training.step.losses import LOSSES, shape_guard
+from tracefold.training.step.losses import loss_of, shape_guard
 from tracefold.training.target import target_facts
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
@@ -28,12 +30,15 @@ class StepInterface:
 
     def __init__(self, shapes: ShapeAnalysis, options: Options, state: dict[str, Array | Weight]) -> None:
         self.b, self.model, self.options, self.state = GradientBuilder(shapes), shapes.model, options, state
+        self.b.passes_quantizers = options.lora is not None
         inputs = list(self.model.graph.inputs)
         self.names = StepNames()
         self._taken = set(map(name_of, inputs))
         self._own_inputs = [value for value in inputs if value.name not in state]
         self._state_inputs = [value for value in inputs if value.name in state]
         self._target: tuple[Value, Value] | None = None  # the output, and what it is compared with
+        self.moments: dict[str, list[str]] = {}  # parameter -> the optimizer's state for it
+        self.step_count: str | None = None
         self._gradient_outputs: dict[str, int] = {}  # parameter -> the index of the output that is its gradient
 
     def _unique_name(self, name: str) -> str:
@@ -64,6 +69,10 @@ class StepInterface:
         value = self._declare(Value(self._unique_name(name)), facts)
         self.state[value.name] = np.broadcast_to(np.zeros((), facts.dtype.numpy()), known(static(facts.shape)))
         self._state_inputs.append(value)
+        if name == "step":
+            self.step_count = value.name
+        else:
+            self.moments.setdefault(name.rpartition(".")[0], []).append(value.name)
         return value
 
     def _output(self, name: str, value: Value, facts: Facts) -> str:
@@ -80,11 +89,11 @@ class StepInterface:
         wide = b.widened(output)
         if kind == "output":
             return b.ReduceMean(wide, keepdims=0)
-        target = self._input("target", target_facts(kind, b.shapes[output]))
+        target = self._input("target", target_facts(self.options, b.shapes[output]))
         self._target, self.names.target = (wide, target), target.name
-        return LOSSES[kind](b, wide, target)
+        return loss_of(b, self.options, wide, target)
 
-    def finish(self, loss: Value, gradients: dict[Value, Value]) -> None:
+    def finish(self, loss: Value, gradients: dict[Value, Value], statistics: dict[Value, Value]) -> None:
         """Add the outputs: the loss, then the next state or, without an optimizer, the gradients."""
         options, graph = self.options, self.model.graph
         self._output_loss(loss)
@@ -95,12 +104,11 @@ class StepInterface:
             self._output_state(clipped, "grad")
         else:
             next_state = optimizers.update(self.b, clipped, self._learning_rate(), options, self._new_state)
-            self._output_state(next_state, "next")
+            self._output_state(next_state | statistics, "next")
         if options.optimizer == "none" and options.clip_norm is None:  # The gradients follow the loss already.
             self._gradient_outputs = {parameter.name: index for index, parameter in enumerate(gradients, start=1)}
         else:
             self._hold_gradients(gradients)
-        self.b.move_into(graph)
         graph.set_inputs([*self._own_inputs, *self._state_inputs])
 
     def _output_loss(self, loss: Value) -> None:
@@ -108,7 +116,7 @@ class StepInterface:
         if self._target is not None:
             output, target = self._target
             if static(b.shapes[output].shape) is None:
-                loss = b.Add(loss, shape_guard(b, self.options.loss, output, target))
+                loss = b.Add(loss, shape_guard(b, self.options, output, target))
         self.names.loss = self._output("loss", loss, Facts(b.dtype(loss), ()))
 
     def _learning_rate(self) -> Value:
@@ -128,12 +136,18 @@ class StepInterface:
     def _hold_gradients(self, gradients: dict[Value, Value]) -> None:
         """Keep the gradients among the outputs while the step is folded, so that they can be checked afterwards."""
         for parameter, gradient in gradients.items():
-            self._gradient_outputs[parameter.name] = len(self.model.graph.outputs)
-            name = self.model.fresh_name(f"{parameter.name}.gradient")
-            self._output(name, gradient, Facts(self.b.dtype(parameter)))
+            self._gradient_outputs[parameter.name] = self.hold(gradient, f"{parameter.name}.gradient")
 
-    def release_gradients(self) -> dict[str, str]:
-        """Take the gradients that were only held out of the outputs. Return each one's name in the step."""
+    def hold(self, value: Value, name: str) -> int:
+        """Keep a value through folding, as an output until `release_gradients`. Return its index."""
+        self._output(self.model.fresh_name(name), value, Facts(self.b.dtype(value)))
+        return len(self.model.graph.outputs) - 1
+
+    def held(self, index: int) -> Value:
+        return _before_identities(self.model.graph.outputs[index])
+
+    def release_gradients(self, kept: Sequence[Value]) -> dict[str, str]:
+        """Take what was only held out of the outputs, but for `kept`. Return each gradient's name in the step."""
         graph, names = self.model.graph, {}
         first_held = 1 + len(self.names.outputs)  # after the loss and the state
         for parameter, index in self._gradient_outputs.items():
@@ -141,9 +155,9 @@ class StepInterface:
             if index >= first_held:
                 value = _before_identities(value)  # Where two parameters have one gradient, one output is a copy.
             names[parameter] = value.name
-        for value in graph.outputs[first_held:]:
+        for value in set(graph.outputs[first_held:]).difference(kept):
             self.model.declared.pop(value, None)
-        graph.set_outputs(graph.outputs[:first_held])
+        graph.set_outputs([*graph.outputs[:first_held], *kept])
         remove_dead(self.model, OpSemantics(self.model), graph)
         return names
 

@@ -28,7 +28,7 @@ class OutputMeaning:
     note: str | None = None
 
 
-def expose_logits(model: Model, loss: Loss) -> OutputMeaning:
+def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputMeaning:
     """Take a final activation out of a model with one output, if the loss applies the same one."""
     if loss not in _APPLIED_BY_LOSS:
         return OutputMeaning()
@@ -42,8 +42,8 @@ def expose_logits(model: Model, loss: Loss) -> OutputMeaning:
         expected = "logits, or a Sigmoid"
         fits = is_applied_by_loss and not logarithms
     else:
-        expected = "logits, or a Softmax over the last axis"
-        fits = is_applied_by_loss and _classes_end_last(ShapeAnalysis(model).infer_all(), chain)
+        expected = "logits, or a Softmax over the last axis or that of --class-axis"
+        fits = is_applied_by_loss and _classes_end_on(class_axis, ShapeAnalysis(model).infer_all(), chain)
     if not fits:
         note = f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}"
         return OutputMeaning(note=note)
@@ -68,8 +68,8 @@ def _final_nodes(output: Value) -> list[Node]:
     return []
 
 
-def _classes_end_last(shapes: ShapeAnalysis, chain: list[Node]) -> bool:
-    """Return whether the axis that a Softmax normalizes is the last one of the output, and still whole."""
+def _classes_end_on(class_axis: int, shapes: ShapeAnalysis, chain: list[Node]) -> bool:
+    """Return whether the axis that a Softmax normalizes is the output's `class_axis`, and still whole."""
     ops = [op for op in map(shapes.op, chain) if op is not None]
     if len(ops) < len(chain):
         return False
@@ -77,9 +77,9 @@ def _classes_end_last(shapes: ShapeAnalysis, chain: list[Node]) -> bool:
         axis = _normalized_axis(ops[0])
         for op in ops[1:]:
             axis = _follow_axis(op, axis)
+        return axis == (class_axis if class_axis < 0 else class_axis - ops[-1].rank(ops[-1].out))
     except (UnknownError, ValueError):
         return False
-    return axis == -1
 
 
 def _normalized_axis(softmax: Op) -> int:

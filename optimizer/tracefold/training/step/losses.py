@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tracefold.ir.graph import Value
+from tracefold.options import TrainingOptions
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.target import IGNORED
 
@@ -15,12 +14,12 @@ def _mean(b: GradientBuilder, value: Value) -> Value:
     return b.ReduceMean(value, keepdims=0)
 
 
-def shape_guard(b: GradientBuilder, kind: str, output: Value, target: Value) -> Value:
+def shape_guard(b: GradientBuilder, options: TrainingOptions, output: Value, target: Value) -> Value:
     """Return a zero that cannot be computed unless the target has the shape that the loss needs.
 
     ONNX has no assertion, and the losses' Reshapes would pair a target of another shape with the wrong outputs.
     """
-    needed = b.Shape(output, end=-1) if kind == "cross-entropy" else b.Shape(output)
+    needed = b.Shape(_classes_last(b, options, output), end=-1) if options.has_class_indices else b.Shape(output)
     mismatch = b.ReduceSum(b.Abs(b.Sub(b.Shape(target), needed)), keepdims=0)
     zero = b.Gather(b.like(output, [0]), mismatch)  # Any index but 0 is out of range.
     b.nodes[-1].name = "target must have the shape of the output"
@@ -52,8 +51,32 @@ def cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
     return b.Div(b.ReduceSum(b.Where(counted, picked, 0), keepdims=0), b.Neg(count))
 
 
-LOSSES: dict[str, Callable[[GradientBuilder, Value, Value], Value]] = {
-    "mse": mean_squared_error,
-    "bce": binary_cross_entropy,
-    "cross-entropy": cross_entropy,
-}
+def soft_cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
+    """The target holds a probability for each class."""
+    rows = b.Flatten(logits, axis=-1)
+    terms = b.Mul(b.LogSoftmax(rows, axis=1), _same_shape(b, target, rows))
+    return b.Neg(_mean(b, b.sum(terms, [1])))
+
+
+def _classes_last(b: GradientBuilder, options: TrainingOptions, value: Value) -> Value:
+    if options.class_axis == -1:
+        return value
+    axes = list(range(len(b.shape(value))))
+    axes.append(axes.pop(options.class_axis))
+    return b.Transpose(value, perm=axes)
+
+
+def _shifted(b: GradientBuilder, labels: Value) -> Value:
+    """Each position gets the label of the next, and the last gets none. That spares cutting the far larger logits."""
+    return b.Pad(b.slice(labels, [(-1, 1, 2**63 - 1, 1)]), [0, 1], np.int64(IGNORED), [-1])
+
+
+def loss_of(b: GradientBuilder, options: TrainingOptions, output: Value, target: Value) -> Value:
+    if options.loss == "mse":
+        return mean_squared_error(b, output, target)
+    if options.loss == "bce":
+        return binary_cross_entropy(b, output, target)
+    logits = _classes_last(b, options, output)
+    if options.soft_labels:
+        return soft_cross_entropy(b, logits, _classes_last(b, options, target))
+    return cross_entropy(b, logits, _shifted(b, target) if options.shift_labels else target)

@@ -26,7 +26,7 @@ class Noise:
     """The inputs from which a step's random nodes read."""
 
     distributions: dict[str, str] = field(default_factory=dict)  # input -> `normal` or `uniform`
-    training_switch: str | None = None  # the boolean input that turns every Dropout off when it is false
+    training_switch: str | None = None  # the boolean input that is false for validation: no Dropout, stored statistics
 
     @property
     def inputs(self) -> list[str]:
@@ -48,11 +48,12 @@ class Noise:
         return feed
 
 
-def feed_noise(model: Model) -> Noise:
+def feed_noise(model: Model, needs_switch: bool) -> Noise:
     """Rewrite the main graph's random nodes, and put all Dropouts under one switch."""
     shapes = ShapeAnalysis(model)
     random = [node for node in all_nodes(model.graph) if shapes.semantics.is_random(node)]
-    noise = Noise(training_switch=_add_switch(model, [node for node in random if node.op_type == "Dropout"]))
+    dropouts = [node for node in random if node.op_type == "Dropout"]
+    noise = Noise(training_switch=_add_switch(model, dropouts) if dropouts or needs_switch else None)
     nodes = [node for node in random if node.graph is model.graph and node.op_type != "Multinomial"]
     if not nodes:
         return noise
@@ -76,9 +77,7 @@ def _read_noise_from_input(op: Op, b: GradientBuilder) -> str:
     return samples.name
 
 
-def _add_switch(model: Model, dropouts: list[Node]) -> str | None:
-    if not dropouts:
-        return None
+def _add_switch(model: Model, dropouts: list[Node]) -> str:
     switch = model.declare(Value(model.fresh_name("training")), DataType.BOOL, [])
     model.graph.add_input(switch)
     for node in dropouts:

@@ -12,6 +12,7 @@ from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.weights.datatypes import DataType
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
+NORM_EPSILON = 1e-6
 # (name, a value with its type and shape) -> a new state input that starts at zero
 NewState = Callable[[str, Value], Value]
 
@@ -20,7 +21,7 @@ def clipped(b: GradientBuilder, gradients: Mapping[Value, Value], max_norm: floa
     """Scale the gradients down so that their joint L2 norm is at most `max_norm`."""
     wide = {parameter: b.widened(g) for parameter, g in gradients.items()}
     squares = [b.Cast(b.ReduceSumSquare(g, keepdims=0), to=DataType.DOUBLE.value) for g in wide.values()]
-    scale = b.Min(b.Div(max_norm, b.Add(b.Sqrt(b.Sum(*squares)), 1e-6)), 1)
+    scale = b.Min(b.Div(max_norm, b.Add(b.Sqrt(b.Sum(*squares)), NORM_EPSILON)), 1)
     return {parameter: b.cast(b.Mul(g, b.cast(scale, g)), parameter) for parameter, g in wide.items()}
 
 

@@ -26,9 +26,18 @@ class Step:
     output: str  # of the model
     output_kind: OutputKind
     noise: Noise
-    classes: int | None  # the size of the output's last axis
+    output_shape: tuple[int | None, ...] | None
     gradients: dict[str, str]  # parameter -> the value inside the step that is its gradient
     is_smooth: bool  # false if the loss may jump as the parameters change
+    statistics: list[str]  # the state that is updated without a gradient
+    moments: dict[str, list[str]]  # parameter -> the optimizer's state for it
+    step_count: str | None  # the state that counts the steps
+    logits: str | None  # the further output from which `train` tells a classifier's accuracy
+    frozen_results: list[str]  # the values at which the frozen start of the model can be cut off
+
+    @property
+    def classes(self) -> int | None:
+        return self.output_shape[self.options.class_axis] if self.output_shape else None
 
     def data_inputs(self) -> list[onnx.ValueInfoProto]:
         """Return the inputs that training data is for."""

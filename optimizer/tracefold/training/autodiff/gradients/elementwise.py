@@ -29,6 +29,8 @@ def staircase(op: Op, b: GradientBuilder, g: Value, i: int) -> None:
 
 @gradient("Identity Cast CastLike")
 def cast(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
+    if op.facts_of(op[0]).dtype.is_integer():  # The gradient of quantized integers stays a float.
+        return g
     return b.cast(g, op[0])
 
 

@@ -1,0 +1,86 @@
+"""Checks a target against the loss, and names the flag that would make it fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.options import TrainingOptions
+from tracefold.training.target import IGNORED
+from tracefold.weights.blocks import Array
+
+_SUM_LEEWAY = 0.02
+
+
+class Problem(NamedTuple):
+    cause: str  # It follows the target's name.
+    hint: str
+
+
+def holds_soft_labels(target: Array, output_rank: int | None) -> bool:
+    """Class indices that were saved as floats have an axis less than the output."""
+    if target.dtype.kind != "f":
+        return False
+    if output_rank is not None:
+        return target.ndim == output_rank
+    return bool((target != target.round()).any())
+
+
+def wrong_label(options: TrainingOptions, target: Array, classes: int | None) -> Problem | None:
+    if options.soft_labels:
+        return _wrong_distribution(options, target)
+    if options.loss == "cross-entropy":
+        is_wrong, hint = (target < 0) & (target != IGNORED), f"Classes are 0 and up, and {IGNORED} is ignored."
+        if classes:
+            is_wrong |= target >= classes
+            hint = f"Classes are 0 to {classes - 1}, and {IGNORED} is ignored."
+            if target.max(initial=0) >= classes:
+                hint += f" For more classes, pass --head {target.max() + 1}."
+        wrong = target[is_wrong]
+    elif options.loss == "bce":
+        wrong, hint = target[~((target >= 0) & (target <= 1))], "Targets for bce lie between 0 and 1."
+    else:
+        wrong, hint = target[~np.isfinite(target)], "Remove NaN and infinite targets."
+    return Problem(f"holds the label {wrong[0]}, which is out of range", hint) if wrong.size else None
+
+
+def _wrong_distribution(options: TrainingOptions, target: Array) -> Problem | None:
+    sums = target.sum(options.class_axis, np.float64)
+    if (target >= 0).all() and (np.abs(sums - 1) <= _SUM_LEEWAY).all():
+        return None
+    hint = "Make each example's sum to 1. For other float targets, pass --loss bce or --loss mse."
+    return Problem("holds floats, which cross-entropy takes as soft labels, but they are not probabilities", hint)
+
+
+def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[object]) -> str | None:
+    """`output` is the shape of the model's output. Neither's first size counts, as it is that of the batch."""
+    is_classes = target.dtype.kind in "iu" and target.size > 0
+    classes = int(target.max()) + 1 if is_classes else 0
+    if target.ndim == 1 and len(output) > 2:
+        return f"For one label for each example, pass --head {classes or 1} --pool mean."
+    if is_classes and target.ndim == len(output) - 1 and options.loss != "cross-entropy":
+        return "For class indices, pass --loss cross-entropy."
+    for axis in range(1, len(output)) if is_classes and target.ndim == len(output) - 1 else ():
+        others = [*output[1:axis], *output[axis + 1 :]]
+        fits = all(
+            size == given or not isinstance(size, int) for size, given in zip(others, target.shape[1:], strict=True)
+        )
+        if fits and axis != options.class_axis % len(output):
+            return f"If the classes are on axis {axis} of the output, pass --class-axis {axis}."
+    if target.ndim == len(output) and isinstance(output[-1], int) and target.shape[-1] != output[-1]:
+        return f"For an output of that width, pass --head {target.shape[-1]}."
+    return None
+
+
+def copying_warning(options: TrainingOptions, target: Array, inputs: Mapping[str, Array]) -> str | None:
+    """Hugging Face models take their tokens as labels, and shift them inside the loss."""
+    if not options.has_class_indices or options.shift_labels or target.ndim < 2:
+        return None
+    counted = target != IGNORED
+    for name, tokens in inputs.items():
+        is_tokens = tokens.dtype.kind in "iu" and tokens.shape == target.shape and "mask" not in name
+        if is_tokens and counted.any() and np.array_equal(tokens[counted], target[counted]):
+            return f"the target equals {name!r}, so the model would learn to copy it. Pass --shift-labels"
+    return None

@@ -1,0 +1,100 @@
+"""The updates of `step/optimizers.py` in numpy, for parameters that are too large for a processor's cache.
+
+In a step, each of a dozen nodes goes through all of a parameter. Here a block takes them all before the next is read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.options import TrainingOptions
+from tracefold.training.step.optimizers import BETA_1, BETA_2, EPSILON, NORM_EPSILON
+from tracefold.training.step.training_step import Step
+from tracefold.weights.blocks import Array
+
+_BLOCK = 1 << 16
+_LEAST_VALUES = 1 << 21
+
+
+def is_worth_it(step: Step, state: Mapping[str, Array]) -> bool:
+    parameters = [state[name] for name in step.gradients]
+    is_plain = all(array.dtype == np.float32 for array in parameters) and not step.statistics
+    has_own_gradients = len(set(step.gradients.values())) == len(parameters)
+    return is_plain and has_own_gradients and sum(array.size for array in parameters) >= _LEAST_VALUES
+
+
+class _Block(NamedTuple):
+    weight: Array
+    gradient: Array
+    moments: Sequence[Array]
+
+
+class InPlaceOptimizer:
+    def __init__(self, step: Step, state: Mapping[str, Array], threads: int) -> None:
+        self.gradients = {value: np.empty_like(state[name]) for name, value in step.gradients.items()}
+        self._options: TrainingOptions = step.options
+        self._count = state[step.step_count] if step.step_count else None
+        blocks = []
+        for name, value in step.gradients.items():
+            arrays = [state[name], self.gradients[value], *(state[each] for each in step.moments.get(name, ()))]
+            for start in range(0, state[name].size, _BLOCK):
+                weight, gradient, *moments = (array.reshape(-1)[start : start + _BLOCK] for array in arrays)
+                blocks.append(_Block(weight, gradient, moments))
+        self._shares = [blocks[index::threads] for index in range(threads)]
+
+    def update(self, rate: float) -> None:
+        if self._count is not None:
+            self._count[...] += 1
+        rate, scale = float(np.float32(rate)), self._clipping_scale()
+        with ThreadPoolExecutor(len(self._shares)) as pool:
+            list(pool.map(lambda blocks: self._update_blocks(blocks, rate, scale), self._shares))
+
+    def _clipping_scale(self) -> float:
+        if self._options.clip_norm is None:
+            return 1.0
+        gradients = [block.gradient for blocks in self._shares for block in blocks]
+        norm = math.sqrt(sum(float(np.einsum("i,i", each, each)) for each in gradients))
+        return min(self._options.clip_norm / (norm + NORM_EPSILON), 1.0)
+
+    def _update_blocks(self, blocks: Sequence[_Block], rate: float, scale: float) -> None:
+        """A block's gradient is used up."""
+        options = self._options
+        with np.errstate(all="ignore"):
+            for weight, g, moments in blocks:
+                if scale != 1:
+                    g *= scale
+                if options.decay and options.optimizer == "adamw":
+                    weight *= 1 - rate * options.decay
+                elif options.decay:
+                    g += weight * options.decay
+                if options.optimizer == "sgd":
+                    self._sgd_change(g, moments, rate)
+                else:
+                    self._adam_change(g, moments, rate)
+                weight -= g
+
+    def _sgd_change(self, g: Array, moments: Sequence[Array], rate: float) -> None:
+        for momentum in moments:
+            momentum *= self._options.momentum
+            momentum += g
+        np.multiply(moments[0] if moments else g, rate, out=g)
+
+    def _adam_change(self, g: Array, moments: Sequence[Array], rate: float) -> None:
+        assert self._count is not None
+        (first, second), count = moments, int(self._count)
+        first_correction = (1 - BETA_1) / (1 - BETA_1**count)
+        second_correction = math.sqrt((1 - BETA_2) / (1 - BETA_2**count))
+        first *= BETA_1
+        first += g
+        np.square(g, out=g)
+        second *= BETA_2
+        second += g
+        np.sqrt(second, out=g)
+        g += EPSILON / second_correction
+        np.divide(first, g, out=g)
+        g *= rate * first_correction / second_correction

@@ -1,0 +1,20 @@
+"""The step size of each step."""
+
+from __future__ import annotations
+
+import math
+
+from tracefold.options import LoopOptions, TrainingOptions, check_range
+
+
+def step_size(step: int, total: int, training: TrainingOptions, loop: LoopOptions) -> float:
+    """Steps count from 0. The schedules are those of the transformers library."""
+    if loop.lr_function is not None:
+        rate = float(loop.lr_function(step))
+        check_range("lr", rate, 0)
+        return rate
+    if step < loop.warmup:
+        return training.step_size(step) * step / loop.warmup
+    done = (step - loop.warmup) / max(total - loop.warmup, 1)
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return training.step_size(step) * max(shares[loop.schedule], 0)

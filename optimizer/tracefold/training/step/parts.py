@@ -1,0 +1,36 @@
+"""Cuts out the part of a step that computes some of its values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from tracefold.ir.edit import remove_dead
+from tracefold.ir.graph import Value
+from tracefold.ir.model import all_values
+from tracefold.ir.semantics import OpSemantics
+from tracefold.storage.decode import decode
+from tracefold.storage.encode import encode
+from tracefold.storage.lazy_proto import LazyProto
+
+
+def part_of(
+    step: LazyProto, outputs: Iterable[str], given: Collection[str] = (), keeps: Collection[str] | None = None
+) -> LazyProto:
+    """The `given` values become inputs, and must have declarations.
+
+    With `keeps`, the other inputs that nothing reads any more go.
+    """
+    model = decode(step)
+    graph = model.graph
+    values = {value.name: value for value in all_values(graph) if value.graph is graph}
+    graph.set_outputs([values[name] for name in dict.fromkeys(outputs)])
+    for name in given:
+        computed, fed = values[name], Value(name)
+        computed.redirect_to(fed)
+        computed.rename(model.fresh_name(name))
+        model.declared[fed] = model.declared.pop(computed)
+        graph.add_input(fed)
+    remove_dead(model, OpSemantics(model), graph)
+    if keeps is not None:
+        graph.set_inputs([value for value in graph.inputs if value.use_count or value.name in keeps])
+    return encode(model)

@@ -1,0 +1,110 @@
+"""--head: makes a new linear layer the model's only output."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracefold.dump.events import Changed
+from tracefold.dump.text import facts_text
+from tracefold.errors import TracefoldError, suggest
+from tracefold.ir.edit import remove_dead
+from tracefold.ir.graph import Value
+from tracefold.ir.model import Model, all_values
+from tracefold.options import Options
+from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.shapes import dims
+from tracefold.shapes.builder import Builder
+from tracefold.shapes.facts import FLOATS, Facts
+from tracefold.training.tuning.layers import behind_final_layer
+from tracefold.training.tuning.pooling import pooled
+from tracefold.weights.datatypes import DataType
+
+WEIGHT, BIAS, OUTPUT = "head.weight", "head.bias", "logits"
+
+
+@compiler_pass("HeadPass", when=lambda options: options.head, edits=True)
+def add_head(context: PassContext) -> list[Changed]:
+    model, options, b = context.model, context.options, Builder(context.shapes())
+    features = _features(b, options)
+    if b.shapes[features].dtype != DataType.FLOAT:
+        features = b.Cast(features, to=DataType.FLOAT)
+    if options.pool is not None:
+        features = pooled(b, features, options.pool)
+    _free_names(model)
+    logits = _linear(b, _as_rows(b, features), options)
+    b.move_into(model.graph)
+    logits.rename(OUTPUT)
+    sizes = [size if isinstance(size, int) else b.shapes.axis_name(size) for size in b.shape(logits)]
+    model.graph.set_outputs([model.declare(logits, DataType.FLOAT, sizes)])
+    return [Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
+
+
+def _features(b: Builder, options: Options) -> Value:
+    model = b.model
+    if options.head_at is not None:
+        value = _named(
+            model, "--head-at", options.head_at, [v for v in all_values(model.graph) if v.graph is model.graph]
+        )
+    else:
+        value = model.graph.outputs[0]
+        if options.output_name:
+            value = _named(model, "--output-name", options.output_name, list(model.graph.outputs))
+        value = behind_final_layer(b.shapes, value) or value
+    _fill_in_declared_sizes(b, value)
+    facts = b.shapes[value]
+    if facts.dtype not in FLOATS or not facts.shape:
+        cause = f"a head needs a float tensor whose axes are known, and {value.name!r} is {facts_text(facts)}"
+        raise TracefoldError(cause, file=model.label, hint="Name another value with --head-at.")
+    return value
+
+
+def _named(model: Model, flag: str, name: str, values: list[Value]) -> Value:
+    by_name = {value.name: value for value in values}
+    if name not in by_name:
+        raise TracefoldError(f"{flag} {name!r} names no value", file=model.label, hint=suggest(name, by_name))
+    return by_name[name]
+
+
+def _fill_in_declared_sizes(b: Builder, value: Value) -> None:
+    """Where inference does not reach, the model's word is taken. A wrong width fails when the head is verified."""
+    facts, declared = b.shapes[value], b.shapes.declared(value).shape
+    if declared is None or (facts.shape is not None and len(facts.shape) != len(declared)):
+        return
+    inferred = facts.shape or [dims.unknown() for _ in declared]
+    pairs = zip(inferred, declared, strict=True)
+    b.shapes[value] = Facts(
+        facts.dtype, tuple(d if isinstance(d, int) and not isinstance(i, int) else i for i, d in pairs)
+    )
+
+
+def _as_rows(b: Builder, features: Value) -> Value:
+    """Return [examples, features], or [examples, positions, features] for a label at each position."""
+    shape = b.shape(features)
+    if len(shape) > 3 and set(shape[2:]) == {1}:
+        return b.Flatten(features)
+    if len(shape) > 3 or not isinstance(shape[-1], int):
+        cause = (
+            f"a head needs a fixed number of features on the last axis, and would get {facts_text(b.shapes[features])}"
+        )
+        raise TracefoldError(cause, file=b.model.label, hint="Pass --pool mean, or name another value with --head-at.")
+    return features
+
+
+def _free_names(model: Model) -> None:
+    for value in list(all_values(model.graph)):
+        if value.name in (WEIGHT, BIAS, OUTPUT):
+            if value.is_graph_input and not value.is_initializer:
+                raise TracefoldError(f"has an input called {value.name!r}", file=model.label, hint="Rename it.")
+            value.rename(model.fresh_name(f"old.{value.name}"))
+
+
+def _linear(b: Builder, rows: Value, options: Options) -> Value:
+    """The weights are laid out and drawn as PyTorch's `Linear` has them."""
+    width, rng = b.shape(rows)[-1], np.random.default_rng([options.seed, *WEIGHT.encode()])
+    assert isinstance(width, int) and options.head is not None
+    weight = b.const(rng.uniform(-1, 1, (options.head, width)) / width**0.5, np.float32)
+    bias = b.const(rng.uniform(-1, 1, options.head) / width**0.5, np.float32)
+    weight.name, bias.name = WEIGHT, BIAS
+    if len(b.shape(rows)) == 2:
+        return b.Gemm(rows, weight, bias, transB=1)
+    return b.Add(b.MatMul(rows, b.Transpose(weight)), bias)

@@ -1,0 +1,169 @@
+"""--lora: puts two thin factors beside each matrix, and merges them into it after training."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.dump.events import Changed
+from tracefold.errors import TracefoldError, some
+from tracefold.ir.attributes import attr
+from tracefold.ir.edit import remove_dead, remove_node, take_over
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.query import matches, require_matches
+from tracefold.ir.semantics import OpSemantics
+from tracefold.options import Options, listed
+from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.promotion.base.products import Product, add_beside, change_of, products
+from tracefold.shapes.builder import Builder
+from tracefold.shapes.facts import FLOATS, PLAIN, known
+from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.weights import weights_among
+from tracefold.training.tuning import head
+from tracefold.training.tuning.layers import scaled_product
+from tracefold.weights.weight import Weight
+
+FIRST, SECOND = ".lora_a", ".lora_b"
+
+
+class _Layer(NamedTuple):
+    """A stored matrix, with the shape in which it is multiplied by."""
+
+    matrix: Value
+    dims: tuple[int, ...]
+    products: list[Product]
+
+
+@compiler_pass("LoraPass", when=lambda options: options.lora, edits=True)
+def add_adapters(context: PassContext) -> list[Changed]:
+    b = Builder(context.shapes())
+    layers = _targeted(list(_layers(context.model)), context.options, context.model.label)
+    for layer in layers:
+        if layer.matrix.name + FIRST not in context.model.graph.initializers:  # Those of an earlier run go on training.
+            _add_factors(b, layer, context.options)
+    return [Changed("matrices given factors", len(layers))]
+
+
+def _layers(model: Model) -> Iterator[_Layer]:
+    """A matrix that is also a lookup table, as a tied embedding is, is left out: a merge would change the table."""
+    graph = model.graph
+    stored = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
+    stored = [value for value in stored if value.weight and len(value.weight.dims) > 1 and not is_factor(value)]
+    weights = set(weights_among(model, [value for value in stored if known(value.weight).dtype in FLOATS & PLAIN]))
+    for matrix in stored:
+        dims = known(matrix.weight).dims
+        found = _float_products(matrix) if matrix in weights else _quantized_products(matrix)
+        if not found or matrix.name == head.WEIGHT or any(each.node.graph is not graph for each in found):
+            continue
+        node = found[0].node
+        if node.op_type == "MatMulNBits":
+            yield _Layer(matrix, (attr(node, "K"), attr(node, "N")), found)
+        elif len(dims) == 2 and len({each.is_transposed for each in found}) == 1:
+            yield _Layer(matrix, dims[::-1] if found[0].is_transposed else dims, found)
+
+
+def _float_products(matrix: Value) -> list[Product]:
+    found = products(matrix, may_be_input=True) or []
+    return [] if any(each.node.op_type == "Gather" for each in found) else found
+
+
+def _quantized_products(matrix: Value) -> list[Product]:
+    found = []
+    for node, index in matrix.uses():
+        if (node.op_type, index) == ("DequantizeLinear", 0):
+            found += _float_products(node.outputs[0])
+        elif (node.op_type, index) == ("MatMulNBits", 1) or (
+            (node.op_type, index) == ("MatMulInteger", 1) and _floats_around(node)
+        ):
+            found.append(Product(node, 1, is_transposed=False))
+    return found
+
+
+def _floats_around(node: Node) -> tuple[Value, Value] | None:
+    """Return the input and the result of a dynamically quantized MatMul."""
+    quantizer, result = known(node.inputs[0]).producer, scaled_product(node)
+    if quantizer is None or quantizer.op_type != "DynamicQuantizeLinear" or result is None:
+        return None
+    return known(quantizer.inputs[0]), result
+
+
+def _targeted(layers: list[_Layer], options: Options, label: str) -> list[_Layer]:
+    if not layers:
+        hint = "Train it without --lora; --trainable can narrow what is trained."
+        raise TracefoldError("--lora found no matrix that only MatMul or Gemm nodes read", file=label, hint=hint)
+    patterns = listed(options.lora_target)
+    if not patterns:
+        return layers
+    paths = WeightNames(layer.matrix for layer in layers)
+    names = [_names_of(layer, paths) for layer in layers]
+    require_matches("--lora-target", patterns, [name for each in names for name in each], "matrix", label)
+    return [layer for layer, each in zip(layers, names, strict=True) if any(matches(name, patterns) for name in each)]
+
+
+def _names_of(layer: _Layer, paths: WeightNames) -> list[str]:
+    """As in PEFT, a module may also be named by the last parts of its path, such as `query`."""
+    operands = [known(each.node.inputs[each.side]) for each in layer.products]
+    names = [layer.matrix.name]
+    for value in dict.fromkeys([layer.matrix, *operands]):
+        names += paths.of(value, layer.matrix.name)
+    modules = [name.removesuffix(".weight").split(".") for name in names if name.endswith(".weight")]
+    return [*names, *(".".join(parts[start:]) for parts in modules for start in range(len(parts)))]
+
+
+def _add_factors(b: Builder, layer: _Layer, options: Options) -> None:
+    """The factor that meets the input is drawn as in PEFT, and the other is zero, so the model starts as it was."""
+    (rows, columns), rank, name = layer.dims, known(options.lora), layer.matrix.name
+    rng, arrays = (
+        np.random.default_rng([options.seed, *name.encode()]),
+        [np.zeros((rows, rank)), np.zeros((rank, columns))],
+    )
+    drawn = 0 if layer.products[0].side == 1 else 1
+    arrays[drawn] = rng.uniform(-1, 1, arrays[drawn].shape) / layer.dims[drawn] ** 0.5
+    first_node = layer.products[0].node
+    like = known(_floats_around(first_node))[0] if first_node.op_type == "MatMulInteger" else first_node.outputs[0]
+    dtype = b.shapes[like].dtype.numpy() if b.shapes[like].dtype else np.float32
+    first, second = (b.const(array, dtype) for array in arrays)
+    first.name, second.name = b.model.fresh_name(name + FIRST), b.model.fresh_name(name + SECOND)
+    for product in layer.products:
+        scaled = second if options.lora_scale == 1 else b.Mul(second, options.lora_scale)
+        if product.node.op_type == "MatMulInteger":
+            given, result = known(_floats_around(product.node))
+            add_beside(b, result, b.MatMul(b.MatMul(given, first), scaled))
+        else:
+            add_beside(b, product.node.outputs[0], change_of(b, product, first, scaled))
+
+
+def is_factor(value: Value) -> bool:
+    return value.name.endswith((FIRST, SECOND))
+
+
+def merge_adapters(model: Model, scale: float) -> list[str]:
+    """Add the product of its factors to each float matrix. Return notes on those that stay."""
+    stored = {value.name: value for node in model.graph for value in node.inputs if value and value.weight}
+    stored |= model.graph.initializers
+    kept = []
+    for name in [name.removesuffix(FIRST) for name in stored if name.endswith(FIRST)]:
+        matrix, first, second = stored.get(name), stored[name + FIRST], stored[name + SECOND]
+        found = _float_products(matrix) if matrix and known(matrix.weight).dtype in FLOATS else []
+        if matrix is None or not found:
+            kept.append(name)
+            continue
+        change = scale * (known(first.weight).numpy().astype(np.float64) @ known(second.weight).numpy())
+        old = known(matrix.weight).numpy()
+        matrix.weight = Weight.from_array(
+            (old + (change.T if found[0].is_transposed else change)).astype(old.dtype), model.spill
+        )
+        for product in found:
+            _remove_sum(model, product.node.outputs[0])
+    remove_dead(model, OpSemantics(model), model.graph)
+    return [f"the factors of {some(kept)} stay beside those matrices, which are quantized"] if kept else []
+
+
+def _remove_sum(model: Model, result: Value) -> None:
+    [add] = result.readers()
+    add.outputs[0].redirect_to(result)
+    take_over(model, add.outputs[0], result)
+    remove_node(add)

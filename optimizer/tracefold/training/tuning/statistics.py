@@ -1,0 +1,85 @@
+"""--update-statistics: BatchNormalization uses each batch's own statistics, and its stored ones follow them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tracefold.dump.events import Changed
+from tracefold.errors import TracefoldError
+from tracefold.ir.edit import add_initializer
+from tracefold.ir.graph import Value
+from tracefold.ir.order import ancestors
+from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import Op, known
+from tracefold.training.autodiff.builder import GradientBuilder
+
+
+@compiler_pass("StatisticsPinningPass", when=lambda options: options.update_statistics)
+def pin_statistics(context: PassContext) -> list[Changed]:
+    """Give each BatchNormalization a mean and a variance of its own, and keep folding away from them."""
+    model, plan = context.model, known(context.plan)
+    for node in ancestors([plan.output(model)]):
+        if node.op_id != ("", "BatchNormalization", "") or node.graph is not model.graph:
+            continue
+        weights = [_behind_identities(known(node.inputs[index])).weight for index in families.STATISTICS]
+        for index, weight in zip(families.STATISTICS, weights if all(weights) else (), strict=False):
+            value = known(node.inputs[index])
+            if value.use_count > 1 or not value.is_initializer or value in plan.parameters:
+                value = Value(model.fresh_name(value.name), weight)
+                add_initializer(model, model.graph, value)
+                node.replace_input(index, value)
+            plan.statistics.append(value)
+    if not plan.statistics:
+        hint = "The exporter may have merged them into the convolutions; export without its constant folding."
+        raise TracefoldError("--update-statistics found no BatchNormalization", file=model.label, hint=hint)
+    model.pinned.update(plan.statistics)
+    return [Changed("statistics pinned", len(plan.statistics))]
+
+
+def _behind_identities(value: Value) -> Value:
+    while value.producer is not None and value.producer.op_type == "Identity":
+        value = known(value.producer.inputs[0])
+    return value
+
+
+def use_batch_statistics(shapes: ShapeAnalysis, names: Collection[str], switch: Value | None) -> list[Value]:
+    """Return the statistics in the order in which their next values were added to the graph's outputs.
+
+    Where `switch` is false, the stored statistics are used.
+    """
+    graph, statistics = shapes.model.graph, []
+    for node in list(graph):
+        op = shapes.op(node)
+        if op is not None and op.type == "BatchNormalization" and op[3].name in names:
+            b = GradientBuilder(shapes)
+            result, following = _normalized_by_batch(op, b, switch)
+            statistics += [op[3], op[4]]
+            b.substitute(node, [result])
+            for value in following:
+                graph.add_output(b.model.declare(value, b.dtype(value), None))
+    return statistics
+
+
+def _normalized_by_batch(op: Op, b: GradientBuilder, switch: Value | None) -> tuple[Value, list[Value]]:
+    """As in PyTorch, the stored variance follows the unbiased estimate."""
+    x, others, momentum = b.widened(op[0]), [0, *range(2, op.rank())], op.attr("momentum", 0.9)
+
+    def by_channel(vector: Value) -> Value:
+        return b.Reshape(b.cast(vector, x), [1, -1, *[1] * (op.rank() - 2)])
+
+    def in_use(own: Value, stored: Value) -> Value:
+        return own if switch is None else b.Where(switch, own, by_channel(stored))
+
+    def following(stored: Value, own: Value) -> Value:
+        return b.Add(b.Mul(stored, momentum), b.cast(b.Mul(b.Reshape(own, [-1]), 1 - momentum), stored))
+
+    mean = b.ReduceMean(x, others)
+    centered = b.Sub(x, in_use(mean, op[3]))
+    variance = b.ReduceMean(b.Mul(centered, centered), others)
+    factor = b.Div(by_channel(op[1]), b.Sqrt(b.Add(in_use(variance, op[4]), op.attr("epsilon", 1e-5))))
+    result = b.cast(b.Add(b.Mul(centered, factor), by_channel(op[2])), op[0])
+    count = b.cast(b.Div(b.Size(x), b.Size(mean)), x)
+    unbiased = b.Mul(variance, b.Div(count, b.Max(b.Sub(count, 1), 1)))
+    return result, [following(op[3], mean), following(op[4], unbiased)]

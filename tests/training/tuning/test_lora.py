@@ -1,0 +1,109 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tracefold
+from support import assert_same, floats, ops, parse, run, save, session, weights
+
+DATA = {"x": floats(32, 32), "target": floats(32, 32, seed=1) / 4}
+SETTINGS = {"lora": 2, "optimizer": "adam", "lr": 0.02, "epochs": 5, "batch_size": 16}
+INTEGERS = np.random.default_rng(0).integers(-8, 8, (32, 32))
+MATRIX = (INTEGERS / 32).astype(np.float32)
+
+
+def net(second="y = MatMul(h, w2)", **constants):
+    text = f"""(float[N,32] x) => (float[N,32] y) {{
+        ["/block/query/Gemm"] p = Gemm<transB=1>(x, w1, b) h = Tanh(p) {second} }}"""
+    return parse(text, domains=["com.microsoft"], w1=floats(32, 32) / 6, b=(32,), **constants or {"w2": MATRIX})
+
+
+@pytest.mark.parametrize("alpha", [None, 8])
+def test_the_factors_are_merged_into_the_model_as_it_came(alpha):
+    result = tracefold.train(net(), DATA, lora_alpha=alpha, validation=DATA, **SETTINGS)
+    assert sorted(result.report["parameters"]) == ["w1.lora_a", "w1.lora_b", "w2.lora_a", "w2.lora_b"]
+    assert (ops(result.model), result.report["notes"]) == (ops(net()), [])
+    before, after = weights(net()), weights(result.model)
+    assert [np.linalg.matrix_rank(after[name] - before[name], 1e-5) for name in ("w1", "w2")] == [2, 2]
+    np.testing.assert_array_equal(after["b"], before["b"])
+    loss = np.mean((run(result.model, {"x": DATA["x"]})[0] - DATA["target"]) ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
+    assert loss < 0.8 * result.report["losses"][0]
+
+
+def test_two_fine_tunes_share_one_program(cli, report):
+    base = save(net(), "base.onnx")
+    for seed in (0, 1):
+        tracefold.train(base, DATA, f"t{seed}.onnx", seed=seed, **SETTINGS)
+    cli("optimize", "t0.onnx", "t1.onnx", "--base", base, "--verify", "-o", "out")
+    written = report("out/report.json")
+    assert written["compiles"]["after"] == 1
+    entry, x = written["models"][1], {"x": DATA["x"]}
+    assert all(name.endswith((".lora_a", ".lora_b")) for name in entry["promoted"])
+    assert_same(
+        run("t1.onnx", x), run(Path("out", entry["output"]), x | tracefold.load_feeds(f"out/{entry['feeds']}")), 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "trained"),
+    [
+        ({"lora_target": "query"}, ["w1.lora_a", "w1.lora_b"]),
+        ({"lora_target": "w2", "trainable": "b"}, ["b", "w2.lora_a", "w2.lora_b"]),
+        ({"head": 3}, ["head.bias", "head.weight", "w1.lora_a", "w1.lora_b"]),
+    ],
+)
+def test_what_is_trained(options, trained):
+    assert sorted(tracefold.optimize(net(), train=True, lora=2, **options).report["training"]["parameters"]) == trained
+
+
+def test_a_target_that_matches_nothing():
+    with pytest.raises(tracefold.TracefoldError, match="Did you mean 'query'"):
+        tracefold.optimize(net(), train=True, lora=2, lora_target="querry")
+
+
+def test_a_tied_embedding_gets_no_factors():
+    text = """(int64[N,L] ids) => (float[N,L,9] y) {
+        e = Gather(table, ids) h = MatMul(e, w) t = Transpose(table) y = MatMul(h, t) }"""
+    result = tracefold.optimize(parse(text, table=(9, 4), w=(4, 4)), train=True, lora=2, shift_labels=True)
+    assert sorted(result.report["training"]["parameters"]) == ["w.lora_a", "w.lora_b"]
+
+
+def packed():
+    nibbles = (INTEGERS.T + 8).astype(np.uint8)
+    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(32, 1, 16)
+
+
+QUANTIZED = {
+    "weights": ("d = DequantizeLinear(w2, s) y = MatMul(h, d)", {}),
+    "activations too": (
+        "d = DequantizeLinear(w2, s) q = QuantizeLinear(h, t, z) r = DequantizeLinear(q, t, z) y = MatMul(r, d)",
+        {"t": 1 / 127, "z": np.int8(0)},
+    ),
+    "dynamic": (
+        "q, t, z = DynamicQuantizeLinear(h) i = MatMulInteger(q, w2, z) c = Cast<to=1>(i) k = Mul(t, s) y = Mul(c, k)",
+        {},
+    ),
+    "4 bits": (
+        "y = com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>(h, w2, s)",
+        {"w2": packed(), "s": np.full(32, 1 / 32, np.float32)},
+    ),
+}
+
+
+@pytest.mark.parametrize(("layer", "constants"), QUANTIZED.values(), ids=QUANTIZED)
+def test_over_quantized_matrices(layer, constants):
+    model = net(layer, **{"w2": INTEGERS.astype(np.int8), "s": 1 / 32} | constants)
+    gradients = []
+    for each in (net(), model):
+        result = tracefold.optimize(each, train=True, lora=2, optimizer="none", verify=True)
+        gradients.append(session(result.step).run(["w1.lora_b.grad", "w2.lora_b.grad"], DATA | result.state))
+    assert_same(*gradients, rtol=0.03)
+    result = tracefold.train(model, DATA, validation=DATA, **SETTINGS)
+    onnx.checker.check_model(result.model)
+    assert {"w2.lora_a", "w1.lora_a"} & set(weights(result.model)) == {"w2.lora_a"}
+    loss = np.mean((run(result.model, {"x": DATA["x"]})[0] - DATA["target"]) ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 0.01)
+    again = tracefold.train(result.model, DATA, **SETTINGS)
+    assert again.report["losses"][0] < 0.9 * result.report["losses"][0]
