@@ -535,3 +535,59 @@ RMS = (
 )
 row("fuse_rms_norm", "RMSNormalization", RMS, last=[-1], eps=1e-6, one=1.0, g=(4,), opset=23)
 miss("fuse_rms_norm", RMS, last=[-1], eps=1e-6, one=1.0, g=(4,), opset=22)
+
+# Recurrent layers, reductions and scatters
+STEPS = "(float[T,N,4] x) => (float[?,?,?,?] y)"
+STATE = "n = Shape<start=1, end=2>(x) k = Concat<axis=0>(two, n, two) all = Expand(first, k) h = Slice(all, z, one) "
+RNN = {"two": [2], "z": [0], "one": [1], "w": (1, 8, 4), "r": (1, 8, 2)}
+row("zero_state", "LSTM", STEPS + "{" + STATE + "y = LSTM<hidden_size=2>(x, w, r, , , h, h) }", first=0.0, **RNN)
+miss("zero_state", STEPS + "{" + STATE + "y = LSTM<hidden_size=2>(x, w, r, , , h, h) }", first=0.5, **RNN)
+row("reduction_keepdims", "ReduceSum", X3 + "{ m = ReduceSum<keepdims=0>(x, a) y = Unsqueeze(m, b) }", a=[-2], b=[1])
+row("reduction_keepdims", "ReduceSum", FLAT + "{ m = ReduceSum(x, a) y = Squeeze(m, a) }", a=[1])
+miss("reduction_keepdims", X3 + "{ m = ReduceSum<keepdims=0>(x, a) y = Unsqueeze(m, b) }", a=[1], b=[2])
+POOLED = IMAGE + "{ p = Pad(x, pads) y = AveragePool<kernel_shape=[3,3]%s>(p) }"
+row("pad_into_pool", "AveragePool", POOLED % "", pads=[0, 0, 1, 2, 0, 0, 1, 0])
+miss("pad_into_pool", POOLED % ", pads=[1,1,1,1]", pads=[0, 0, 1, 1, 0, 0, 1, 1])
+miss("pad_into_pool", POOLED % "", pads=[0, 0, 3, 0, 0, 0, 0, 0])
+SCATTER = through("(float[2,4] x, float[2,4] u) => (float[?,?] y)", "a = ScatterND(x, i, u)")
+row("whole_scatter", "Tanh", SCATTER, i=[[0], [1]])
+miss("whole_scatter", SCATTER, i=[[1], [0]])
+
+# Scales and shifts
+CHANNELS = {"c": (4, 1, 1), "w": (6, 2, 3, 3)}
+row("fuse_into_next_conv", "Conv", IMAGE + "{ m = Mul(c, x) s = Sub(m, c) y = Conv<group=2>(s, w) }", **CHANNELS)
+row("fuse_into_next_conv", "Conv", IMAGE + "{ m = Div(x, c) y = Conv<group=2, pads=[1,1,1,1]>(m, w) }", **CHANNELS)
+miss("fuse_into_next_conv", IMAGE + "{ m = Add(x, c) y = Conv<group=2, pads=[1,1,1,1]>(m, w) }", **CHANNELS)
+miss("fuse_into_next_conv", IMAGE + "{ m = Mul(x, c) y = Conv(m, w) }", c=(5,), w=(2, 4, 1, 1))
+LAYER_SCALE = "(float[N,3,4] x) => (float[?,?,?] y) { p = MatMul(x, w) s = Add(b, p) y = Mul(c, s) }"
+row("scaled_matmul", "MatMul Add", LAYER_SCALE, w=(4, 3), b=(3,), c=(3,))
+miss("scaled_matmul", LAYER_SCALE, w=(4, 3), b=(3,), c=(3, 1))
+ROWS_OF = "(float[2,3,4] x) => (float[?,?,?] y) { r = Reshape(x, flat) p = Gemm(r, w, b) y = Reshape(p, k) }"
+row("flattened_matmul", "MatMul Add", ROWS_OF, flat=[-1, 4], w=(4, 5), b=(5,), k=[2, 3, 5])
+miss("flattened_matmul", ROWS_OF, flat=[-1, 4], w=(4, 5), b=(5,), k=[3, 2, 5])
+
+# Activations
+RELU6 = "s = Add(x, three) c = Clip(s, zero, six) "
+HARD = {"three": 3.0, "zero": 0.0, "six": 6.0}
+row("fuse_hard_sigmoid", "HardSigmoid", X + "{" + RELU6 + "y = Div(c, six) }", **HARD)
+row("fuse_hard_sigmoid", "HardSwish", X + "{" + RELU6 + "m = Mul(x, c) y = Div(m, six) }", **HARD)
+row("fuse_hard_sigmoid", "HardSigmoid Mul", X + "{" + RELU6 + "m = Mul(x, c) y = Div(m, six) }", opset=13, **HARD)
+miss("fuse_hard_sigmoid", X + "{" + RELU6 + "y = Div(c, three) }", **HARD)
+row("fuse_hard_swish", "HardSwish", X + "{ g = HardSigmoid<alpha=0.16666667>(x) y = Mul(g, x) }")
+miss("fuse_hard_swish", X + "{ g = HardSigmoid(x) y = Mul(g, x) }")
+row("min_max_to_clip", "Clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=-1.0, high=0.5)
+miss("min_max_to_clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=1.0, high=0.5)
+CLASS = "(float[N,4] x) => (int64[?,?] y) { s = Softmax(x) y = ArgMax<axis=%d>(s) }"
+row("softmax_before_argmax", "ArgMax", CLASS % 1)
+miss("softmax_before_argmax", CLASS % 0)
+
+# Attention. tests/rules/test_attention.py has the forms that exporters write.
+HEADS = "(float[N,2,3,4] x) => (float[?,?,?,?] y)"
+ATTEND = HEADS + "{ k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) p = Softmax<axis=%d>(s) y = MatMul(p, x) }"
+row("fuse_attention", "Attention", ATTEND % 3, opset=23)
+miss("fuse_attention", ATTEND % 2, opset=23)
+ROTATE = """(float[2,2,3,4] x) => (float[?,?,?,?] y) { a, b = Split<axis=3, num_outputs=2>(x) n = Neg(b)
+    t = Concat<axis=3>(n, a) c = Mul(x, cos) s = Mul(t, sin) y = Add(c, s) }"""
+ANGLES = np.tile(np.arange(6, dtype=np.float32).reshape(3, 2), 2)
+row("fuse_rotary_embedding", "RotaryEmbedding", ROTATE, opset=23, cos=np.cos(ANGLES), sin=np.sin(ANGLES))
+miss("fuse_rotary_embedding", ROTATE, opset=23, cos=(3, 4), sin=(3, 4))

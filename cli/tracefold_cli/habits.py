@@ -33,7 +33,11 @@ _ADVICE_FOR_FLAGS = {
         "--skip-fusion-patterns",
     ),
     "Folding grows a file by no more than --max-growth SIZE.": ("--no-large-tensor", "--size-threshold"),
-    "Use `tracefold inspect MODEL`.": ("--inspect",),
+    "Use `tracefold inspect MODEL --format summary`.": ("--inspect",),
+    "Use --keep-output NAME for each output to keep.": ("--outputs", "--unused-output"),
+    "Use --float16.": ("--dtype", "--fp16"),
+    "Use --opset N.": ("--target-opset",),
+    "Use --external-data.": ("--save-as-external-data",),
 }
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["log", "trace", "json", "dot"]),
+    type=click.Choice(["log", "trace", "json", "dot", "summary"]),
     default="log",
     show_default=True,
     help="How to print the graph.",
@@ -35,6 +35,7 @@ def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool,
 
     \b
     Examples:
+      tracefold inspect model.onnx --format summary
       tracefold inspect model.onnx --train -v
       tracefold inspect a.onnx b.onnx --promote --format trace
       tracefold inspect model.onnx --format dot | dot -Tsvg > model.svg

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tracefold.options import FeedsFormat, Options, Policy
-from tracefold_cli import flags, habits, paths, shapes, summary, terminal
+from tracefold_cli import baking, flags, habits, paths, shapes, summary, terminal
 from tracefold_cli.groups import GroupedCommand
 
 _OUTPUT = [
@@ -18,6 +18,7 @@ _OUTPUT = [
     ),
     flags.report,
     flags.quiet,
+    click.option("--log/--no-log", default=True, help="With --no-log, print the summary without the node orders."),
     click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes, and what was not folded."),
 ]
 _FOLDING = [
@@ -35,6 +36,27 @@ _FOLDING = [
         metavar="SIZE",
         callback=flags.size,
         help="How much folding may add to the file.  [default: 4KiB, or 1GiB with pool]",
+    ),
+]
+_CLEANUP = [
+    click.option("--keep-output", multiple=True, metavar="NAME", help="Keep only these outputs; any value can be one."),
+    click.option("--cut-input", multiple=True, metavar="NAME", help="Make an input of a value, and drop what gave it."),
+    click.option(
+        "--bake",
+        multiple=True,
+        metavar="NAME=VALUE|FILE",
+        callback=baking.values_or_files,
+        help="Make a constant of an input, or replace a constant.",
+    ),
+    click.option("--bake-defaults", is_flag=True, help="Make constants of the weights that are listed as inputs."),
+    click.option("--opset", type=int, metavar="N", help="Convert to this opset, then fold with its ops."),
+    click.option("--float16", is_flag=True, help="Compute in float16 where the values fit; the interface stays."),
+    click.option("--strip-metadata", is_flag=True, help="Drop stack traces and other notes on nodes and values."),
+    click.option("--write-shapes", is_flag=True, help="Declare the type and the shape of every inner value."),
+    click.option(
+        "--external-data/--no-external-data",
+        default=None,
+        help="Store the weights in a file beside the model.  [default: as in the original]",
     ),
 ]
 _SIZES = [
@@ -97,6 +119,7 @@ _VERIFICATION = [
     groups={
         "Output": _OUTPUT,
         "Folding": _FOLDING,
+        "Cleanup": _CLEANUP,
         "Sizes": _SIZES,
         "Promotion": _PROMOTION,
         "Training": _TRAINING,
@@ -154,7 +177,7 @@ def _optimize_and_summarize(
         from tracefold.api.optimize import optimize_models
         from tracefold.compiler.compiler import Compiler
 
-        compiler = Compiler(options, progress, keeps_log=not quiet, verbose=verbose)
+        compiler = Compiler(options, progress, keeps_log=options.log and not quiet, verbose=verbose)
         outcome = optimize_models(compiler, models, output, report, None if quiet else terminal.log)
     if not quiet:
         summary.show(outcome.report, outcome.files)

@@ -46,6 +46,7 @@ def show(report: OptimizeReport, files: Sequence[Path]) -> None:
     _show_compiles(report)
     _show_names("Promoted", [name for model in models for name in model.promoted])
     _show_names("Copies", [name for model in models for name in model.inserted])
+    _show_names("Kept in float32", [kept.node for model in models for kept in model.kept_float32])
     if report.training is not None:
         _show_names(f"Parameters ({len(report.training.parameters):,})", report.training.parameters)
         show_trained(report.training)

@@ -7,15 +7,17 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from tracefold.compiler.compiler import Compiler
+from tracefold.compiler.deciding import decide
 from tracefold.dump import log, structured
 from tracefold.dump.dot import as_dot
+from tracefold.dump.summary import summary
 from tracefold.dump.trace import trace
 from tracefold.options import Options
 from tracefold.passes.contract import PassContext
 from tracefold.promotion.policy import PromotionPolicy
 from tracefold.storage.reader import ModelLike
 
-Format = Literal["log", "trace", "json", "dot"]
+Format = Literal["log", "trace", "json", "dot", "summary"]
 
 
 class Inspection(NamedTuple):
@@ -30,8 +32,7 @@ def inspect_models(models: Sequence[ModelLike], options: Options, form: Format, 
     notes: list[str] = []
     json_models: list[structured.ModelJson] = []
     for model in models:
-        source = compiler.read(model)
-        decision = policy.decide(source.candidate, options.promotes_changes)
+        [source], [decision] = decide([compiler.read(model)], policy, options)
         context = compiler.transform(source, decision.promoted)
         notes += [*source.notes, *context.notes]
         if form == "json":
@@ -46,6 +47,8 @@ def inspect_models(models: Sequence[ModelLike], options: Options, form: Format, 
 
 
 def _text(context: PassContext, form: Format, verbose: bool) -> Iterable[str]:
+    if form == "summary":
+        return summary(context.model)
     view = context.view(verbose)
     if form == "log":
         return log.model_log(context.records, view)

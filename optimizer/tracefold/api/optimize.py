@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx
 
-from tracefold.api.requests import Requests, check_fits_fixed_sizes
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.compiler import Compiler, RequestFor, rounding_suspects
 from tracefold.compiler.deciding import decide
@@ -30,6 +29,7 @@ from tracefold.storage.annotations import layout_digest
 from tracefold.storage.destination import check_output
 from tracefold.storage.reader import ModelLike
 from tracefold.verify.request import Request
+from tracefold.verify.requests import Requests, check_fits_fixed_sizes
 from tracefold.weights.blocks import Array
 
 _OTHER_BYTES = (
@@ -107,7 +107,8 @@ def optimize(
     compile limit raises `CheckError`.
     """
     check(output is not None or report is None, "a report is written only beside an output", "Give `output` too.")
-    compiler = Compiler(Options(**options), keeps_log=True)
+    chosen = Options(**options)
+    compiler = Compiler(chosen, keeps_log=chosen.log)
     outcome = optimize_models(compiler, [model], output, report)
     outcome.raise_if_failed()
     return Result(outcome, compiler.options)
@@ -152,7 +153,7 @@ def optimize_models(
 def _writer(
     output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, options: Options
 ) -> OutputWriter:
-    files_read = [*options.given_inputs, options.custom_ops, options.history, options.base]
+    files_read = [*options.given_inputs, options.custom_ops, options.history, options.base, *options.bake_sources]
     return OutputWriter(output, sources, report, files_read, feeds_format=options.feeds_format)
 
 
@@ -162,7 +163,8 @@ def _requests(options: Options) -> RequestFor:
     def request_for(source: SourceModel, compiled: CompiledModel) -> Request:
         graph = source.reference.lazy.proto.graph
         target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
-        request = requests.for_model(graph, source.label, ignored=[target] if options.train else [])
+        gone = {info.name for info in source.file.lazy.proto.graph.input} - {info.name for info in graph.input}
+        request = requests.for_model(graph, source.label, ignored=[*gone, *([target] if options.train else [])])
         if options.verify is not False and options.fixes_sizes:
             check_fits_fixed_sizes(request, source.reference, compiled.lazy.proto.graph)
         return request

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tracefold.api.requests import Requests
 from tracefold.errors import TracefoldError
 from tracefold.options import PathLike, VerifyOptions
 from tracefold.runtime import sandbox
@@ -12,6 +11,7 @@ from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
 from tracefold.verify.interface import refused_size
 from tracefold.verify.models import verify_models
+from tracefold.verify.requests import Requests
 from tracefold.verify.verdict import FAILED, Verdict
 
 

@@ -12,11 +12,14 @@ from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import Staged
 from tracefold.errors import TracefoldError
 from tracefold.options import Options
+from tracefold.passes.cleanup.opset import convert_opset
 from tracefold.runtime.feeds import conform
 from tracefold.storage.arrays import load_feeds
 from tracefold.storage.lazy_proto import LazyProto, tensors
 from tracefold.storage.reader import ModelFile, read_model
+from tracefold.verify.models import verify_models
 from tracefold.verify.request import Request
+from tracefold.verify.requests import fitting_part
 from tracefold.verify.rewritten import RewriteCheck
 from tracefold.verify.slices import verify_by_slices
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
@@ -36,10 +39,29 @@ def check_program(
             return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
         if damaged is not None:
             return Verdict(FAILED, f"the written file has other bytes for {damaged}", may_be_rounding=False)
-    verdict = RewriteCheck(source.reference, result, request, compiled.feeds_of(source), options.fixes_sizes).verdict()
-    if verdict.status == FAILED or not options.dynamic_batch:
-        return verdict
-    return verdict.joined(verify_by_slices(*source.around(free_batch_axis), request))
+    feeds = compiled.feeds_of(source)
+    if options.float16:  # Every node has changed.
+        halved = replace(request, tolerance=replace(request.tolerance, in_float16=True))
+        arrays = {name: weight.numpy() for name, weight in feeds.items()}
+        verdict = verify_models(source.reference, result, halved, arrays, options.fixes_sizes)
+    else:
+        verdict = RewriteCheck(source.reference, result, request, feeds, options.fixes_sizes).verdict()
+    if verdict.status != FAILED and options.opset is not None:
+        verdict = verdict.joined(_check_conversion(source, request))
+    if verdict.status != FAILED and options.dynamic_batch:
+        verdict = verdict.joined(verify_by_slices(*source.around(free_batch_axis), request))
+    return verdict
+
+
+def _check_conversion(source: SourceModel, request: Request) -> Verdict | None:
+    """The result was compared with the converted model, so that is now compared with the one before."""
+    before, after = source.around(convert_opset)
+    if before.lazy.proto.opset_import == after.lazy.proto.opset_import:
+        return None
+    verdict = verify_models(before, after, fitting_part(request, before.lazy.proto.graph), {}, may_narrow=False)
+    if verdict.status == PASSED:
+        return Verdict(PASSED, "the two opsets agree")
+    return replace(verdict, detail=f"at the other opset, {verdict.detail}", may_be_rounding=False)
 
 
 def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:

@@ -222,10 +222,11 @@ class Compiler:
 
     def _encode(self, source: SourceModel, context: PassContext) -> CompiledModel:
         lazy, step = encode(context.model), self._step(context)
-        if self.options.history is not None:  # A stack trace that moved must not change the file.
-            strip_annotations(lazy.proto)
-            if step is not None:
-                strip_annotations(step.lazy.proto)
+        for proto in [lazy.proto, *([step.lazy.proto] if step else [])]:
+            if self.options.strip_metadata or self.options.history is not None:
+                strip_annotations(proto)
+            if self.options.history is not None:  # Neither a stack trace nor a new exporter may change the file.
+                proto.ClearField("producer_version")
         return CompiledModel(
             lazy=lazy,
             promoted={promotion.slot: promotion.value.name for promotion in context.promotions},
@@ -270,9 +271,10 @@ class Compiler:
     def _verdict_key(self, source: SourceModel, compiled: CompiledModel) -> tuple[object, ...]:
         """A model needs a check of its own if it had another structure, or if its feeds have other shapes.
 
-        So it does if restating may have rounded its weights, and the user has said how much error is too much.
+        So it does if restating may have rounded its weights, and the user has said how much error is too much, and
+        in float16, where its feeds may be the ones that overflow.
         """
-        if source.feeds and (self.options.rtol is not None or self.options.atol):
+        if self.options.float16 or (source.feeds and (self.options.rtol is not None or self.options.atol)):
             return (source,)
         return (compiled, source.as_given.structure, *(weight.dims for weight in source.feeds.values()))
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from tracefold.batching.free_batch import free_batch_axis
+from tracefold.compiler.precision import convert_to_float16
 from tracefold.options import Options
-from tracefold.passes import cleanup
 from tracefold.passes.canonicalize import canonicalize
+from tracefold.passes.cleanup.bake import bake_defaults, bake_values
+from tracefold.passes.cleanup.cut import cut_graph
+from tracefold.passes.cleanup.opset import convert_opset
+from tracefold.passes.cleanup.shapes import write_shapes
+from tracefold.passes.cleanup.storage import choose_storage
 from tracefold.passes.contract import Pass
 from tracefold.passes.defaults import give_defaults
 from tracefold.passes.fix_shapes import declare_fixed_outputs, fix_input_shapes
@@ -29,7 +34,10 @@ from tracefold.training.tuning.statistics import pin_statistics
 # These make the model that the user asked for. It is numbered and fingerprinted after them.
 _PREPARATION = [
     inline_functions,
-    *cleanup.EDITS,
+    cut_graph,
+    bake_values,
+    bake_defaults,
+    convert_opset,
     fix_input_shapes,
     add_head,
     free_batch_axis,
@@ -50,13 +58,14 @@ _OPTIMIZATION = [
     canonicalize,
     fold_feeds,
     fold_constants,
-    *cleanup.CONVERSIONS,
+    convert_to_float16,
     declare_fixed_outputs,
     order_backward,
     copy_shared_constants,  # after folding, which would merge the copies again
     judge_run_cost,
     give_defaults,
-    *cleanup.FINISHING,
+    write_shapes,
+    choose_storage,
 ]
 
 

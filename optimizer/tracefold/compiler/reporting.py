@@ -9,7 +9,7 @@ import onnx
 
 from tracefold.compiler.compiled import Build, OutputPaths
 from tracefold.compiler.suggestions import suggestions
-from tracefold.dump.events import Copied, NotFolded, events_of
+from tracefold.dump.events import Copied, KeptFloat32, NotFolded, events_of
 from tracefold.errors import counted
 from tracefold.options import Options
 from tracefold.promotion import reasons
@@ -111,6 +111,7 @@ def _entry(build: Build, options: Options, compiles: bool, reason: str) -> Model
         ops=BeforeAfter(source.op_counts, compiled.op_counts),
         rules=compiled.rule_hits,
         left=events_of(NotFolded, compiled.passes),
+        kept_float32=events_of(KeptFloat32, compiled.passes),
         notes=notes,
         producer=source.producer,
         training=_training_entry(build, options),

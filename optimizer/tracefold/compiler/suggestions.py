@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tracefold.compiler.compiled import Build
 from tracefold.errors import counted
+from tracefold.limits import KIB
 from tracefold.options import Options
 from tracefold.promotion.base.low_rank import BaseMatrix, can_be_factored
+from tracefold.storage.annotations import annotation_bytes
 from tracefold.weights.weight import Weight
 
-_MOST_MATRICES_TRIED = 3
+_MOST_MATRICES_TRIED, _NODES_SAMPLED = 3, 200
 
 
 def suggestions(builds: Sequence[Build], options: Options) -> list[str]:
@@ -19,9 +22,31 @@ def suggestions(builds: Sequence[Build], options: Options) -> list[str]:
         found.append(
             f"--base BASE.onnx would keep the weights baked in and feed far less: `{name}` varies by a low rank"
         )
+    if not options.bake_defaults and options.feeds_format != "adapter" and (count := _weights_as_inputs(builds[0])):
+        found.append(
+            f"{counted(count, 'weight')} listed as inputs could not be folded; --bake-defaults makes constants"
+        )
+    if size := _many_annotation_bytes(builds[0]):
+        found.append(f"--strip-metadata would save {size:,} bytes of stack traces and other notes")
     if not options.promote_shapes and not options.train and (count := _compiles_for_sizes(builds)):
         found.append(f"--promote-shapes would save {counted(count, 'compile')}")
     return list(dict.fromkeys(found))
+
+
+def _weights_as_inputs(build: Build) -> int:
+    """Before IR version 4 all were listed, and counted as constants. A scalar with a default is rather a setting."""
+    proto = build.compiled.lazy.proto
+    weights = {tensor.name for tensor in proto.graph.initializer if math.prod(tensor.dims) > 1}
+    return 0 if proto.ir_version < 4 else sum(info.name in weights for info in proto.graph.input)
+
+
+def _many_annotation_bytes(build: Build) -> int:
+    """Exporters that annotate do so for most nodes, so the first few tell whether counting is worth its time."""
+    proto = build.compiled.lazy.proto
+    if not any(node.doc_string or node.metadata_props for node in proto.graph.node[:_NODES_SAMPLED]):
+        return 0
+    size = annotation_bytes(proto)
+    return size if size >= min(max(build.size // 10, KIB), 100 * KIB) else 0
 
 
 def _compiles_for_sizes(builds: Sequence[Build]) -> int:

@@ -70,7 +70,7 @@ class OutputWriter:
             self._staged[final] = destination.add_model(compiled.lazy, final)
         feeds = step_path = state_path = step = None
         staged_feeds = destination.path(beside.feeds) if compiled.feeds_of(source) else None
-        if destination.add_feeds(source.file, compiled.feeds_of(source), beside):
+        if destination.add_feeds(compiled.lazy, compiled.feeds_of(source), beside):
             feeds = destination.relative(beside.feeds)
         if compiled.step is not None:
             step = destination.add_step(compiled.step.lazy, compiled.step.state, beside)

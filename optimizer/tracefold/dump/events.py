@@ -34,6 +34,13 @@ class NotFolded:
 
 
 @dataclass(frozen=True)
+class KeptFloat32:
+    node: str
+    op: str
+    reason: str  # what a value of the node does in float16
+
+
+@dataclass(frozen=True)
 class Changed:
     """Any other change, such as `Changed("functions inlined", 3)`."""
 
@@ -41,7 +48,7 @@ class Changed:
     count: int
 
 
-Event = Promoted | Copied | RuleHits | NotFolded | Changed
+Event = Promoted | Copied | RuleHits | NotFolded | KeptFloat32 | Changed
 _Kind = TypeVar("_Kind", bound=Event)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tracefold.dump.events import Changed, Copied, Event, NotFolded, PassRecord, Promoted, RuleHits
+from tracefold.dump.events import Changed, Copied, Event, KeptFloat32, NotFolded, PassRecord, Promoted, RuleHits
 from tracefold.dump.view import View
 from tracefold.errors import printable
 from tracefold.ir.graph import Node, Value
@@ -56,6 +56,8 @@ def _event_text(event: Event, verbose: bool) -> str:
             return f"{event.count:>6} x {event.rule}"
         case NotFolded():
             return f"Left {event.node}: {event.reason}"
+        case KeptFloat32(node, op, reason):
+            return f"{op} {printable(node)} stays float32: a value {reason}"
         case Changed():
             return f"{event.count:>6} {event.what}"
 

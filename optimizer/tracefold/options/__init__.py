@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, get_args
 
 from tracefold.limits import GIB, KIB
+from tracefold.options.cleanup import CleanupOptions
 from tracefold.options.training import LoopOptions, Loss, Optimizer, Pool, Schedule, TrainingOptions
 from tracefold.options.values import ArraysLike, PathLike, Patterns, check, check_range, flag, listed, parse_size
 from tracefold.options.verification import VerifyOptions
@@ -37,7 +38,7 @@ FeedsFormat = Literal["npz", "safetensors", "adapter"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TrainingOptions, VerifyOptions):
+class Options(TrainingOptions, VerifyOptions, CleanupOptions):
     fold: bool = True
     fold_policy: Policy = "fuse"
     skip_op: Patterns = ()
@@ -72,6 +73,7 @@ class Options(TrainingOptions, VerifyOptions):
         for name, size in self.dim.items():
             check_range(f"dim {name}", size, 0, 2**62)
         check(self.dynamic_batch or not self.batch_axis, "--batch-axis needs --dynamic-batch")
+        check(not (self.train and self.float16), "--float16 does not go with --train", "Train first, then convert.")
         self._check_promotion()
         defaults = TrainingOptions()
         for option in reversed(fields(TrainingOptions)):  # The loss may follow from later ones.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, TypeVar
 
-from tracefold.dump.events import NotFolded
+from tracefold.dump.events import KeptFloat32, NotFolded
 from tracefold.training.records import Epoch, ModuleSize, StepNames
 from tracefold.verify.verdict import Status
 
@@ -71,6 +71,7 @@ class ModelEntry:
     ops: BeforeAfter[dict[str, int]]
     rules: dict[str, int]
     left: list[NotFolded]
+    kept_float32: list[KeptFloat32]
     notes: list[str]
     producer: str
     training: TrainingEntry | None

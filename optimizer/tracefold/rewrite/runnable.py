@@ -22,6 +22,9 @@ _FLOAT8 = frozenset([DataType.FLOAT8E4M3FN, DataType.FLOAT8E4M3FNUZ, DataType.FL
 _PACKED = frozenset([DataType.INT4, DataType.UINT4])
 # Op -> the element types of its first input that onnxruntime runs, at every opset whose schema allows them.
 KERNEL_TYPES: dict[str, frozenset[DataType]] = {
+    **dict.fromkeys(["Add", "MatMul"], frozenset([DataType.FLOAT, DataType.DOUBLE])),
+    **dict.fromkeys(["Attention", "Clip", "HardSigmoid", "HardSwish", "RotaryEmbedding"], frozenset([DataType.FLOAT])),
+    **dict.fromkeys(["Mul", "ReduceMax", "Slice", "Transpose"], frozenset([DataType.FLOAT])),
     "Cast": _ORDINARY | _FLOAT8 | _PACKED,
     "Concat": _ORDINARY,
     "Expand": _ORDINARY - {DataType.BFLOAT16},

@@ -2,6 +2,8 @@
 
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rules import (
+    activations,
+    attention,
     branches,
     casts,
     composites,
@@ -13,6 +15,9 @@ from tracefold.rules import (
     functions,
     linear,
     noops,
+    recurrent,
+    reductions,
+    scales,
     sequences,
     sharing,
     sizes,
@@ -26,10 +31,10 @@ from tracefold.rules import (
 GENERAL_RULES = RuleSet.of_modules(functions, dead_code, static_sizes, constants, sharing)
 # These remove nodes, or move less data.
 SIMPLIFYING_RULES = RuleSet.of_modules(
-    noops, branches, sequences, sizes, views, transposes, slices, casts, fills, elementwise
+    noops, branches, sequences, sizes, views, transposes, slices, casts, fills, elementwise, reductions, recurrent
 )
 # These make one node of several.
-FUSING_RULES = RuleSet.of_modules(linear, convolution, composites)
+FUSING_RULES = RuleSet.of_modules(linear, convolution, scales, composites, activations, attention)
 
 STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES
 

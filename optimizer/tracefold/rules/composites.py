@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from tracefold.ir.graph import Value
-from tracefold.ir.query import sole_user
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
+from tracefold.rules.patterns import both_orders, is_close, number_of, other, reader_of
 from tracefold.shapes import dims, families
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
@@ -17,37 +17,9 @@ from tracefold.weights.datatypes import DataType
 _MOST_FACTORS = 8
 
 
-def _number(op: Op, value: Value, like: Value) -> float | None:
-    """Return a constant with one element that does not add axes to `like`."""
-    weight = op.constant_of(value)
-    if weight is None or weight.size != 1 or (weight.dims and len(weight.dims) > op.rank(like)):
-        return None
-    return float(op.scalar(value))
-
-
 def _right_number(op: Op) -> float | None:
     """Return the divisor of a Div or the exponent of a Pow, if it is one constant number."""
-    return _number(op, op[1], op[0])
-
-
-def _other(op: Op, value: Value) -> Value:
-    """Return the operand of a binary op that is not `value`."""
-    require(value in op.inputs)
-    if op[0] is value:
-        return op[1]
-    return op[0]
-
-
-def _reader(b: Rewrite, op: Op, *op_types: str) -> Op | None:
-    """Return the only reader of an op, if it is of these types and in the same graph."""
-    reader = b.view(sole_user(op.out))
-    if reader is None or reader.type not in op_types or reader.node.graph is not op.node.graph:
-        return None
-    return reader
-
-
-def _both_orders(op: Op) -> list[tuple[Value, Value]]:
-    return [(op[0], op[1]), (op[1], op[0])]
+    return number_of(op, op[1], op[0])
 
 
 def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
@@ -71,7 +43,7 @@ def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
             inner = b.find(value, ("Mul", "Div", "Pow"), reader=part)
             scalar = None
             if part.type == "Mul":
-                scalar = _number(part, value, _other(part, value))
+                scalar = number_of(part, value, other(part, value))
             if scalar is not None:
                 number *= scalar
             elif inner is not None and (inner.type == "Mul" or _right_number(inner)):
@@ -82,20 +54,14 @@ def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
     return number, factors
 
 
-def _is_close(op: Op, number: float | None, expected: float) -> bool:
-    """Return whether a constant is `expected` but for the rounding of its type, or of a literal of 7 digits."""
-    tolerance = 1e-3 if op.dtype() == DataType.FLOAT16 else 1e-6
-    return number is not None and math.isclose(number, expected, rel_tol=tolerance)
-
-
 def _scaled(b: Rewrite, reader: Op, value: Value, expected: float) -> Value:
     """Return x from `expected` * x."""
     op = b.source(value, ("Mul", "Div"), reader)
     if op.type == "Div":
-        require(_is_close(op, _right_number(op), 1 / expected))
+        require(is_close(op, _right_number(op), 1 / expected))
         return op[0]
-    for x, constant in _both_orders(op):
-        if _is_close(op, _number(op, constant, x), expected):
+    for x, constant in both_orders(op):
+        if is_close(op, number_of(op, constant, x), expected):
             return x
     raise UnknownError("neither factor is the expected number")
 
@@ -103,10 +69,10 @@ def _scaled(b: Rewrite, reader: Op, value: Value, expected: float) -> Value:
 def _tanh_argument(b: Rewrite, op: Op) -> Value:
     """Return x from sqrt(2 / pi) * (x + 0.044715 * x ** 3)."""
     total = b.source(_scaled(b, op, op[0], math.sqrt(2 / math.pi)), "Add")
-    for x, term in _both_orders(total):
+    for x, term in both_orders(total):
         if cubic := b.find(term, "Mul", reader=total):
             number, factors = _product(b, cubic)
-            if _is_close(op, number, 0.044715) and factors == [x, x, x]:
+            if is_close(op, number, 0.044715) and factors == [x, x, x]:
                 return x
     raise UnknownError("neither term is the cubic one")
 
@@ -119,11 +85,11 @@ def fuse_gelu(op: Op, b: Rewrite) -> Result:
         x, approximate = _scaled(b, op, op[0], math.sqrt(0.5)), None
     else:
         x, approximate = _tanh_argument(b, op), "tanh"
-    gate = known(_reader(b, op, "Add"))
-    require(_number(gate, _other(gate, op.out), x) == 1)
+    gate = known(reader_of(b, op, "Add"))
+    require(number_of(gate, other(gate, op.out), x) == 1)
     last = gate
     for _ in range(2):  # The gate meets 0.5 and x in one product or in two.
-        last = known(_reader(b, last, "Mul", "Div"))
+        last = known(reader_of(b, last, "Mul", "Div"))
         number, factors = _product(b, last)
         if number == 0.5 and factors in ([x, gate.out], [gate.out, x]):
             return {last.out: b.Gelu(x, approximate=approximate)}
@@ -144,7 +110,7 @@ def _deviation(b: Rewrite, root: Op) -> tuple[Value, int, float]:
     variance, offset = total[0], total[1]
     if total.constant_of(variance):
         variance, offset = offset, variance
-    epsilon = known(_number(total, offset, variance))
+    epsilon = known(number_of(total, offset, variance))
     mean, axis = _trailing_mean(b, variance)
     square = b.source(mean[0], ("Pow", "Mul"), reader=mean)
     if square.type == "Mul":
@@ -157,20 +123,20 @@ def _deviation(b: Rewrite, root: Op) -> tuple[Value, int, float]:
 
 def _quotient(b: Rewrite, root: Op) -> tuple[Op, Value]:
     """Return the node that divides by a square root, and what it divides."""
-    last = known(_reader(b, root, "Div", "Reciprocal"))
+    last = known(reader_of(b, root, "Div", "Reciprocal"))
     require(last.inputs[-1] is root.out)
-    if last.type == "Div" and _number(last, last[0], root.out) != 1:
+    if last.type == "Div" and number_of(last, last[0], root.out) != 1:
         return last, last[0]
-    product = known(_reader(b, last, "Mul"))
-    return product, _other(product, last.out)
+    product = known(reader_of(b, last, "Mul"))
+    return product, other(product, last.out)
 
 
 def _affine(b: Rewrite, last: Op, op_type: str, shape: dims.Shape) -> tuple[Op, Value | None]:
     """Take in a following Mul or Add with one value for each normalized element."""
-    reader = _reader(b, last, op_type)
+    reader = reader_of(b, last, op_type)
     if reader is None:
         return last, None
-    operand = _other(reader, last.out)
+    operand = other(reader, last.out)
     given = reader.facts_of(operand).shape
     if operand.producer is not None or given is None or len(given) > last.rank(last.out):
         return last, None

@@ -168,10 +168,8 @@ def fuse_channelwise(op: Op, b: Rewrite) -> Result:
     return _fused(layer, b, 1 / vector, None)
 
 
-@rule("Conv", exact=False)  # onnxruntime chooses its algorithm by the pads.
-def fuse_pad(op: Op, b: Rewrite) -> Result:
-    """Conv(Pad(x)) with zeros on the spatial axes -> Conv(x) with larger pads"""
-    pad = b.source(op[0], "Pad")
+def pads_with(op: Op, pad: Op) -> list[int]:
+    """Return the pads of a convolution or a pool that takes in a Pad of zeros."""
     window = families.window(op)
     require(pad.attr("mode", "constant") == "constant" and window.auto_pad in ("NOTSET", "VALID"))
     if pad.get(2) is None:
@@ -183,8 +181,14 @@ def fuse_pad(op: Op, b: Rewrite) -> Result:
     before = known(dims.static(start for start, _ in paddings))
     after = known(dims.static(end for _, end in paddings))
     require(not any(before[:2] + after[:2]) and min(before + after) >= 0)
-    pads = [old + new for old, new in zip(window.before + window.after, before[2:] + after[2:], strict=True)]
-    return b.again(op, pad[0], *op.node.inputs[1:], pads=pads, auto_pad=None)
+    return [old + new for old, new in zip(window.before + window.after, before[2:] + after[2:], strict=True)]
+
+
+@rule("Conv", exact=False)  # onnxruntime chooses its algorithm by the pads.
+def fuse_pad(op: Op, b: Rewrite) -> Result:
+    """Conv(Pad(x)) with zeros on the spatial axes -> Conv(x) with larger pads"""
+    pad = b.source(op[0], "Pad")
+    return b.again(op, pad[0], *op.node.inputs[1:], pads=pads_with(op, pad), auto_pad=None)
 
 
 @rule("Conv ConvTranspose Gemm")

@@ -34,7 +34,7 @@ def _given_bound(op: Op, name: str) -> float | None:
     return bound
 
 
-def _bounds(op: Op) -> tuple[float, float]:
+def clip_bounds(op: Op) -> tuple[float, float]:
     """Return the bounds of a Clip or a Relu. One that a Clip leaves out is its type's extreme, not infinity."""
     least, greatest = _extremes(op)
     if op.type == "Relu":
@@ -61,8 +61,8 @@ def clip_chain(op: Op, b: Rewrite) -> Result:
     """Clip(Relu(x)), Relu(Clip(x)) or Clip(Clip(x)) -> Clip(x)"""
     inner = b.source(op[0], ("Clip", "Relu"), reader=op)
     require("Clip" in (op.type, inner.type))
-    inner_low, inner_high = _bounds(inner)
-    outer_low, outer_high = _bounds(op)
+    inner_low, inner_high = clip_bounds(inner)
+    outer_low, outer_high = clip_bounds(op)
     bounds = {"min": max(inner_low, outer_low), "max": min(inner_high, outer_high)}
     require(bounds["min"] <= bounds["max"])
     written = {name: bound for name, bound in bounds.items() if _must_be_written(name, bound, inner, op)}

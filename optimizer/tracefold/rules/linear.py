@@ -10,7 +10,7 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rewrite.runnable import KERNEL_TYPES
 from tracefold.shapes import dims, families
-from tracefold.shapes.facts import Op, UnknownError
+from tracefold.shapes.facts import Op, UnknownError, known
 
 GEMM_TYPES = KERNEL_TYPES["Gemm"]
 
@@ -66,3 +66,20 @@ def transposed_gemm(op: Op, b: Rewrite) -> Result:
     inner = b.source(op[0], "Gemm", reader=op)
     require(inner.get(2) is None and families.permutation(op) == (1, 0))
     return b.again(inner, inner[1], inner[0], transA=_flipped(inner, "transB"), transB=_flipped(inner, "transA"))
+
+
+@rule("Reshape", exact=False)
+def flattened_matmul(op: Op, b: Rewrite) -> Result:
+    """Reshape(MatMul(Reshape(x), w)) that makes rows of x and restores its axes -> MatMul(x, w), and likewise Gemm"""
+    product = b.source(op[0], ("MatMul", "Gemm"), reader=op)
+    rows = b.source(product[0], ("Reshape", "Flatten"), reader=product)
+    (*leading, columns), [depth] = op.shape(op.out), known(dims.static(product.shape()[1:]))
+    require(len(leading) > 1 and product.rank(1) == 2 and product.shape(product.out)[1] == columns and depth > 0)
+    require(list(rows.shape()[: len(leading)]) == leading and dims.product(rows.shape()[len(leading) :]) == depth)
+    require(all(product.attr(name, 1) == 1 for name in ("alpha", "beta")))
+    require(not product.attr("transA") and not product.attr("transB"))
+    x = rows[0] if rows.rank() == len(leading) + 1 else b.Reshape(rows[0], [*[0] * len(leading), depth])
+    if product.get(2) is None:
+        return b.MatMul(x, product[1])
+    require(product.rank(2) <= 1)
+    return b.Add(b.MatMul(x, product[1]), product[2])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.shapes import families
@@ -86,6 +88,20 @@ def whole_gather(op: Op, b: Rewrite) -> Result:
     indices = known(op.ints(1))
     require(indices == tuple(range(len(indices))))
     return op[0]
+
+
+@rule("ScatterND")
+def whole_scatter(op: Op, b: Rewrite) -> Result:
+    """ScatterND(x, every index in order, updates) -> updates"""
+    require(op.attr("reduction", "none") == "none" and op.shape(2) == op.shape())
+    view = b.find(op[1], families.VIEWS)
+    if view is not None and (counted := b.find(view[0], "Range")):
+        require(op.shape(1) == (op.shape()[0], 1) and counted.ints(0) == (0,) and counted.ints(2) == (1,))
+        return op[2]
+    indices = op.weight(1).numpy()
+    require(indices.ndim > 1 and indices.shape[:-1] == op.shape()[: indices.shape[-1]])
+    require(np.array_equal(indices, np.moveaxis(np.indices(indices.shape[:-1]), 0, -1)))
+    return op[2]
 
 
 @rule(_NEUTRAL)

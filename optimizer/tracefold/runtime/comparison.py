@@ -36,6 +36,7 @@ class Tolerance:
     rtol: float | None = None
     atol: float = 0.0
     slack: float = 1.0  # multiplies the default rtol. Above 1, what the original makes infinite or NaN does not count.
+    in_float16: bool = False  # whether wider outputs were computed in float16, and so have its rtol
 
     @property
     def is_explicit(self) -> bool:
@@ -97,7 +98,7 @@ def _widened(array: Array) -> Array:
 
 
 def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: float) -> Comparison:
-    rtol = _DEFAULT_RTOL[want.dtype.name]
+    rtol = _DEFAULT_RTOL["float16" if tolerance.in_float16 else want.dtype.name]
     a, b = _widened(want), _widened(got)
     errors = np.abs(a - b)
     largest = float(errors.max())

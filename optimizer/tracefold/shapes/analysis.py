@@ -161,6 +161,12 @@ class ShapeAnalysis:
             return None
         return names.pop()
 
+    def as_declared(self, shape: dims.Shape | None) -> list[int | str | None] | None:
+        """Return a shape as a model can declare it. A dynamic axis gets a name only if it is that of an input."""
+        if shape is None:
+            return None
+        return [size if isinstance(size, int) else self.axis_name(size) for size in shape]
+
     def _leaf(self, value: Value) -> Facts:
         """Return the facts of a value that is not inferred from others."""
         if value.is_graph_input:

@@ -1,4 +1,4 @@
-"""Removes what exporters note down about a graph's parts, so that one program is written as one file."""
+"""Removes what exporters note down about a graph's parts."""
 
 from __future__ import annotations
 
@@ -14,14 +14,20 @@ _PLACEMENT_KEY = "layer_ann"  # onnxruntime assigns a node to a device by it.
 
 
 def strip_annotations(model: onnx.ModelProto) -> None:
-    """Remove the exporter's version, and all doc strings and metadata but the model's own."""
-    model.ClearField("producer_version")
+    """Remove all doc strings and metadata but the model's own."""
     _strip_graph(model.graph)
     for function in model.functions:
         _strip([function, *function.value_info])
         _strip_nodes(function.node)
         _strip_attributes(function.attribute_proto)
     _strip(tensors(model))
+
+
+def annotation_bytes(model: onnx.ModelProto) -> int:
+    stripped = onnx.ModelProto()
+    stripped.CopyFrom(model)
+    strip_annotations(stripped)
+    return model.ByteSize() - stripped.ByteSize()
 
 
 def _strip_graph(graph: onnx.GraphProto) -> None:

@@ -181,22 +181,22 @@ class Destination(Staging):
         self._add_arrays(state, files.state, files, "npz")
         return self._add_model(lazy, files.step, staged)
 
-    def add_feeds(self, source: ModelFile, promoted: Arrays, files: SideFiles) -> bool:
+    def add_feeds(self, result: LazyProto, promoted: Arrays, files: SideFiles) -> bool:
         """Stage the promoted values with those that the input was fed already. Return whether there are any."""
         if not promoted and self._policy.is_input_feeds(files.feeds):
             return True
-        arrays: dict[str, Array | Weight] = {**self._inherited_arrays(source, files), **promoted}
+        arrays: dict[str, Array | Weight] = {**self._inherited_arrays(result, files), **promoted}
         if not arrays:
             return False
         require_storable(files.feeds, arrays, self._feeds_format)
         self._add_arrays(arrays, files.feeds, files, self._feeds_format)
         return True
 
-    def _inherited_arrays(self, source: ModelFile, files: SideFiles) -> dict[str, Array]:
+    def _inherited_arrays(self, result: LazyProto, files: SideFiles) -> dict[str, Array]:
         path = self._policy.inherited_feeds.get(files.feeds)
         if path is None:
             return {}
-        inputs = {info.name for info in source.lazy.proto.graph.input}
+        inputs = {info.name for info in result.proto.graph.input}
         return {name: array for name, array in read_arrays(path).items() if name in inputs}
 
     def _add_arrays(self, arrays: Arrays, final: Path, files: SideFiles, stored_as: FeedsFormat) -> None:

@@ -28,7 +28,7 @@ from tracefold.verify.trial import Trial
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.verify.whole import Expected, ModelPair
 
-_BUDGET = Budget(base=2e10, per_byte=600, first_runs=8)
+WHOLE_MODEL_BUDGET = Budget(base=2e10, per_byte=600, first_runs=8)
 
 
 def flattened(file: ModelFile) -> Model:
@@ -98,7 +98,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
         return expected[-1][1]
 
     with opening as session:
-        trial.explore(_BUDGET, run)
+        trial.explore(WHOLE_MODEL_BUDGET, run)
     if pair.is_seeded and trial.errors:  # A run that failed has drawn numbers that the result will not draw.
         return pair.run_original(trial.probes), watch.notes()
     return expected, watch.notes()

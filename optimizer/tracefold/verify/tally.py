@@ -33,8 +33,8 @@ class Tally:
         self._small: dict[str, list[tuple[Any, Any, Probe]]] = {}
 
     def add(self, name: str, want: Any, got: Any, probe: Probe, values: bool = True) -> None:
-        if self.tolerance.is_explicit and probe.style.is_scaled:
-            values = False  # The user's tolerance is meant for outputs of the usual size.
+        if (self.tolerance.is_explicit or self.tolerance.in_float16) and probe.style.is_scaled:
+            values = False  # The user's tolerance, like float16's range, is meant for values of the usual size.
         if values and is_float_tensor(want) and want.size < FEW_ELEMENTS:
             self._small.setdefault(name, []).append((want, got, probe))
         else:

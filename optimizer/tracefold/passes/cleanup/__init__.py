@@ -1,7 +1,1 @@
-"""The passes that clean up an export, one file for each job."""
-
-from tracefold.passes.contract import Pass
-
-EDITS: list[Pass] = []  # These run first, in this order.
-CONVERSIONS: list[Pass] = []  # These run after folding.
-FINISHING: list[Pass] = []  # These run last.
+"""The passes that do the everyday jobs on an export, one for each flag."""

@@ -10,6 +10,7 @@ from tracefold.ir.order import ancestors
 from tracefold.ir.semantics import QUANTIZERS, OpSemantics
 from tracefold.passes.contract import PassContext, TrainingPlan
 from tracefold.passes.fold import chosen_rules, fold
+from tracefold.passes.opset.conversion import converted, inline_functions
 from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -32,12 +33,12 @@ from tracefold.training.step.scan_outer_values import pass_outer_values_as_state
 from tracefold.training.step.size_hiding import hide_misjudged_sizes
 from tracefold.training.step.training_step import Step
 from tracefold.training.step.type_probing import settle_types
-from tracefold.training.step.upgrade import upgrade
 from tracefold.training.tuning.statistics import use_batch_statistics
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 FORMAT_VERSION = 1
+_LEAST_OPSET, _OPSET_WITH_GELU = 18, 20  # Gradients are written in the ops of the first.
 _MOST_LOWERINGS = 8  # Bodies use other ops that have bodies, but not without end.
 
 
@@ -63,7 +64,8 @@ class _StepBuilder:
         }
         forward = _forward(context.model, plan)
         self.output_meaning = expose_logits(forward, self.options.loss, self.options.class_axis)
-        self.model = upgrade(forward)
+        inline_functions(forward)
+        self.model = forward if forward.opset >= _LEAST_OPSET else converted(forward, _OPSET_WITH_GELU)
         self.statistics = [value.name for value in plan.statistics]
         trained = self.state.keys() - set(self.statistics)
         self.parameters = [value for value in self.model.graph.inputs if value.name in trained]

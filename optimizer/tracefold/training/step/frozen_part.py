@@ -55,8 +55,7 @@ def cut_at(shapes: ShapeAnalysis, results: list[Value]) -> list[Value]:
     inputs = []
     for value in results:
         facts, stand_in = shapes[value], Value(model.fresh_name("features"))
-        sizes = [size if isinstance(size, int) else shapes.axis_name(size) for size in known(facts.shape)]
-        model.graph.add_input(model.declare(stand_in, facts.dtype, sizes))
+        model.graph.add_input(model.declare(stand_in, facts.dtype, shapes.as_declared(facts.shape)))
         shapes[stand_in] = facts
         for node, index in value.uses():
             if node not in frozen:

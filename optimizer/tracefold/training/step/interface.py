@@ -14,7 +14,7 @@ from tracefold.ir.query import name_of
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options import Options
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.dims import Dim, static
+from tracefold.shapes.dims import static
 from tracefold.shapes.facts import FLOATS, Facts, known
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.records import StepNames
@@ -48,15 +48,7 @@ class StepInterface:
 
     def _declare(self, value: Value, facts: Facts) -> Value:
         self.b.shapes[value] = Facts(facts.dtype, facts.shape)
-        sizes = None
-        if facts.shape is not None:
-            sizes = [self._declared_size(size) for size in facts.shape]
-        return self.model.declare(value, facts.dtype, sizes)
-
-    def _declared_size(self, size: Dim) -> int | str | None:
-        if isinstance(size, int):
-            return size
-        return self.b.shapes.axis_name(size)
+        return self.model.declare(value, facts.dtype, self.b.shapes.as_declared(facts.shape))
 
     def _input(self, name: str, facts: Facts) -> Value:
         value = self._declare(Value(self._unique_name(name)), facts)

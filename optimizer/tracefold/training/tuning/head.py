@@ -34,7 +34,7 @@ def add_head(context: PassContext) -> list[Changed]:
     logits = _linear(b, _as_rows(b, features), options)
     b.move_into(model.graph)
     logits.rename(OUTPUT)
-    sizes = [size if isinstance(size, int) else b.shapes.axis_name(size) for size in b.shape(logits)]
+    sizes = b.shapes.as_declared(b.shape(logits))
     model.graph.set_outputs([model.declare(logits, DataType.FLOAT, sizes)])
     return [Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
 

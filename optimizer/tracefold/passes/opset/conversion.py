@@ -1,4 +1,4 @@
-"""Brings a model to an opset that has the ops which gradients are written in.
+"""Converts a model to another opset, for --opset and for training.
 
 onnx's version converter does most of it. Nodes that it does not know, or whose meaning it changes, are set aside in
 a domain that it skips, and go through `translations` afterwards.
@@ -15,41 +15,55 @@ from tracefold.errors import TracefoldError, brief
 from tracefold.ir.functions import inline_all
 from tracefold.ir.graph import Node
 from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.query import describe
 from tracefold.ir.semantics import OLDEST_OPSET
+from tracefold.passes.opset.older_forms import put_into_older_form
+from tracefold.passes.opset.translations import Translation, translation_of
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
-from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.step.translations import Translation, translation_of
 from tracefold.weights import markers
 
-LEAST_OPSET = 18
-_TARGET_OPSET, _TARGET_IR_VERSION = 20, 9  # It has Gelu.
+TRANSLATED_FROM = 18  # the opset that translations are written in
 _ASIDE = "tracefold.aside"
-_EXPORT_NEWER = f"Export it at opset {LEAST_OPSET} or later."
 
 
-def upgrade(model: Model) -> Model:
-    """Return the model itself if its opset will do, and otherwise a new one that takes its place."""
-    _inline_functions(model)
-    if model.opset >= LEAST_OPSET:
-        return model
+def converted(model: Model, target: int) -> Model:
+    """Return a new model that takes this one's place."""
+    inline_functions(model)
     if model.functions:
-        cause = f"its functions are too large or too deeply nested to convert from opset {model.opset}"
-        raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER)
+        raise _refusal(model, target, "its functions are too large or too deeply nested")
     _set_aside(model, [node for node in all_nodes(model.graph) if _is_beyond_standard(node, model.opset)])
     if model.opset < OLDEST_OPSET:
-        model = _converted(model, OLDEST_OPSET)
+        model = _by_onnx(model, OLDEST_OPSET)
     opset = model.opset
-    _set_aside(model, [node for node in all_nodes(model.graph) if not node.domain and translation_of(node, opset)])
-    model = _converted(model, _TARGET_OPSET)
-    _take_back(model, opset)
+    standard = [node for node in all_nodes(model.graph) if not node.domain]
+    if opset < TRANSLATED_FROM <= target:
+        _set_aside(model, [node for node in standard if translation_of(node, opset)])
+    elif target < opset:
+        for node in standard:
+            _require_op(model, node, target)
+        shapes = ShapeAnalysis(model).infer_all()
+        _set_aside(model, [node for node in standard if put_into_older_form(shapes, node, target)])
+    model = _by_onnx(model, target)
+    _take_back(model, opset if opset < TRANSLATED_FROM <= target else None)
     return model
 
 
-def _inline_functions(model: Model) -> None:
+def _refusal(model: Model, target: int, reason: str) -> TracefoldError:
+    cause = f"cannot be converted from opset {model.opset} to {target}: {reason}"
+    return TracefoldError(cause, file=model.label, hint=f"Export it at opset {target}.")
+
+
+def _require_op(model: Model, node: Node, target: int) -> None:
+    if not onnx.defs.has(node.op_type, target):
+        raise _refusal(model, target, f"that has no {node.op_type}, which {describe(node)} needs")
+
+
+def inline_functions(model: Model) -> None:
     """onnxruntime reads a function's body at the model's opset, whichever the function names."""
     for function in model.functions.values():
         function.graph.opset_imports[""] = model.opset
@@ -68,8 +82,11 @@ def _set_aside(model: Model, nodes: list[Node]) -> None:
         node.proto = None
 
 
-def _take_back(model: Model, opset: int) -> None:
-    """Return the nodes that were set aside to the default domain, with the meaning that they had at `opset`."""
+def _take_back(model: Model, opset: int | None) -> None:
+    """Return the nodes that were set aside to the default domain, with the meaning that they had at `opset`.
+
+    Without one, they stay as they are.
+    """
     del model.opsets[_ASIDE]
     imports = model.header.opset_import
     del imports[[entry.domain for entry in imports].index(_ASIDE)]
@@ -80,6 +97,8 @@ def _take_back(model: Model, opset: int) -> None:
     for node in aside:
         node.domain = ""
         node.proto = None
+    if opset is None:
+        return
     shapes = ShapeAnalysis(model)
     for node in nodes:
         translation = translation_of(node, opset)
@@ -90,7 +109,7 @@ def _take_back(model: Model, opset: int) -> None:
 
 
 def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
-    b = GradientBuilder(shapes)
+    b = Editor(shapes)
     try:
         results = translation(op, b)
         if results is None:
@@ -98,11 +117,11 @@ def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
         else:
             b.substitute(op.node, results)
     except (UnknownError, ValueError, IndexError) as error:
-        cause = f"the {op.type} that gives {op.out.name!r} cannot be converted from opset {op.opset} for training"
-        raise TracefoldError(cause, file=shapes.model.label, hint=_EXPORT_NEWER) from error
+        cause = f"the {op.type} that gives {op.out.name!r} cannot be converted from opset {op.opset}"
+        raise TracefoldError(cause, file=shapes.model.label, hint=f"Export it at opset {shapes.opset}.") from error
 
 
-def _converted(model: Model, target: int) -> Model:
+def _by_onnx(model: Model, target: int) -> Model:
     lazy = encode(model)
     proto, graph = lazy.proto, lazy.proto.graph
     withheld = _withhold_from_converter(lazy)
@@ -111,12 +130,11 @@ def _converted(model: Model, target: int) -> Model:
     try:
         graph.CopyFrom(_converted_graph(graph, opsets, target))
     except Exception as error:  # C++ exceptions of many classes
-        cause = f"its training step cannot be converted from opset {model.opset} to {target}: {brief(error)}"
-        raise TracefoldError(cause, file=model.label, hint=_EXPORT_NEWER) from error
+        raise _refusal(model, target, brief(str(error).rpartition("failed: ")[2])) from error
     for name in ("input", "output", "value_info"):  # The converter writes shapes that may be wrong.
         graph.ClearField(name)
     graph.MergeFrom(withheld)
-    proto.ir_version = max(proto.ir_version, _TARGET_IR_VERSION)
+    proto.ir_version = max(proto.ir_version, _ir_version_for(target))
     del proto.opset_import[:]
     proto.opset_import.extend(_imports(model.opsets | {"": target}))
     return decode(LazyProto(proto, lazy.payloads, lazy.external), model.label)
@@ -153,13 +171,20 @@ def _weight_declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto
         yield onnx.helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
 
 
+def _ir_version_for(opset: int) -> int:
+    """Before version 4, every weight had to be an input."""
+    return max(onnx.helper.find_min_ir_version_for(_imports({"": opset}), ignore_unknown=True), 4)
+
+
 def _imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
     return [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
 
 
 def _converted_graph(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> onnx.GraphProto:
     """A subgraph is converted with the outer values that it reads as further inputs."""
-    proto = onnx.ModelProto(ir_version=_TARGET_IR_VERSION, opset_import=_imports(opsets), graph=graph)
+    proto = onnx.ModelProto(
+        ir_version=max(_ir_version_for(target), _ir_version_for(opsets[""])), opset_import=_imports(opsets), graph=graph
+    )
     proto.graph.input.extend(onnx.ValueInfoProto(name=name) for name in _outer_names(graph))
     converted = onnx.version_converter.convert_version(proto, target).graph
     del converted.input[len(graph.input) :]

@@ -12,12 +12,12 @@ import numpy as np
 from tracefold.ir.attributes import attrs
 from tracefold.ir.graph import Node, Value
 from tracefold.shapes import families
+from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.weights.datatypes import DataType
 
 # (op at its old opset, builder) -> its outputs, or None if the node means the same as it is
-Translation = Callable[[Op, GradientBuilder], Sequence[Value] | None]
+Translation = Callable[[Op, Editor], Sequence[Value] | None]
 _TRANSLATIONS: dict[str, tuple[Translation, range]] = {}
 _END = 2**63 - 1
 
@@ -40,7 +40,7 @@ def translation(ops: str, before: int) -> Callable[[Translation], Translation]:
 
 
 @translation("Softmax LogSoftmax Hardmax", before=13)
-def softmax(op: Op, b: GradientBuilder) -> list[Value]:
+def softmax(op: Op, b: Editor) -> list[Value]:
     """Before opset 13 these ops flattened all axes from `axis` on into one."""
     axis, shape = op.attr("axis", 1), op.facts_of(op[0]).shape
     if axis == -1 or (shape is not None and axis == len(shape) - 1):
@@ -49,7 +49,7 @@ def softmax(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("Clip", before=11)
-def clip(op: Op, b: GradientBuilder) -> list[Value]:
+def clip(op: Op, b: Editor) -> list[Value]:
     low = high = None
     if op.attr("min") is not None:
         low = b.like(op[0], op.attr("min"))
@@ -59,12 +59,12 @@ def clip(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("Pad", before=11)
-def pad(op: Op, b: GradientBuilder) -> list[Value]:
+def pad(op: Op, b: Editor) -> list[Value]:
     return [b.Pad(op[0], list(op.attr("pads", ())), op.attr("value"), mode=op.attr("mode"))]
 
 
 @translation("Dropout", before=12)
-def dropout(op: Op, b: GradientBuilder) -> list[Value]:
+def dropout(op: Op, b: Editor) -> list[Value]:
     """onnxruntime left the mask all zeros, where it is now all true."""
     mask = b.zeros(op[0])
     if op.opset >= 10:
@@ -73,7 +73,7 @@ def dropout(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("BatchNormalization", before=14)
-def batch_norm(op: Op, b: GradientBuilder) -> Sequence[Value]:
+def batch_norm(op: Op, b: Editor) -> Sequence[Value]:
     """Further outputs meant training mode, and `spatial=0` statistics for each element."""
     x, scale, bias, mean, variance = op.inputs
     settings = attrs(op.node) | {"spatial": None}
@@ -86,7 +86,7 @@ def batch_norm(op: Op, b: GradientBuilder) -> Sequence[Value]:
     return [b.Add(b.Mul(b.Div(b.Sub(x, mean), deviation), scale), bias)]
 
 
-def _batch_statistics(op: Op, b: GradientBuilder) -> list[Value]:
+def _batch_statistics(op: Op, b: Editor) -> list[Value]:
     """Return each channel's mean, and the inverse of its deviation."""
     x = b.Reshape(op[0], [0, 0, -1])
     centred = b.Sub(x, b.ReduceMean(x, [0, 2]))
@@ -95,7 +95,7 @@ def _batch_statistics(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("Resize Upsample", before=13)
-def resize(op: Op, b: GradientBuilder) -> list[Value] | None:
+def resize(op: Op, b: Editor) -> list[Value] | None:
     """Up to opset 10 they sampled from the corner. `nearest` rounded up on axes that shrank, and down on others."""
     if op.opset > 10:
         return None  # The converter refuses `tf_half_pixel_for_nn`, which onnxruntime still runs.
@@ -113,7 +113,7 @@ def resize(op: Op, b: GradientBuilder) -> list[Value] | None:
     return [b.Resize(op[0], None, scales, **settings)]
 
 
-def _nearest_by_axis(op: Op, b: GradientBuilder, scales: Value) -> Value:
+def _nearest_by_axis(op: Op, b: Editor, scales: Value) -> Value:
     """A current Resize rounds all axes the same way, so the pixels are looked up."""
     result, before = op[0], b.Shape(op[0])
     after = b.Cast(b.Mul(b.cast(before, scales), scales), to=DataType.INT64.value)
@@ -132,12 +132,12 @@ def _nearest_by_axis(op: Op, b: GradientBuilder, scales: Value) -> Value:
 
 
 @translation("Scan", before=9)
-def batched_scan(op: Op, b: GradientBuilder) -> Sequence[Value]:
+def batched_scan(op: Op, b: Editor) -> Sequence[Value]:
     """It ran once for each item of a batch, perhaps over a part of the steps, and filled up the outputs with zeros.
 
     That becomes a Scan over the batch, whose body holds a Scan over the steps.
     """
-    inner = GradientBuilder(b.shapes)
+    inner = Editor(b.shapes)
     output_count, sequence_count = len(op.node.outputs), op.attr("num_scan_inputs")
     items = [inner.body_input(value, drop_first_axis=True) for value in op.inputs]
     states, sequences = items[:-sequence_count], items[-sequence_count:]
@@ -158,7 +158,7 @@ def batched_scan(op: Op, b: GradientBuilder) -> Sequence[Value]:
 
 
 @translation("MeanVarianceNormalization", before=9)
-def standardize(op: Op, b: GradientBuilder) -> list[Value]:
+def standardize(op: Op, b: Editor) -> list[Value]:
     axes = [0, 1, 2, 3] if op.attr("across_channels") else [0, 2, 3]
     centred = b.Sub(op[0], b.ReduceMean(op[0], axes))
     if not op.attr("normalize_variance", 1):
@@ -167,12 +167,12 @@ def standardize(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("Affine", before=10)
-def affine(op: Op, b: GradientBuilder) -> list[Value]:
+def affine(op: Op, b: Editor) -> list[Value]:
     return [b.Add(b.Mul(op[0], op.attr("alpha", 1.0)), op.attr("beta", 0.0))]
 
 
 @translation("Scale ImageScaler", before=10)
-def scale(op: Op, b: GradientBuilder) -> list[Value]:
+def scale(op: Op, b: Editor) -> list[Value]:
     scaled = b.Mul(op[0], op.attr("scale", 1.0))
     if not op.attr("bias"):
         return [scaled]
@@ -180,13 +180,13 @@ def scale(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("ScaledTanh ParametricSoftplus", before=10)
-def scaled_activation(op: Op, b: GradientBuilder) -> list[Value]:
+def scaled_activation(op: Op, b: Editor) -> list[Value]:
     activation = "Tanh" if op.type == "ScaledTanh" else "Softplus"
     return [b.Mul(b.op(activation, b.Mul(op[0], op.attr("beta", 1.0))), op.attr("alpha", 1.0))]
 
 
 @translation("Crop", before=10)
-def crop(op: Op, b: GradientBuilder) -> list[Value]:
+def crop(op: Op, b: Editor) -> list[Value]:
     left, top, right, bottom = op.attr("border", ())
     ends = [-border if border else _END for border in (bottom, right)]
     if op.attr("scale"):
@@ -196,5 +196,5 @@ def crop(op: Op, b: GradientBuilder) -> list[Value]:
 
 
 @translation("DynamicSlice", before=10)
-def dynamic_slice(op: Op, b: GradientBuilder) -> list[Value]:
+def dynamic_slice(op: Op, b: Editor) -> list[Value]:
     return [b.Slice(*op.inputs)]

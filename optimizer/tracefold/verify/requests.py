@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -31,12 +32,16 @@ class Requests:
         if self._library is not None:
             _check_library(self._library)
 
-    def for_model(self, graph: onnx.GraphProto, label: str, ignored: Collection[str] = ()) -> Request:
-        options = self._options
+    def _fitted_inputs(self, graph: onnx.GraphProto, ignored: Collection[str]) -> list[Feed]:
         given = []
         for source, arrays in self._given:
             kept = {name: array for name, array in arrays.items() if name not in ignored}
-            given.append(_fitted(graph, kept, source if isinstance(source, str | os.PathLike) else None))
+            if kept or not arrays:
+                given.append(_fitted(graph, kept, source if isinstance(source, str | os.PathLike) else None))
+        return given
+
+    def for_model(self, graph: onnx.GraphProto, label: str, ignored: Collection[str] = ()) -> Request:
+        options, given = self._options, self._fitted_inputs(graph, ignored)
         request = Request(
             tolerance=Tolerance(options.rtol, options.atol),
             given=given,
@@ -46,6 +51,22 @@ class Requests:
         )
         _check_test_sizes(request, graph, label)
         return request
+
+    def for_part_of_model(self, graph: onnx.GraphProto) -> Request:
+        """For a graph that a pass is working on, which may lack some of the inputs or named axes."""
+        names = {info.name for info in graph.input}
+        ignored = {name for _, arrays in self._given for name in arrays if name not in names and name != UNNAMED}
+        given = self._fitted_inputs(graph, ignored)
+        return Request(given=given, custom_ops=self._library)
+
+
+def fitting_part(request: Request, graph: onnx.GraphProto) -> Request:
+    """Return a request without the sizes that an earlier form of the model does not take."""
+    given = []
+    for feed in request.given:
+        with suppress(TracefoldError):
+            given.append(conform(feed, graph.input, (), None))
+    return Request(tolerance=request.tolerance, given=given, custom_ops=request.custom_ops)
 
 
 def check_fits_fixed_sizes(request: Request, original: ModelFile, result: onnx.GraphProto) -> None:

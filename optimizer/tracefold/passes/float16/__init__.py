@@ -1,0 +1,1 @@
+"""--float16: which values can be halved, and halving them."""

@@ -1,0 +1,118 @@
+"""Chooses the nodes that compute in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.query import reads
+from tracefold.ir.semantics import QUANTIZATION
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.facts import MOST_VALUES
+from tracefold.weights import spans
+from tracefold.weights.datatypes import DataType
+from tracefold.weights.weight import Weight
+
+_LIMITS = np.finfo(np.float16)
+_HEADROOM = 4  # for the values of other inputs than those that were measured
+OVERFLOWS, VANISHES = "overflows", "vanishes"
+# These take float32 settings beside their data.
+ONLY_FIRST_INPUT = families.names("Resize Upsample Dropout")
+_NEVER = QUANTIZATION | families.names("Cast CastLike CumSum OneHot Range Sin Cos Tan NonMaxSuppression STFT DFT")
+# What these give is of ordinary size, whatever they are given.
+_BOUNDED = families.NORMALIZATIONS | families.names("Softmax Sigmoid Tanh Exp Erf Sign Attention")
+_AFTER_EPSILON = families.VIEWS | families.names("Sqrt Reciprocal Expand Pow Log")
+
+
+def largest_magnitude(weight: Weight) -> float:
+    """Infinities do not count, as float16 has them too."""
+    largest = 0.0
+    for chunk in spans.chunks(weight.raw()):
+        magnitudes = np.abs(np.frombuffer(chunk, np.float32))
+        largest = max(largest, float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
+    return largest
+
+
+def fault_of(magnitude: float, headroom: float = 1) -> str | None:
+    if magnitude * headroom > _LIMITS.max:
+        return OVERFLOWS
+    return VANISHES if 0 < magnitude < _LIMITS.smallest_normal * headroom else None
+
+
+class Choice:
+    """`measured` has the largest magnitude of the values that were run."""
+
+    def __init__(self, shapes: ShapeAnalysis, measured: Mapping[Value, float]) -> None:
+        self.halved: set[Node] = set()
+        self.kept: dict[Node, str] = {}  # those that could be halved but for their values, with the reason
+        self.faults: dict[Value, str] = {}  # the values that float16 cannot hold
+        self._shapes, graph = shapes, shapes.model.graph
+        self._from_data = {value for value in graph.inputs if self._is_float(value)}
+        for value in graph.initializers.values():
+            self._judge_constant(value)
+        self.faults |= {value: fault for value, size in measured.items() if (fault := fault_of(size, _HEADROOM))}
+        for node in graph:
+            self._judge(node, is_measured=bool(measured))
+
+    def _is_float(self, value: Value) -> bool:
+        return self._shapes[value].dtype == DataType.FLOAT
+
+    def _judge_constant(self, value: Value) -> None:
+        if value.weight is None or not self._is_float(value):
+            return
+        if fault := fault_of(largest_magnitude(value.weight)):
+            self.faults[value] = fault
+
+    def _judge(self, node: Node, is_measured: bool) -> None:
+        """Floats that are computed from sizes, positions and masks alone stay exact."""
+        operands = reads(node)
+        faults = [self.faults[value] for value in operands if value in self.faults]
+        if OVERFLOWS in faults and not is_measured and node.op_type not in _BOUNDED:
+            self.faults |= dict.fromkeys(filter(self._is_float, node.outputs), OVERFLOWS)
+        elif VANISHES in faults and self._passes_epsilon_on(node):
+            self.faults |= dict.fromkeys(filter(self._is_float, node.outputs), VANISHES)
+        faults += [self.faults[value] for value in node.outputs if value in self.faults]
+        if self._from_data.isdisjoint(operands) and not self._reads_a_weight(node):
+            return
+        self._from_data.update(filter(self._is_float, node.outputs))
+        if not self._has_float16_form(node):
+            return
+        if faults:
+            self.kept[node] = faults[0]
+        else:
+            self.halved.add(node)
+
+    def _passes_epsilon_on(self, node: Node) -> bool:
+        """A divisor that an epsilon keeps from zero must stay wide until it has divided."""
+        if node.op_type in ("Add", "Max", "Clip"):
+            return any(value in self.faults and self._shapes[value].nbytes == 4 for value in reads(node))
+        return node.op_type in _AFTER_EPSILON
+
+    def _reads_a_weight(self, node: Node) -> bool:
+        """A lookup in an embedding brings floats into a model whose inputs are integers."""
+        weights = [value.weight for value in reads(node) if value.weight and self._is_float(value)]
+        has_table = node.op_type == "Gather" or any(weight.size > MOST_VALUES for weight in weights)
+        return (bool(weights) and has_table) or node.op_type in QUANTIZATION or bool(node.domain)
+
+    def _has_float16_form(self, node: Node) -> bool:
+        signature = self._shapes.semantics.signature(node)
+        if signature is None or node.domain or node.subgraphs or node.op_type in _NEVER:
+            return False
+        values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+        if any(not self._shapes[value].dtype or value in self._shapes.model.pinned for value in values):
+            return False
+        schema = signature.schema
+        takes_half = {
+            each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs
+        }
+        inputs = node.inputs[:1] if node.op_type in ONLY_FIRST_INPUT else node.inputs
+        for index, value in enumerate(inputs):
+            formal = schema.inputs[min(index, len(schema.inputs) - 1)]
+            if value is not None and self._is_float(value) and formal.type_str not in takes_half:
+                return False
+        tied = [signature.output_types[min(index, len(schema.outputs) - 1)] for index in range(len(node.outputs))]
+        floats = [kind for kind, value in zip(tied, node.outputs, strict=True) if value.name and self._is_float(value)]
+        return node.op_type == "RMSNormalization" or all(type(kind) is int for kind in floats)

@@ -1,0 +1,68 @@
+"""Finds the nodes that mean the same at an older opset. onnx's converter refuses many for want of an adapter."""
+
+from __future__ import annotations
+
+import onnx
+
+from tracefold.ir.edit import add_initializer
+from tracefold.ir.graph import Node, Value
+from tracefold.shapes import families
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.dims import static
+from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.weights.weight import Weight
+
+# Op -> the opset from which its later versions only add types, optional inputs and attributes with neutral defaults.
+_ONLY_EXTENDED_SINCE = {
+    **dict.fromkeys(families.UNARY | families.BROADCASTING, 8),
+    **dict.fromkeys(families.names("Constant ConstantOfShape Expand Identity MatMul Shape Size Tile Transpose"), 9),
+    **dict.fromkeys(families.names("GlobalAveragePool GlobalMaxPool InstanceNormalization PRelu Reshape Trilu"), 9),
+    **dict.fromkeys(families.names("AveragePool Concat Conv ConvTranspose CumSum DepthToSpace Flatten Gather"), 11),
+    **dict.fromkeys(families.names("GatherElements Gemm MaxPool Pad Range ScatterElements ScatterND Slice TopK"), 11),
+    **dict.fromkeys(families.names("BatchNormalization GRU LSTM RNN"), 9),
+    **dict.fromkeys(families.names("Resize Split Squeeze Unsqueeze QuantizeLinear DequantizeLinear"), 13),
+}
+_NEUTRAL = {"allowzero": 0, "training_mode": 0, "layout": 0, "antialias": 0, "reduction": "none", "saturate": 1}
+_NEUTRAL |= {"keep_aspect_ratio_policy": "stretch", "start": 0, "block_size": 0, "output_dtype": 0}
+
+
+def put_into_older_form(shapes: ShapeAnalysis, node: Node, target: int) -> bool:
+    """Return whether the node, perhaps after a change to it, is right at the older opset as it is."""
+    op = shapes.op(node)
+    if op is None or target < _ONLY_EXTENDED_SINCE.get(op.type, shapes.opset):
+        return False
+    schema = onnx.defs.get_schema(op.type, target)
+    if op.type == "Split" and "num_outputs" in node.attributes and "num_outputs" not in schema.attributes:
+        _spell_out_parts(shapes, op)
+    newer = [name for name in node.attributes if name not in schema.attributes]
+    if not all(_is_neutral(op, name) for name in newer) or len(op.node.inputs) > schema.max_input:
+        return False
+    formals = schema.inputs
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    for index, value in enumerate(node.inputs):
+        formal, dtype = formals[min(index, len(formals) - 1)].type_str, value and shapes[value].dtype
+        if dtype and f"tensor({dtype.name.lower()})" not in allowed.get(formal, [formal]):
+            return False
+    for name in newer:
+        node.remove_attribute(name)
+    return True
+
+
+def _is_neutral(op: Op, name: str) -> bool:
+    if name == "allowzero" and op.attr(name):  # It matters only for a target that holds a zero.
+        return all(size != 0 for size in op.facts_of(op[1]).values or [0])
+    if name == "dilations":
+        return set(op.attr(name)) == {1}
+    return name in _NEUTRAL and op.attr(name) == _NEUTRAL[name]
+
+
+def _spell_out_parts(shapes: ShapeAnalysis, op: Op) -> None:
+    try:
+        parts = known(static(op.shape(value)[op.axis()] for value in op.node.outputs))
+    except UnknownError:
+        return
+    sizes = Value(shapes.model.fresh_name("split"), Weight.from_array(list(parts)))
+    add_initializer(shapes.model, known(op.node.graph), sizes)
+    op.node.inputs = (op[0], None)
+    op.node.replace_input(1, sizes)
+    op.node.remove_attribute("num_outputs")

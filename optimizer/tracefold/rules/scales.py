@@ -1,0 +1,82 @@
+"""Constant scales and shifts that the weights of a neighbouring layer take in."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracefold.ir.graph import Value
+from tracefold.rewrite.budget import SLACK
+from tracefold.rewrite.builder import Rewrite
+from tracefold.rewrite.rule import Result, require, rule
+from tracefold.rules.patterns import with_constant
+from tracefold.shapes import dims, families
+from tracefold.shapes.facts import Op
+from tracefold.weights.blocks import Array
+from tracefold.weights.datatypes import DataType
+
+_LARGEST_SHIFT = 16  # A larger one is likely to centre its input, and the sum would then cancel its own digits.
+
+
+def _own_array(op: Op, value: Value) -> Array:
+    """Return a weight that may be replaced without the file holding it twice."""
+    weight = op.weight(value)
+    require(weight.dtype in (DataType.FLOAT, DataType.DOUBLE) and weight.size > 0)
+    require(value.use_count == 1 or weight.nbytes <= SLACK)
+    return weight.numpy()
+
+
+def _times(array: Array, scale: Array) -> Array:
+    """Decline if a product overflows, or if a normal number vanishes."""
+    with np.errstate(all="ignore"):
+        product: Array = array * scale.astype(array.dtype)
+    vanishes = (product == 0) & (np.abs(array) >= np.finfo(array.dtype).smallest_normal)
+    require(np.isfinite(product).all() and not vanishes.any())
+    return product
+
+
+def _factor(op: Op, constant: Value) -> Array:
+    numbers = op.weight(constant).numpy().astype(np.float64).ravel()
+    require(numbers.all())
+    return numbers if op.type == "Mul" else 1 / numbers
+
+
+@rule("Conv", exact=False, on_weights=True, late=True)
+def fuse_into_next_conv(op: Op, b: Rewrite) -> Result:
+    """Conv(x * c) or, without padding, Conv(x + c), with a constant for each channel -> Conv(x)"""
+    before = b.source(op[0], ("Add", "Sub", "Mul", "Div"), reader=op)
+    x, constant = with_constant(before)
+    groups, (count, per_group, *kernel) = op.attr("group", 1), op.dims(1)
+    shape = dims.padded(op.shape(constant), op.rank(1))
+    require(op.shape(x) == op.shape() and dims.product(shape) == shape[1] and groups > 0 and count % groups == 0)
+    require(op.shape()[1] == groups * per_group)
+
+    def by_input(numbers: Array) -> Array:
+        rows = np.broadcast_to(numbers, groups * per_group).reshape(groups, per_group)
+        return np.repeat(rows, count // groups, axis=0).reshape(count, per_group, *[1] * len(kernel))
+
+    if before.type in ("Mul", "Div"):
+        return b.again(op, x, _times(_own_array(op, op[1]), by_input(_factor(before, constant))), op.get(2))
+    window, weight = families.window(op), op.weight(1)
+    require(window.auto_pad in ("NOTSET", "VALID") and not any(window.before + window.after))
+    shift = op.weight(constant).numpy().astype(np.float64).ravel() * (1 if before.type == "Add" else -1)
+    require(weight.dtype in (DataType.FLOAT, DataType.DOUBLE) and np.abs(shift).max() <= _LARGEST_SHIFT)
+    bias = (weight.numpy() * by_input(shift)).reshape(count, -1).sum(1)
+    if op.get(2) is not None:
+        require(op.shape(2) == (count,))
+        bias += op.weight(2).numpy()
+    return b.again(op, x, op[1], bias.astype(weight.dtype.numpy()))
+
+
+@rule("Mul Div", exact=False, on_weights=True)
+def scaled_matmul(op: Op, b: Rewrite) -> Result:
+    """(MatMul(x, w) + bias) * c, with a constant for each column -> MatMul(x, w) + bias; the bias may be missing"""
+    operand, constant = with_constant(op)
+    add, bias = b.find(operand, "Add", reader=op), None
+    if add is not None:
+        operand, bias = with_constant(add)
+    product = b.source(operand, "MatMul", reader=add or op)
+    require(product.rank(1) == 2 and op.shape(op.out) == op.shape(operand))
+    require(dims.product(op.shape(constant)[:-1]) == 1)
+    scale = _factor(op, constant)
+    result = b.MatMul(product[0], _times(_own_array(op, product[1]), scale))
+    return result if bias is None else b.Add(result, _times(_own_array(op, bias), scale))

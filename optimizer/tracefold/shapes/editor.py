@@ -1,0 +1,81 @@
+"""A builder for opset 18 and later that computes sizes at run time, and puts what it built in a node's place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracefold.ir.edit import remove_node, take_over
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.shapes.builder import Builder
+from tracefold.shapes.facts import UnknownError, known
+from tracefold.weights.datatypes import DataType
+
+
+class Editor(Builder):
+    def dtype(self, value: Value) -> DataType:
+        dtype = self.shapes[value].dtype
+        if dtype == DataType.UNDEFINED:
+            raise UnknownError
+        return dtype
+
+    def cast(self, value: Value, like: Value) -> Value:
+        dtype = self.shapes[like].dtype
+        if dtype == DataType.UNDEFINED:
+            return self.CastLike(value, like)
+        if self.shapes[value].dtype == dtype:
+            return value
+        return self.Cast(value, to=dtype.value)
+
+    def zeros(self, like: Value) -> Value:
+        return self.Expand(self.like(like, 0), self.Shape(like))
+
+    def size(self, value: Value, axis: int) -> Value:
+        """Return the size of one axis as a vector of one."""
+        if axis == -1:
+            return self.Shape(value, start=axis)
+        return self.Shape(value, start=axis, end=axis + 1)
+
+    def arange(self, size: Value) -> Value:
+        """Return 0, 1, ..., size - 1."""
+        return self.Range(np.int64(0), self.Reshape(size, []), np.int64(1))
+
+    def reshape_like(self, value: Value, like: Value) -> Value:
+        return self.Reshape(value, self.Shape(like), allowzero=1)
+
+    def substitute(self, node: Node, results: Sequence[Value | None]) -> None:
+        """Put what was built in the place of a node."""
+        pairs = []
+        for old, result in zip(node.outputs, results, strict=False):
+            if old.use_count:
+                pairs.append((old, self.Identity(known(result))))
+        self.move_before(node)
+        for old, new in pairs:
+            old.redirect_to(new)
+            take_over(self.model, old, new)
+        remove_node(node)
+
+    def body_input(self, like: Value, drop_first_axis: bool = False) -> Value:
+        """Return an input for a Scan's body: a state like `like`, or one of its rows."""
+        facts = self.shapes[like]
+        value = self._typed(Value(self.model.fresh_name("item")), like)
+        shape = facts.shape
+        if drop_first_axis and shape is not None:
+            shape = shape[1:]
+        self.shapes[value] = facts._replace(shape=shape, values=None)
+        return value
+
+    def _typed(self, value: Value, like: Value) -> Value:
+        """Declare the type of a subgraph's input or output. Where it is not known, runtimes infer it."""
+        dtype = self.shapes[like].dtype
+        if dtype == DataType.UNDEFINED:
+            return value
+        return self.model.declare(value, dtype, None)
+
+    def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        """Return what was built as a subgraph."""
+        passed = [self._typed(self.Identity(value), value) for value in outputs]
+        graph = Graph(inputs, passed, nodes=[], name="body")
+        self.move_into(graph)
+        return graph
