@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-training bench-verification samples clean
+	bench-sizes bench-training bench-recipes bench-verification samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -41,10 +41,14 @@ fuzz: $(VENV)/installed-dev
 	mkdir -p build
 	$(BIN)/python tests/wire_fuzz.py -max_total_time=120 -timeout=10 -artifact_prefix=build/
 
-bench: build/corpus/complete
+bench: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/peers.py build/corpus
+	$(BENCH)/bin/python benchmarks/cleanup.py build/corpus build/families
 
-bench-runtime bench-promotion bench-training: bench-%: build/corpus/complete
+bench-sizes: build/corpus/complete build/families/complete
+	$(BENCH)/bin/python benchmarks/sizes.py build/corpus build/families
+
+bench-runtime bench-promotion bench-training bench-recipes: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
 
 bench-scaling: $(VENV)/installed
@@ -61,6 +65,10 @@ clean:
 
 build/corpus/complete: | $(BENCH)/installed
 	$(BENCH)/bin/python benchmarks/corpus.py build/corpus
+	touch $@
+
+build/families/complete: | $(BENCH)/installed
+	$(BENCH)/bin/python benchmarks/exports.py build/families
 	touch $@
 
 $(VENV)/installed: pyproject.toml

@@ -13,14 +13,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import TRACEFOLD, Usage, median, table, usage
+from measure import TRACEFOLD, Usage, in_turn, median, table, usage
 
 ROUNDS, SECONDS_EACH = 5, 6  # A tool drops out of the turns once it has had this long.
 OURS, VERIFIED, OFFLINE = "tracefold", "tracefold, verified", "onnxruntime"
-_SCRIPTS = {
+SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",
     "onnxsim": "import onnx, onnxsim; onnx.save(onnxsim.simplify(onnx.load(source))[0], target)",
     "onnxscript": "import onnx_ir, onnxscript.optimizer as o; onnx_ir.save(o.optimize(onnx_ir.load(source)), target)",
@@ -30,8 +31,8 @@ _SCRIPTS = {
     "o.graph_optimization_level = r.GraphOptimizationLevel.ORT_ENABLE_BASIC; r.InferenceSession(source, o)",
 }
 _COMPILE = "import compileall, {0}; compileall.compile_dir({0}.__path__[0], quiet=1)"
-PYTHON_PEERS = [name for name in _SCRIPTS if name != OFFLINE]
-TOOLS = [OURS, VERIFIED, *_SCRIPTS]
+PYTHON_PEERS = [name for name in SCRIPTS if name != OFFLINE]
+TOOLS = [OURS, VERIFIED, *SCRIPTS]
 
 
 class Judged(NamedTuple):
@@ -44,9 +45,10 @@ Results = dict[str, tuple[Usage, Judged]]  # by tool
 
 
 def command(tool: str, source: Path, target: Path) -> list[object]:
-    if tool in _SCRIPTS:
-        return [sys.executable, "-c", f"import sys; source, target = sys.argv[1:]; {_SCRIPTS[tool]}", source, target]
-    return [*TRACEFOLD, "optimize", source, "-o", target, "--verify" if tool == VERIFIED else "--no-verify"]
+    if tool in SCRIPTS:
+        return [sys.executable, "-c", f"import sys; source, target = sys.argv[1:]; {SCRIPTS[tool]}", source, target]
+    flags = ["--strip-metadata", "--verify" if tool == VERIFIED else "--no-verify"]  # Most peers drop it unasked.
+    return [*TRACEFOLD, "optimize", source, "-o", target, *flags]
 
 
 def judge(source: Path, target: Path) -> Judged:
@@ -79,14 +81,33 @@ def show(title: str, results: dict[str, Results], cell: Callable[[Usage, Judged]
     table([title, *tools], rows)
 
 
+def fewest_nodes(results: Results) -> int:
+    return min(results[peer][1].nodes for peer in SCRIPTS if peer in results)
+
+
 def ratios(results: Results) -> list[float]:
     def seconds(tool: str, peers: list[str]) -> float:
         fastest = min((results[peer][0].seconds for peer in peers if peer in results), default=math.nan)
         return results[tool][0].seconds / fastest
 
-    fewest = min(results[peer][1].nodes for peer in _SCRIPTS if peer in results)
     speeds = [seconds(OURS, [OFFLINE]), seconds(OURS, PYTHON_PEERS), seconds(VERIFIED, PYTHON_PEERS)]
-    return [*speeds, results[OURS][1].nodes / fewest]
+    return [*speeds, results[OURS][1].nodes / fewest_nodes(results)]
+
+
+def at_opset_23(source: Path, results: Results) -> list[object]:
+    """The peers keep the model's own opset."""
+    import numpy as np  # Only now, as the memory of this process would count for the tools that it starts.
+
+    from run_cost import session
+
+    feed, fewest = dict(np.load(source.with_suffix(".inputs.npz"))), fewest_nodes(results)
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "out.onnx")
+        assert usage([*TRACEFOLD, "optimize", source, "-o", target, "--opset", 23, "--verify"]).succeeded
+        nodes = json.loads(target.with_suffix(".report.json").read_text())["models"][0]["nodes"]["after"]
+        runs = {str(path): partial(session(path).run, None, feed) for path in (target, source)}
+        times = in_turn(runs, rounds=5 if source.stem in ("vit", "whisper_tiny") else 21)
+    return [source.stem, nodes, f"{nodes / fewest:.2f}", *(f"{seconds * 1000:.1f}" for seconds in times.values())]
 
 
 def main(corpus: Path, names: list[str]) -> None:
@@ -106,6 +127,8 @@ def main(corpus: Path, names: list[str]) -> None:
     rows = {name: ratios(found) for name, found in results.items()}
     rows["Geometric mean"] = [statistics.geometric_mean(column) for column in zip(*rows.values(), strict=True)]
     table(["Model", *heads], ([name, *(f"{ratio:.2f}" for ratio in row)] for name, row in rows.items()))
+    heads = ["Model", "Nodes with `--opset 23`", "Of the fewest", "Run, ms", "Original, ms"]
+    table(heads, map(at_opset_23, sources, results.values()))
 
 
 if __name__ == "__main__":

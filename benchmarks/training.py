@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from measure import table, usage
+from training_data import data_table
 
 ROUNDS = 3
 # Model -> batch size, steps timed in one process.
-MODELS = {"mlp": (64, 1500), "cnn": (32, 150), "minilm": (8, 12)}
+MODELS = {"mlp": (64, 1500), "cnn": (32, 150), "minilm": (8, 12), "minilm-lora": (8, 12)}
 TRAINERS = ("tracefold", "eager", "fused")
 _WARM_UP = 3
 
@@ -33,7 +34,12 @@ def torch_model(name: str) -> Any:
         return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
     from transformers import AutoModel
 
-    return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
+    if name.endswith("lora"):
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=8, target_modules="all-linear"))
+    return model.eval()
 
 
 def data(name: str) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def data(name: str) -> dict[str, Any]:
     import numpy as np
 
     rng, count = np.random.default_rng(0), 3 * MODELS[name][0]
-    if name == "minilm":
+    if name.startswith("minilm"):
         ids = rng.integers(1, 30522, (count, 64))
         target = rng.standard_normal((count, 64, 384), np.float32)
         return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0, "target": target}
@@ -60,13 +66,15 @@ def train_with_torch(name: str, fused: bool, tick: Callable[..., None]) -> None:
     import torch
 
     (size, steps), model = MODELS[name], torch_model(name)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused or None)
+    optimizer = torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=fused or None
+    )
     arrays = {key: torch.from_numpy(array) for key, array in data(name).items()}
     for step in range(steps + _WARM_UP):
         batch = {key: array[step % 3 * size :][:size] for key, array in arrays.items()}
         target = batch.pop("target")
         optimizer.zero_grad()
-        if name == "minilm":
+        if name.startswith("minilm"):
             loss = torch.nn.functional.mse_loss(model(**batch).last_hidden_state, target)
         else:
             loss = torch.nn.functional.cross_entropy(model(batch["input"]), target)
@@ -80,9 +88,10 @@ def train_with_tracefold(name: str, path: Path, tick: Callable[..., None]) -> No
 
     size, steps = MODELS[name]
     settings: dict[str, Any] = {
-        "loss": "mse" if name == "minilm" else "cross-entropy",
+        "loss": "mse" if name.startswith("minilm") else "cross-entropy",
         "optimizer": "adamw",
         "lr": 1e-4,
+        "lora": 8 if name.endswith("lora") else None,
     }
     tracefold.train(
         path, data(name), epochs=(steps + _WARM_UP) // 3, batch_size=size, verify=False, on_step=tick, **settings
@@ -106,7 +115,10 @@ def child(trainer: str, name: str, path: Path, result: Path) -> None:
 
 
 def row(name: str, corpus: Path, folder: Path) -> list[object]:
-    path, result = (corpus if name == "minilm" else folder) / f"{name}.onnx", folder / "seconds"
+    path, result = (
+        (corpus if name.startswith("minilm") else folder) / f"{name.removesuffix('-lora')}.onnx",
+        folder / "seconds",
+    )
     if not path.exists():
         usage([sys.executable, __file__, "--child", "export", name, path, result])
     seconds: dict[str, list[float]] = {trainer: [] for trainer in TRAINERS}
@@ -129,3 +141,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             heads = ["Model", "tracefold, ms", "Eager, ms", "Fused, ms", "/ eager", "/ fused", "Peak MiB"]
             table(heads, (row(name, Path(sys.argv[1]), Path(scratch)) for name in sys.argv[2:] or MODELS))
+            if len(sys.argv) == 2:
+                data_table(Path(sys.argv[1]), Path(scratch))

@@ -371,7 +371,7 @@ miss("idle_cast", "(float[N,4] x) => (double[?,?] y) { y = Cast<to=11>(x) }")
 row("cast_like", "Mul", X + "{ k = CastLike(c, x) y = Mul(x, k) }", c=3)
 miss(
     "cast_like",
-    "(float[N,4] x) => (float[?,?] y) { u = com.microsoft.Gelu(x) y = CastLike(x, u) }",
+    "(float[N,4] x) => (float[?,?] y) { u = com.microsoft.CDist(x, x) y = CastLike(x, u) }",
     domains=["com.microsoft"],
 )
 row("cast_chain", "Tanh", through(X, "b = Cast<to=11>(x) a = Cast<to=1>(b)"))

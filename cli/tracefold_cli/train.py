@@ -93,7 +93,7 @@ _VERIFICATION = [
     short_help="Fine-tune a model on your data.",
     groups={
         "Training": _TRAINING,
-        "Adapting the model": [flags.tuning],
+        "Adaptation": [flags.tuning],
         "Output": _OUTPUT,
         "Runtime": _RUNTIME,
         "Verification": _VERIFICATION,

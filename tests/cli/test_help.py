@@ -16,7 +16,7 @@ def flags_by_heading(help_text):
 
 def test_optimize_groups_its_flags(cli):
     groups = flags_by_heading(cli("optimize", "--help").stdout)
-    assert list(groups) == ["Output", "Folding", "Sizes", "Promotion", "Training", "Verification", "Other"]
+    assert list(groups) == ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "Training", "Verification", "Other"]
     assert "--max-growth" in groups["Folding"]
     assert "--history" in groups["Promotion"]
     assert "--lr" in groups["Training"]

@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tracefold
 from support import assert_same, entry, floats, parse, run, weights
+from tracefold.runtime.comparison import Tolerance, compare
 
 X = floats(2, 64)
 
@@ -53,5 +54,13 @@ def test_masks_epsilons_and_sizes_stay_exact(verify):
 
 def test_a_branch_gets_its_outer_values_in_float32():
     text = """(float[N,64] x, bool c) => (float[N,64] y) { h = Tanh(x) y = If(c) <
-        then_branch = a () => (float[N,64] p) { p = Mul(h, w) }, else_branch = b () => (float[N,64] q) { q = Neg(h) }> }"""
+        then_branch = a () => (float[N,64] p) { p = Mul(h, w) },
+        else_branch = b () => (float[N,64] q) { q = Neg(h) }> }"""
     halved(parse(text, w=(64,)), {"x": X, "c": np.array(True)})
+
+
+def test_tolerance_follows_the_whole_tensor_even_in_a_quiet_channel():
+    want = np.ones((64, 2), np.float32) * np.float32([10, 0.01])
+    tolerance = Tolerance(in_float16=True)
+    assert compare(want, want + 0.09, tolerance).problem is None
+    assert "where 0.4 is allowed" in compare(want, want + np.float32([0, 0.5]), tolerance).problem

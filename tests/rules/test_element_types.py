@@ -140,7 +140,8 @@ def check(model):
         feed, expected = runs[0]
         for want, got in zip(expected, optimized.run(None, feed), strict=True):
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-            np.testing.assert_allclose(got, want, rtol=0, atol=scale * 50 * np.finfo(want.dtype).eps, strict=True)
+            epsilon = np.finfo(want.dtype).eps if want.dtype.kind == "f" else 0
+            np.testing.assert_allclose(got, want, rtol=0, atol=scale * 50 * epsilon, strict=True)
         return applied
     for feed, expected in runs:
         for want, got in zip(expected, optimized.run(None, feed), strict=True):

@@ -43,7 +43,7 @@ GRAPHS = [*(f"com.microsoft.{node}" for node in NODES), "SimplifiedLayerNormaliz
 
 
 def model_of(node):
-    outputs = "y, keys, values" if "GroupQuery" in node else "y"
+    outputs = "y, second, third" if "GroupQuery" in node or "Embed" in node else "y"
     return parse(f"() => (y) {{ {outputs} = {node} }}", 16, domains=["com.microsoft"], **ARRAYS)
 
 

@@ -115,7 +115,7 @@ def test_variants_that_share_a_program_are_run_once(cli, report, monkeypatch):
 def test_the_feeds_of_every_variant_are_compared_with_its_source(cli, monkeypatch, damage):
     write = destination.write_arrays
 
-    def write_badly(path, arrays):
+    def write_badly(path, arrays, feeds_format):
         if not path.name.startswith("v2"):
             write(path, arrays)
         elif damage == "changed":

@@ -56,8 +56,8 @@ def _event_text(event: Event, verbose: bool) -> str:
             return f"{event.count:>6} x {event.rule}"
         case NotFolded():
             return f"Left {event.node}: {event.reason}"
-        case KeptFloat32(node, op, reason):
-            return f"{op} {printable(node)} stays float32: a value {reason}"
+        case KeptFloat32():
+            return f"Kept {event.node} in float32: a value {event.reason}"
         case Changed():
             return f"{event.count:>6} {event.what}"
 

@@ -11,7 +11,7 @@ from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.rewrite.driver import apply_rules
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rewrite.workspace import ModelRewrite, Settings
-from tracefold.rules import STANDARD_RULES
+from tracefold.rules import ATTENTION_RULES, STANDARD_RULES
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
 
@@ -48,6 +48,8 @@ def chosen_rules(options: Options) -> RuleSet:
     unknown = sorted(options.skipped_rules.difference(names))
     if unknown:
         raise OptionError(f"--skip-rule {unknown[0]!r} names no rule", hint=suggest(unknown[0], names))
+    if options.train:  # A step is spelled out in the ops that have gradients, and these would undo that.
+        return STANDARD_RULES.without({*options.skipped_rules, *ATTENTION_RULES.names()})
     return STANDARD_RULES.without(options.skipped_rules)
 
 

@@ -34,9 +34,10 @@ SIMPLIFYING_RULES = RuleSet.of_modules(
     noops, branches, sequences, sizes, views, transposes, slices, casts, fills, elementwise, reductions, recurrent
 )
 # These make one node of several.
-FUSING_RULES = RuleSet.of_modules(linear, convolution, scales, composites, activations, attention)
+FUSING_RULES = RuleSet.of_modules(linear, convolution, scales, composites, activations)
+ATTENTION_RULES = RuleSet.of_modules(attention)
 
-STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES
+STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES + ATTENTION_RULES
 
 # Parts of those, for passes that need a simpler graph to work on.
 CONTROL_FLOW_RULES = RuleSet.of_modules(dead_code, branches, sequences)

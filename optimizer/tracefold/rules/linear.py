@@ -73,8 +73,9 @@ def flattened_matmul(op: Op, b: Rewrite) -> Result:
     """Reshape(MatMul(Reshape(x), w)) that makes rows of x and restores its axes -> MatMul(x, w), and likewise Gemm"""
     product = b.source(op[0], ("MatMul", "Gemm"), reader=op)
     rows = b.source(product[0], ("Reshape", "Flatten"), reader=product)
+    require(op.rank(op.out) > 2 and product.rank() == product.rank(1) == 2)
     (*leading, columns), [depth] = op.shape(op.out), known(dims.static(product.shape()[1:]))
-    require(len(leading) > 1 and product.rank(1) == 2 and product.shape(product.out)[1] == columns and depth > 0)
+    require(product.shape(product.out)[1] == columns and depth > 0)
     require(list(rows.shape()[: len(leading)]) == leading and dims.product(rows.shape()[len(leading) :]) == depth)
     require(all(product.attr(name, 1) == 1 for name in ("alpha", "beta")))
     require(not product.attr("transA") and not product.attr("transB"))

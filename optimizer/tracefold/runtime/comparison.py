@@ -118,7 +118,10 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         rtol, scale = min(rtol * tolerance.slack, 0.1), max(scale_of(a), least_scale)
         if largest <= rtol * scale * _SMALLEST_CHANNEL:
             return Comparison(None, largest)
-        allowed = rtol * _magnitudes_allowed(a, scale)
+        if tolerance.in_float16:  # A whole model's rounding mixes the channels, so that none stays quiet.
+            allowed = rtol * (np.abs(a) + _sorted_magnitudes(a).max(initial=scale))
+        else:
+            allowed = rtol * _magnitudes_allowed(a, scale)
     excess = errors - allowed
     at = np.argmax(excess)
     if excess.flat[at] <= 0:

@@ -183,11 +183,9 @@ class Destination(Staging):
 
     def add_feeds(self, result: LazyProto, promoted: Arrays, files: SideFiles) -> bool:
         """Stage the promoted values with those that the input was fed already. Return whether there are any."""
-        if not promoted and self._policy.is_input_feeds(files.feeds):
-            return True
         arrays: dict[str, Array | Weight] = {**self._inherited_arrays(result, files), **promoted}
-        if not arrays:
-            return False
+        if not arrays or (not promoted and self._policy.is_input_feeds(files.feeds)):
+            return bool(arrays)
         require_storable(files.feeds, arrays, self._feeds_format)
         self._add_arrays(arrays, files.feeds, files, self._feeds_format)
         return True

@@ -49,7 +49,7 @@ class ModelPair:
             return [(probe, session.run(probe.feed)) for probe in probes]
 
     def compare(self, expected: Expected, locate: bool = False) -> Agreement:
-        """To `locate` a fault is to name the first value at which the models part."""
+        """To `locate` a fault is to name the first value at which the models part. In float16, all values do."""
         actual: list[Outputs] = []
         where = ""
         try:
@@ -66,7 +66,7 @@ class ModelPair:
             chaotic = self._chaotic_probes(expected, tally.faults)
             tally = self._tally(expected, actual, random_outputs, chaotic)
         if faults := tally.finish():
-            return Agreement(self._worded(faults, locate))
+            return Agreement(self._worded(faults, locate and not self._tolerance.in_float16))
         return Agreement(None, tally.max_error, random_outputs, self.is_seeded)
 
     def _tally(

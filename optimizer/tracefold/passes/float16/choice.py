@@ -16,7 +16,7 @@ from tracefold.weights import spans
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
-_LIMITS = np.finfo(np.float16)
+_SMALLEST, _LARGEST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
 _HEADROOM = 4  # for the values of other inputs than those that were measured
 OVERFLOWS, VANISHES = "overflows", "vanishes"
 # These take float32 settings beside their data.
@@ -37,9 +37,9 @@ def largest_magnitude(weight: Weight) -> float:
 
 
 def fault_of(magnitude: float, headroom: float = 1) -> str | None:
-    if magnitude * headroom > _LIMITS.max:
+    if magnitude * headroom > _LARGEST:
         return OVERFLOWS
-    return VANISHES if 0 < magnitude < _LIMITS.smallest_normal * headroom else None
+    return VANISHES if 0 < magnitude < _SMALLEST * headroom else None
 
 
 class Choice:
