@@ -5,11 +5,12 @@ Usage: cleanup.py CORPUS FAMILIES
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from measure import TRACEFOLD, table, usage
@@ -42,7 +43,7 @@ def beside_best_peer(source: Path) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         target, peers = Path(folder, "out.onnx"), []
         for script in SCRIPTS.values():
-            with suppress(Exception):  # A peer that fails does not count.
+            with suppress(Exception), redirect_stdout(io.StringIO()):  # A peer that fails does not count.
                 exec(script, {"source": str(source), "target": str(target)})
                 peers.append(nodes_and_bytes(target))
         tracefold.optimize(source, target, strip_metadata=True, verify=True)
