@@ -103,7 +103,8 @@ def at_opset_23(source: Path, results: Results) -> list[object]:
     feed, fewest = dict(np.load(source.with_suffix(".inputs.npz"))), fewest_nodes(results)
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "out.onnx")
-        assert usage([*TRACEFOLD, "optimize", source, "-o", target, "--opset", 23, "--verify"]).succeeded
+        if not usage([*TRACEFOLD, "optimize", source, "-o", target, "--opset", 23, "--verify"]).succeeded:
+            return [source.stem, "refused", "", "", ""]
         nodes = json.loads(target.with_suffix(".report.json").read_text())["models"][0]["nodes"]["after"]
         runs = {str(path): partial(session(path).run, None, feed) for path in (target, source)}
         times = in_turn(runs, rounds=5 if source.stem in ("vit", "whisper_tiny") else 21)

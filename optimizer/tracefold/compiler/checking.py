@@ -61,7 +61,7 @@ def _check_conversion(source: SourceModel, request: Request) -> Verdict | None:
     verdict = verify_models(before, after, fitting_part(request, before.lazy.proto.graph), {}, may_narrow=False)
     if verdict.status == PASSED:
         return Verdict(PASSED, "the two opsets agree")
-    return replace(verdict, detail=f"at the other opset, {verdict.detail}", may_be_rounding=False)
+    return replace(verdict, detail=f"at the other opset, {verdict.detail}", may_be_rounding=False, may_be_rewrite=False)
 
 
 def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:

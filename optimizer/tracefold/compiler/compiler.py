@@ -148,6 +148,8 @@ class Compiler:
         A model may amplify the last bit without bound, so the rules that change rounding go first. But where they
         break a tolerance that the user set, the user decides.
         """
+        if not build.verdict.may_be_rewrite:
+            return False
         concessions = attempt.concessions[build.source.structure]
         if suspects := rounding_suspects(build):
             if self.options.rtol is not None or self.options.atol or concessions.is_exact:

@@ -99,7 +99,7 @@ def verify_by_slices(fixed: ModelFile, dynamic: ModelFile, request: Request) -> 
         return Verdict(NOT_VERIFIED, trial.why_none_ran())
     agreement = pair.compare(expected)
     if agreement.fault is not None:
-        return Verdict(FAILED, f"with a dynamic batch, {agreement.fault}", may_be_rounding=False)
+        return Verdict(FAILED, f"with a dynamic batch, {agreement.fault}", may_be_rounding=False, may_be_rewrite=False)
     batches = ", ".join(map(str, sorted({pair.batch_of(probe.feed) for probe, _ in expected})))
     return Verdict(PASSED, f"batches of {batches} agree with the original's slices", max_error=agreement.max_error)
 

@@ -24,6 +24,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # warnings for the user
     max_error: float | None = None  # of a pass, on the values that the model is meant for
     may_be_rounding: bool = True  # of a failure: false if it is in one region, so that no later node amplified it
+    may_be_rewrite: bool = True  # of a failure: false if it is from before folding, where no rewrite can be undone
 
     def joined(self, other: Verdict | None) -> Verdict:
         """Return the verdict of this check and another. Both must pass."""
