@@ -113,26 +113,24 @@ class Builder:
 
     def move_into(self, graph: Graph) -> None:
         """Append what was built to a graph."""
-        for value in self.constants:
-            add_initializer(self.model, graph, value)
-        graph.extend(self.nodes)
-        self.nodes, self.constants = [], []
+        graph.extend(self._hand_over(graph))
 
     def move_after(self, anchor: Node) -> None:
         """Put what was built right after a node."""
         assert anchor.graph is not None
-        for value in self.constants:
-            add_initializer(self.model, anchor.graph, value)
-        anchor.graph.insert_after(anchor, self.nodes)
-        self.nodes, self.constants = [], []
+        anchor.graph.insert_after(anchor, self._hand_over(anchor.graph))
 
     def move_before(self, anchor: Node) -> None:
         """Put what was built right before a node."""
         assert anchor.graph is not None
+        anchor.graph.insert_before(anchor, self._hand_over(anchor.graph))
+
+    def _hand_over(self, graph: Graph) -> list[Node]:
+        """Give a graph the constants that were built, and return the nodes."""
         for value in self.constants:
-            add_initializer(self.model, anchor.graph, value)
-        anchor.graph.insert_before(anchor, self.nodes)
-        self.nodes, self.constants = [], []
+            add_initializer(self.model, graph, value)
+        nodes, self.nodes, self.constants = self.nodes, [], []
+        return nodes
 
     def discard(self) -> None:
         if self.nodes or self.constants:
