@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tracefold.batching.engine import follow_batch
 from tracefold.batching.place import Place
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, some, suggest
@@ -23,6 +22,8 @@ from tracefold.shapes.fallback import read_type
 
 @compiler_pass("DynamicBatchPass", when=lambda options: options.dynamic_batch, edits=True)
 def free_batch_axis(context: PassContext) -> list[Changed]:
+    from tracefold.batching.engine import follow_batch  # Most runs need no batch rules.
+
     model = context.model
     axes, fixed = _batch_axes(model, context.options.batch_axis)
     if not axes:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tracefold.compiler.restating.attributes import lower_varying_attributes
 from tracefold.compiler.restating.base import rebase
-from tracefold.compiler.restating.sizes import generalize_sizes
 from tracefold.compiler.source import SourceModel
 from tracefold.options import Options
 from tracefold.promotion.policy import Decision, PromotionPolicy
@@ -28,6 +27,8 @@ def decide(sources: Sequence[SourceModel], policy: PromotionPolicy, options: Opt
     if options.promotes_changes:
         sources = lower_varying_attributes(sources, policy)
     if options.promote_shapes:
+        from tracefold.compiler.restating.sizes import generalize_sizes  # Most runs need not load it.
+
         sources = generalize_sizes(sources, policy, options)
     if options.base is not None:
         sources = rebase(sources, policy, options)
