@@ -56,7 +56,7 @@ class Staging(ExitStack):
     def _prepare(self, finals: Sequence[Path], durable: bool) -> None:
         """Make the staged files ready to be renamed. Each gets the permissions of the file that it replaces."""
         if sys.platform == "win32":
-            close_sources()
+            close_sources()  # Windows cannot replace an open file.
         for final in finals:
             with writing(final):
                 if durable:

@@ -9,9 +9,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,17 +52,18 @@ class Source:
         self.path = path.absolute()
         self._lock = threading.RLock()
         self._file: io.RawIOBase | None = None
-        status = os.fstat(self._open().fileno())
+        with self._lock:
+            status = os.fstat(self._open().fileno())
         self.size = status.st_size
         self._stamp = (status.st_size, status.st_mtime_ns)
 
     def _open(self) -> io.RawIOBase:
+        """The caller holds the lock, or another thread could close the file at once."""
         if self._file is None:
+            close_sources(keep=_most_open() - 1)
             self._file = io.FileIO(self.path)
             self._closer = weakref.finalize(self, self._file.close)
-            _open_sources.append(weakref.ref(self))
-            if len(_open_sources) > _most_open():
-                _close_oldest_source()
+            _open_sources[self] = None
         return self._file
 
     def close(self) -> None:
@@ -71,8 +71,7 @@ class Source:
         if self._lock.acquire(blocking=False):
             self._closer()
             self._file = None
-            with suppress(ValueError):
-                _open_sources.remove(weakref.ref(self))
+            _open_sources.pop(self, None)
             self._lock.release()
 
     @contextmanager
@@ -121,20 +120,15 @@ class Source:
             buffer = buffer[count:]
 
 
-_open_sources: deque[weakref.ref[Source]] = deque()
+_open_sources: weakref.WeakKeyDictionary[Source, None] = weakref.WeakKeyDictionary()  # the oldest first
 
 
-def close_sources() -> None:
-    """Close every source, for systems that cannot replace an open file."""
-    while _open_sources:
-        _close_oldest_source()
-
-
-def _close_oldest_source() -> None:
-    reference = _open_sources.popleft()
-    source = reference()
-    if source is not None:
-        source.close()
+def close_sources(keep: int = 0) -> None:
+    """Close the oldest sources that nobody is reading, until only `keep` are open."""
+    for reference in _open_sources.keyrefs():  # a copy, as other threads open and close files meanwhile
+        source = reference()
+        if source is not None and len(_open_sources) > keep:
+            source.close()
 
 
 class Spill(Source):
