@@ -11,8 +11,10 @@ export ORT_DISABLE_TELEMETRY ?= 1
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
 
+# Tests start the command hundreds of times, and PYTHONDONTWRITEBYTECODE would have each compile it anew.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m compileall -q optimizer cli
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # Adds every operator test of the onnx package, and many more random graphs.
 test-all: $(VENV)/installed-dev

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
+from tracefold.runtime import sandbox
 from tracefold_cli.main import cli as command
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -22,6 +23,12 @@ def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("TRACEFOLD_HISTORY", "TRACEFOLD_LIMIT_SCALE", "COLUMNS", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _one_child_process(monkeypatch):
+    """`train` stops the idle child to free its memory, and each test would wait for another to start."""
+    monkeypatch.setattr(sandbox, "shut_down", lambda: None)
 
 
 @pytest.fixture

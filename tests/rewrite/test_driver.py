@@ -71,6 +71,7 @@ def test_a_rewrite_is_recorded_with_its_rule_and_its_node():
 )
 def test_a_bug_in_a_rule_raises_in_tests_and_is_a_note_for_users(monkeypatch, faulty, words):
     use_rules(monkeypatch, RuleSet([faulty]))
+    monkeypatch.setattr("tracefold.rewrite.driver._MOST_VISITS_PER_NODE", 5)
     with pytest.raises(RuleBugError, match=words):
         tracefold.optimize(LINEAR)
     monkeypatch.delenv("TRACEFOLD_DEBUG")
