@@ -85,7 +85,8 @@ def check(selection):
                 new = tracefold.optimize(variant, verify=False).model
                 assert is_valid(new) or not is_valid(variant), "is invalid"
                 for want, got in zip(expected, outputs(new, given), strict=True):
-                    assert not (fault := compare(want, got, Tolerance(1e-4)).problem), fault
+                    is_half = getattr(want, "dtype", None) == np.float16  # Its last bit may change.
+                    assert not (fault := compare(want, got, Tolerance(2**-10 if is_half else 1e-4)).problem), fault
             except Exception as error:
                 faults.append(f"{case.name} ({kind}): {error!r}")
             else:
