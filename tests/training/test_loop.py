@@ -1,5 +1,6 @@
 import math
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,7 +66,8 @@ def test_the_best_epoch_is_kept_across_a_resume():
 
     settings = {"lr": rate, "validation": DATA, "keep_best": True, "patience": 2, "checkpoint": "c.npz"}
     train(epochs=3, **settings)
-    result = train(epochs=9, resume=True, **settings)
+    result = train(DATA, "t.onnx", epochs=9, resume=True, report="r.md", **settings)
+    assert "- Epoch kept: 2" in Path("r.md").read_text()
     assert (result.report["best_epoch"], len(result.report["epochs"]), result.report["stopped"]) == (2, 4, "patience")
     assert result.model == train(epochs=2, lr=rate).model
     with pytest.raises(tracefold.OptionError, match="need --validation"):

@@ -102,9 +102,11 @@ def _train_markdown(report: TrainReport) -> Iterator[str]:
         "Verified": report.verified,
         "Parameters": ", ".join(report.parameters),
     }
+    if report.best_epoch is not None:
+        facts["Epoch kept"] = report.best_epoch
     for title, value in facts.items():
         yield f"- {title}: {_escaped(value)}"
     for note in report.notes:
         yield f"- {_escaped(note)}"
-    rows = ([epoch.epoch, epoch.loss, epoch.validation_loss] for epoch in report.epochs)
-    yield from _table(["Epoch", "Loss", "Validation loss"], rows)
+    rows = ([epoch.epoch, epoch.loss, epoch.validation_loss, epoch.validation_accuracy] for epoch in report.epochs)
+    yield from _table(["Epoch", "Loss", "Validation loss", "Validation accuracy"], rows)
