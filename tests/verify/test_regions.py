@@ -11,6 +11,7 @@ from tracefold.compiler import compiler
 from tracefold.rewrite.rule import rule
 from tracefold.storage import destination
 from tracefold.storage.lazy_proto import LazyProto
+from tracefold.verify.verdict import PASSED, Verdict
 
 
 @rule("Tanh")
@@ -169,3 +170,8 @@ def test_a_result_that_differs_in_a_default_session_gets_a_warning(cli, report, 
 
 def test_a_result_that_agrees_in_a_default_session_gets_none():
     assert entry(tracefold.optimize(dense(), dim={"N": 2}))["notes"] == []
+
+
+def test_joined_checks_report_the_larger_error():
+    small, large = Verdict(PASSED, "a", max_error=1e-7), Verdict(PASSED, "b", max_error=1e-5)
+    assert small.joined(large).max_error == large.joined(small).max_error == 1e-5

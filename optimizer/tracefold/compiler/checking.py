@@ -60,7 +60,7 @@ def _check_conversion(source: SourceModel, request: Request) -> Verdict | None:
         return None
     verdict = verify_models(before, after, fitting_part(request, before.lazy.proto.graph), {}, may_narrow=False)
     if verdict.status == PASSED:
-        return Verdict(PASSED, "the two opsets agree")
+        return Verdict(PASSED, "the two opsets agree", max_error=verdict.max_error)
     return replace(verdict, detail=f"at the other opset, {verdict.detail}", may_be_rounding=False, may_be_rewrite=False)
 
 

@@ -32,7 +32,9 @@ class Verdict:
             return self
         if other.status != PASSED:
             return other
-        return replace(self, detail=f"{self.detail}; {other.detail}", notes=[*self.notes, *other.notes])
+        errors = [error for error in (self.max_error, other.max_error) if error is not None]
+        detail, notes = f"{self.detail}; {other.detail}", [*self.notes, *other.notes]
+        return replace(self, detail=detail, notes=notes, max_error=max(errors, default=None))
 
 
 OFF = Verdict(SKIPPED, "verification is off")
