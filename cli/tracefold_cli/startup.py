@@ -29,7 +29,7 @@ def disable_telemetry() -> None:
 
 
 def tune_for_short_run() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nothing here uses BLAS, and its threads spin as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Few runs use BLAS, and its threads spin as they start.
     gc.set_threshold(200_000, 1, 1)  # Graphs are many small objects that live long; rescanning them is waste.
 
 

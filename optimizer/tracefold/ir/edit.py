@@ -84,6 +84,16 @@ def make_input(model: Model, value: Value) -> None:
     model.graph.add_input(value)
 
 
+def replace_with_input(model: Model, value: Value) -> Value:
+    """Make the readers of a declared value of the main graph read a new input of its name, and return that."""
+    fed = Value(value.name)
+    model.declared[fed] = model.declared.pop(value)
+    value.redirect_to(fed)
+    value.rename(model.fresh_name(f"{fed.name}.unused"))
+    model.graph.add_input(fed)
+    return fed
+
+
 def is_unused(model: Model, node: Node) -> bool:
     return not any(value.use_count or value in model.pinned for value in node.outputs)
 

@@ -32,6 +32,16 @@ def is_constant_node(node: Node) -> bool:
     return node.op_type == "Constant" and not node.domain
 
 
+def is_identity(node: Node) -> bool:
+    return node.op_id == ("", "Identity", "") and len(node.inputs) == len(node.outputs) == 1 and None not in node.inputs
+
+
+def before_identities(value: Value) -> Value:
+    while value.producer is not None and is_identity(value.producer):
+        [value] = reads(value.producer)
+    return value
+
+
 def sole_user(value: Value) -> Node | None:
     if value.use_count != 1 or value.is_graph_output:
         return None

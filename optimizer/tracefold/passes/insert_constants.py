@@ -11,7 +11,7 @@ from tracefold.ir.edit import add_initializer, lift_constant, remove_node, take_
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.numbering import Numbering
-from tracefold.ir.query import constant, matches, require_matches
+from tracefold.ir.query import constant, is_identity, matches, require_matches
 from tracefold.options import listed
 from tracefold.passes.contract import Copy, PassContext, compiler_pass
 from tracefold.rewrite.rule import only, require
@@ -56,18 +56,14 @@ def aliases(value: Value) -> list[Value]:
     """Return a value and what Identity nodes make of it, which is how PyTorch exports equal weights."""
     found = [value]
     for alias in found:
-        found += [node.outputs[0] for node in alias.readers() if _is_identity(node)]
+        found += [node.outputs[0] for node in alias.readers() if is_identity(node)]
     return found
-
-
-def _is_identity(node: Node) -> bool:
-    return node.op_type == "Identity" and not node.domain and len(node.outputs) == 1
 
 
 def _readers(value: Value) -> Iterator[Node]:
     """Yield the nodes that use a value's contents."""
     for node, index in value.uses():
-        if not _is_identity(node) and (node.domain or index not in families.SHAPE_READS.get(node.op_type, ())):
+        if not is_identity(node) and (node.domain or index not in families.SHAPE_READS.get(node.op_type, ())):
             yield node
 
 

@@ -9,6 +9,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rewrite.runnable import KERNEL_TYPES
+from tracefold.rules.patterns import both_orders
 from tracefold.shapes import dims, families
 from tracefold.shapes.facts import Op, UnknownError, known
 
@@ -37,7 +38,7 @@ def _flipped(op: Op, flag: str) -> int | None:
 @rule("Add", exact=False)
 def gemm_bias(op: Op, b: Rewrite) -> Result:
     """Add(MatMul(a, b), c) -> Gemm(a, b, c), for matrices"""
-    for product, bias in ((op[0], op[1]), (op[1], op[0])):
+    for product, bias in both_orders(op):
         inner = b.find(product, ("MatMul", "Gemm"), reader=op)
         if inner is None or inner.get(2) is not None or op.rank(bias) > 2:
             continue

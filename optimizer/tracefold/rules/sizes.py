@@ -13,6 +13,7 @@ from tracefold.rewrite.rule import Result, require, rule
 from tracefold.shapes import dims, families
 from tracefold.shapes.dims import Dim, Shape, low
 from tracefold.shapes.facts import MOST_VALUES, Facts, Op, UnknownError, known
+from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 _DEEPEST_SEARCH = 32
@@ -83,7 +84,7 @@ def _constant_bound(position: Dim, size: Dim) -> int:
     if isinstance(position, int):
         return position
     if dims.at_most(size, position):
-        return 2**63 - 1
+        return TO_THE_END
     require(low(position) >= 0)  # A negative position would count from the end itself.
     offset = position - size
     if not isinstance(offset, int):

@@ -11,7 +11,7 @@ import onnx
 
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, brief
-from tracefold.shapes.fallback import read_type
+from tracefold.shapes.fallback import fits, read_type
 from tracefold.storage.arrays import as_array, is_extension_type, widened
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
@@ -81,7 +81,7 @@ def _tensor(value: Any, name: str, declared: onnx.TypeProto) -> Any:
     if dtype == DataType.UNDEFINED:
         return value
     array = as_array(value, name)
-    if shape is not None and not _fits(array.shape, shape):
+    if not fits(array.shape, shape):
         cause = f"{name!r} has the shape {list(array.shape)}, and the model takes {type_text(declared)}"
         raise TracefoldError(cause, hint="Reshape the array.")
     try:
@@ -93,12 +93,6 @@ def _tensor(value: Any, name: str, declared: onnx.TypeProto) -> Any:
         cause = f"{name!r} holds {array.dtype} values that do not fit the model's {type_text(declared)}"
         raise TracefoldError(cause, hint="Convert the array.")
     return np.asarray(converted, order="C")
-
-
-def _fits(sizes: tuple[int, ...], declared_sizes: tuple[int | str | None, ...]) -> bool:
-    if len(sizes) != len(declared_sizes):
-        return False
-    return all(size == wanted for size, wanted in zip(sizes, declared_sizes, strict=True) if isinstance(wanted, int))
 
 
 def convert(array: Array, dtype: DataType) -> Array | None:

@@ -21,6 +21,7 @@ from tracefold import limits
 from tracefold.errors import brief
 from tracefold.runtime import cores
 from tracefold.runtime.comparison import Tolerance
+from tracefold.storage.arrays import is_extension_type
 from tracefold.storage.reader import ModelFile, on_disk
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.spans import Span, Spill
@@ -215,7 +216,7 @@ def load_library(path: Path) -> None:
 
 def pack(value: Any) -> Any:
     """Return a value in the form that `worker.Runner` takes."""
-    if isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2:  # a type of ml_dtypes
+    if isinstance(value, np.ndarray) and is_extension_type(value.dtype):
         weight = Weight.from_array(value)
         return weight.dtype.value, weight.dims, weight.raw()
     return value

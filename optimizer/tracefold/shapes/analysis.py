@@ -23,7 +23,7 @@ from tracefold.shapes.dims import Dim, MismatchError, Sym
 from tracefold.shapes.element_types import output_dtype
 from tracefold.shapes.equalities import Equalities
 from tracefold.shapes.facts import TRACKED, Facts, Op, UnknownError, facts_of_weight, known
-from tracefold.shapes.fallback import Declared, infer_with_onnx, read_type
+from tracefold.shapes.fallback import Declared, fits, infer_with_onnx, read_type
 from tracefold.shapes.rules import RULES
 from tracefold.shapes.values import infer_values
 from tracefold.weights.datatypes import DataType
@@ -191,7 +191,7 @@ class ShapeAnalysis:
     def _model_input(self, value: Value, declared: Declared) -> Sizes:
         if declared.shape is None:
             return None
-        if value.weight is not None and not _fits(value.weight.dims, declared.shape):
+        if value.weight is not None and not fits(value.weight.dims, declared.shape):
             return None  # Its default contradicts its declaration.
         return [self._axis(size, declared.shape) for size in declared.shape]
 
@@ -331,9 +331,3 @@ class ShapeAnalysis:
     def _from_subgraphs(self, op: Op) -> list[Facts]:
         pairs = zip(op.node.outputs, control_flow_outputs(op), strict=False)
         return [self._complete(value, *output) for value, output in pairs]
-
-
-def _fits(sizes: Sequence[int], declared: Sequence[int | str | None]) -> bool:
-    return len(sizes) == len(declared) and all(
-        not isinstance(want, int) or want == size for size, want in zip(sizes, declared, strict=True)
-    )

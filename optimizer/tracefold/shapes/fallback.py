@@ -58,6 +58,14 @@ def read_type(proto: onnx.TypeProto) -> Declared:
     return Declared(dtype, tuple(map(_read_size, tensor.shape.dim)))
 
 
+def fits(sizes: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
+    """Return whether a declared shape admits these sizes. None admits any."""
+    if declared is None:
+        return True
+    pairs = zip(sizes, declared, strict=False)
+    return len(sizes) == len(declared) and all(size == fixed for size, fixed in pairs if isinstance(fixed, int))
+
+
 def _read_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         if dim.dim_value < 0:

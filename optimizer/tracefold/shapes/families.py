@@ -33,6 +33,7 @@ REDUCTIONS = names(
 NORMALIZATIONS = names(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
 )
+TO_THE_END = 2**63 - 1  # as the end of a Slice
 STATISTICS = (3, 4)  # the inputs of a BatchNormalization that are its mean and variance
 # Op -> the inputs of which it reads only the type or the shape.
 SHAPE_READS = {
@@ -93,7 +94,7 @@ def clamp(start: int, end: int, step: int, size: int) -> range:
         end += size
     if step > 0:
         return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    if end in (2**31 - 1, 2**63 - 1):
+    if end in (2**31 - 1, TO_THE_END):
         raise InvalidNodeError("onnxruntime and the standard disagree on a backward slice to the largest integer")
     return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
 

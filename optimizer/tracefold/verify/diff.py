@@ -20,7 +20,7 @@ from tracefold.ir.clone import Cloner
 from tracefold.ir.edit import add_initializer, remove_node
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_values
-from tracefold.ir.query import constant, reads
+from tracefold.ir.query import constant, is_identity, reads
 from tracefold.shapes.facts import PLAIN
 from tracefold.weights.weight import Weight
 
@@ -35,10 +35,6 @@ class Pair(NamedTuple):
 
 def _weight_key(weight: Weight) -> Hashable:
     return weight.dtype, weight.dims, weight.digest()
-
-
-def _is_identity(node: Node) -> bool:
-    return node.op_id == ("", "Identity", "") and len(node.inputs) == len(node.outputs) == 1 and None not in node.inputs
 
 
 def _gives(model: Model, node: Node, weight: Weight) -> bool:
@@ -107,7 +103,7 @@ class Diff:
         opaque = set(self._twins.values())
         for node in self._original.graph:
             inputs = [self._first_of(value) for value in node.inputs]
-            if _is_identity(node):
+            if is_identity(node):
                 assert inputs[0] is not None
                 self._first[node.outputs[0]] = inputs[0]
             elif node not in opaque and not node.subgraphs:
@@ -147,7 +143,7 @@ class Diff:
 
     def _map_node(self, node: Node) -> None:
         inputs = [None if value is None else self._mapped[value] for value in node.inputs]
-        if _is_identity(node):
+        if is_identity(node):
             self._mapped[node.outputs[0]] = inputs[0]
             return
         twin = self._twins.get(node)

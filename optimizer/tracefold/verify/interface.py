@@ -9,7 +9,7 @@ import onnx
 
 from tracefold.dump.text import type_text
 from tracefold.ir.model import Model
-from tracefold.shapes.fallback import read_type
+from tracefold.shapes.fallback import fits, read_type
 from tracefold.verify.request import Request
 
 _IF_MEANT = "if that is meant, name the sizes with --test-dim or --test-shape"
@@ -84,13 +84,6 @@ def misdeclared_output(original: onnx.GraphProto, result: onnx.GraphProto, outpu
     """Other runtimes believe a declared shape, so the result's must hold wherever the original's does."""
     for old, new in zip(original.output, result.output, strict=True):
         shape = getattr(outputs[old.name], "shape", None)
-        if shape is not None and _admits(old.type, shape) and not _admits(new.type, shape):
+        if shape is not None and fits(shape, read_type(old.type).shape) and not fits(shape, read_type(new.type).shape):
             return f"the output {old.name!r} is declared as {type_text(new.type)}, and has the shape {list(shape)}"
     return None
-
-
-def _admits(declared: onnx.TypeProto, shape: tuple[int, ...]) -> bool:
-    sizes = read_type(declared).shape
-    if sizes is None:
-        return True
-    return len(sizes) == len(shape) and all(a == b for a, b in zip(sizes, shape, strict=True) if isinstance(a, int))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, some, suggest
-from tracefold.ir.edit import lift_constant, remove_node
+from tracefold.ir.edit import lift_constant, remove_node, replace_with_input
 from tracefold.ir.graph import Value
 from tracefold.ir.model import all_values
 from tracefold.ir.order import ancestors
@@ -70,12 +70,7 @@ def _as_input(shapes: ShapeAnalysis, value: Value) -> Value:
         return value
     if value.weight is not None:
         lift_constant(model, value)
-    fed = Value(value.name)
-    model.declared[fed] = model.declared.pop(value)
-    value.redirect_to(fed)
-    value.rename(model.fresh_name(f"{fed.name}.unused"))
-    model.graph.add_input(fed)
-    return fed
+    return replace_with_input(model, value)
 
 
 def _check_inputs(shapes: ShapeAnalysis, named: Sequence[Value], cut_off: set[Value]) -> None:

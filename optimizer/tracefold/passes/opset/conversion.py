@@ -151,8 +151,7 @@ def _withhold_from_converter(lazy: LazyProto) -> onnx.GraphProto:
     )
     small: list[onnx.TensorProto] = []
     for tensor in graph.initializer:
-        is_marker = len(markers.resolve(tensor.raw_data, lazy.payloads)) != len(tensor.raw_data)
-        if is_marker:
+        if markers.is_marker(tensor.raw_data):
             withheld.initializer.append(tensor)
         else:
             small.append(tensor)

@@ -14,12 +14,12 @@ from tracefold.ir.graph import Node, Value
 from tracefold.shapes import families
 from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op
+from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 # (op at its old opset, builder) -> its outputs, or None if the node means the same as it is
 Translation = Callable[[Op, Editor], Sequence[Value] | None]
 _TRANSLATIONS: dict[str, tuple[Translation, range]] = {}
-_END = 2**63 - 1
 
 
 def translation_of(node: Node, opset: int) -> Translation | None:
@@ -188,7 +188,7 @@ def scaled_activation(op: Op, b: Editor) -> list[Value]:
 @translation("Crop", before=10)
 def crop(op: Op, b: Editor) -> list[Value]:
     left, top, right, bottom = op.attr("border", ())
-    ends = [-border if border else _END for border in (bottom, right)]
+    ends = [-border if border else TO_THE_END for border in (bottom, right)]
     if op.attr("scale"):
         height, width = op.attr("scale")
         ends = [top + height, left + width]

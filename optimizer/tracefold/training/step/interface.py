@@ -10,7 +10,7 @@ from tracefold.errors import TracefoldError
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
 from tracefold.ir.model import unused_name
-from tracefold.ir.query import name_of
+from tracefold.ir.query import before_identities, name_of
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options import Options
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -136,7 +136,7 @@ class StepInterface:
         return len(self.model.graph.outputs) - 1
 
     def held(self, index: int) -> Value:
-        return _before_identities(self.model.graph.outputs[index])
+        return before_identities(self.model.graph.outputs[index])
 
     def release_gradients(self, kept: Sequence[Value]) -> dict[str, str]:
         """Take what was only held out of the outputs, but for `kept`. Return each gradient's name in the step."""
@@ -145,16 +145,10 @@ class StepInterface:
         for parameter, index in self._gradient_outputs.items():
             value = graph.outputs[index]
             if index >= first_held:
-                value = _before_identities(value)  # Where two parameters have one gradient, one output is a copy.
+                value = before_identities(value)  # Where two parameters have one gradient, one output is a copy.
             names[parameter] = value.name
         for value in set(graph.outputs[first_held:]).difference(kept):
             self.model.declared.pop(value, None)
         graph.set_outputs([*graph.outputs[:first_held], *kept])
         remove_dead(self.model, OpSemantics(self.model), graph)
         return names
-
-
-def _before_identities(value: Value) -> Value:
-    while value.producer is not None and value.producer.op_type == "Identity":
-        value = known(value.producer.inputs[0])
-    return value

@@ -6,6 +6,7 @@ import numpy as np
 
 from tracefold.ir.graph import Value
 from tracefold.options import TrainingOptions
+from tracefold.shapes.families import TO_THE_END
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.target import IGNORED
 
@@ -68,7 +69,7 @@ def _classes_last(b: GradientBuilder, options: TrainingOptions, value: Value) ->
 
 def _shifted(b: GradientBuilder, labels: Value) -> Value:
     """Each position gets the label of the next, and the last gets none. That spares cutting the far larger logits."""
-    return b.Pad(b.slice(labels, [(-1, 1, 2**63 - 1, 1)]), [0, 1], np.int64(IGNORED), [-1])
+    return b.Pad(b.slice(labels, [(-1, 1, TO_THE_END, 1)]), [0, 1], np.int64(IGNORED), [-1])
 
 
 def loss_of(b: GradientBuilder, options: TrainingOptions, output: Value, target: Value) -> Value:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from tracefold.ir.edit import remove_dead
-from tracefold.ir.graph import Value
+from tracefold.ir.edit import remove_dead, replace_with_input
 from tracefold.ir.model import all_values
 from tracefold.ir.semantics import OpSemantics
 from tracefold.storage.decode import decode
@@ -25,11 +24,7 @@ def part_of(
     values = {value.name: value for value in all_values(graph) if value.graph is graph}
     graph.set_outputs([values[name] for name in dict.fromkeys(outputs)])
     for name in given:
-        computed, fed = values[name], Value(name)
-        computed.redirect_to(fed)
-        computed.rename(model.fresh_name(name))
-        model.declared[fed] = model.declared.pop(computed)
-        graph.add_input(fed)
+        replace_with_input(model, values[name])
     remove_dead(model, OpSemantics(model), graph)
     if keeps is not None:
         graph.set_inputs([value for value in graph.inputs if value.use_count or value.name in keeps])

@@ -11,6 +11,7 @@ from tracefold.ir.graph import Value
 from tracefold.options import Pool
 from tracefold.shapes import families
 from tracefold.shapes.builder import Builder
+from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 _FIRST_WITH_CUMSUM = 11
@@ -69,7 +70,7 @@ def _own_positions(b: Builder, mask: Value, features: Value) -> Value:
     floats = b.Cast(mask, to=DataType.FLOAT)
     if not any("past" in value.name for value in b.model.graph.inputs):
         return floats
-    return b.Slice(floats, b.Neg(b.Gather(b.Shape(features), [1])), [2**63 - 1], [1])
+    return b.Slice(floats, b.Neg(b.Gather(b.Shape(features), [1])), [TO_THE_END], [1])
 
 
 def _shares(b: Builder, mask: Value, pool: Pool) -> Value:

@@ -9,6 +9,7 @@ from tracefold.errors import TracefoldError
 from tracefold.ir.edit import add_initializer
 from tracefold.ir.graph import Value
 from tracefold.ir.order import ancestors
+from tracefold.ir.query import before_identities
 from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -23,7 +24,7 @@ def pin_statistics(context: PassContext) -> list[Changed]:
     for node in ancestors([plan.output(model)]):
         if node.op_id != ("", "BatchNormalization", "") or node.graph is not model.graph:
             continue
-        weights = [_behind_identities(known(node.inputs[index])).weight for index in families.STATISTICS]
+        weights = [before_identities(known(node.inputs[index])).weight for index in families.STATISTICS]
         for index, weight in zip(families.STATISTICS, weights if all(weights) else (), strict=False):
             value = known(node.inputs[index])
             if value.use_count > 1 or not value.is_initializer or value in plan.parameters:
@@ -36,12 +37,6 @@ def pin_statistics(context: PassContext) -> list[Changed]:
         raise TracefoldError("--update-statistics found no BatchNormalization", file=model.label, hint=hint)
     model.pinned.update(plan.statistics)
     return [Changed("statistics pinned", len(plan.statistics))]
-
-
-def _behind_identities(value: Value) -> Value:
-    while value.producer is not None and value.producer.op_type == "Identity":
-        value = known(value.producer.inputs[0])
-    return value
 
 
 def use_batch_statistics(shapes: ShapeAnalysis, names: Collection[str], switch: Value | None) -> list[Value]:

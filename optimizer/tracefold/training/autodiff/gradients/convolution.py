@@ -11,7 +11,7 @@ import numpy as np
 from tracefold.ir.graph import Value
 from tracefold.shapes import dims
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import Window
+from tracefold.shapes.families import TO_THE_END, Window
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.windows import WindowGeometry
 from tracefold.training.autodiff.registry import (
@@ -21,7 +21,6 @@ from tracefold.training.autodiff.registry import (
 _MOST_TAPS = 49  # for which the taps are sliced out one by one
 _FEW_CHANNELS = 64  # Below this many input channels, the product for one tap is too narrow to be fast.
 _MOST_OVERLAP = 16  # windows that hold one element
-_END = 2**63 - 1
 
 
 @gradient("Conv", (0, 1, 2))
@@ -132,6 +131,6 @@ def _taps(b: GradientBuilder, covered: Value, window: Window, first_axis: int) -
         for index, offset in enumerate(position):
             start = offset * window.dilations[index]
             left_over = window.spans[index] - 1 - start  # elements after this tap in the last window
-            end = -left_over if left_over else _END
+            end = -left_over if left_over else TO_THE_END
             cuts.append((first_axis + index, start, end, window.strides[index]))
         yield b.slice(covered, cuts)
