@@ -7,7 +7,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, ops, parse, save
-from tracefold.compiler import compiler
+from tracefold.compiler import checking, compiler
 from tracefold.rewrite.rule import rule
 from tracefold.storage import destination
 from tracefold.storage.lazy_proto import LazyProto
@@ -175,3 +175,20 @@ def test_a_result_that_agrees_in_a_default_session_gets_none():
 def test_joined_checks_report_the_larger_error():
     small, large = Verdict(PASSED, "a", max_error=1e-7), Verdict(PASSED, "b", max_error=1e-5)
     assert small.joined(large).max_error == large.joined(small).max_error == 1e-5
+
+
+def test_a_gelu_that_is_mostly_near_zero_is_no_false_alarm():
+    graph = """(float[N,4096] x) => (float[N,8] y) { t = Tanh(x) h = Add(t, bias) d = Div(h, root) e = Erf(d)
+        a = Add(e, one) m = Mul(a, half) g = Mul(h, m) p = MatMul(g, w) y = Add(p, one) }"""
+    model = parse(graph, 20, bias=floats(4096) / 4 - 4.5, root=2**0.5, one=1.0, half=0.5, w=(4096, 8))
+    result = tracefold.optimize(model, verify=True)
+    assert (ops(result.model)["Gelu"], entry(result)["notes"]) == (1, [])
+
+
+def test_another_opset_is_checked_once_while_a_wrong_rewrite_is_looked_for(add_rule, monkeypatch):
+    add_rule(drop_tanh)
+    checks, check = [], checking.verify_models
+    monkeypatch.setattr(checking, "verify_models", lambda *a, **k: checks.append(None) or check(*a, **k))
+    model = parse("(float[N,3] x) => (float[N,3] y) { i = Identity(x) t = Tanh(i) y = Sin(t) }")
+    assert ops(tracefold.optimize(model, opset=20).model)["Tanh"] == 1
+    assert len(checks) == 1

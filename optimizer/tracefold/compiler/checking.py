@@ -43,9 +43,12 @@ def check_program(
     if options.float16:  # Every node has changed.
         halved = replace(request, tolerance=replace(request.tolerance, in_float16=True))
         arrays = {name: weight.numpy() for name, weight in feeds.items()}
-        verdict = verify_models(source.reference, result, halved, arrays, options.fixes_sizes)
-    else:
-        verdict = RewriteCheck(source.reference, result, request, feeds, options.fixes_sizes).verdict()
+        return verify_models(source.reference, result, halved, arrays, options.fixes_sizes)
+    return RewriteCheck(source.reference, result, request, feeds, options.fixes_sizes).verdict()
+
+
+def check_edits(source: SourceModel, request: Request, options: Options, verdict: Verdict) -> Verdict:
+    """Complete the verdict on a program with the edits that came before its reference."""
     if verdict.status != FAILED and options.opset is not None:
         verdict = verdict.joined(_check_conversion(source, request))
     if verdict.status != FAILED and options.dynamic_batch:

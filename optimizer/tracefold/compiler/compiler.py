@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from tracefold.compiler.checking import check_program, check_side_files
+from tracefold.compiler.checking import check_edits, check_program, check_side_files
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.pipeline import optimization_passes
 from tracefold.compiler.reading import read_to_compare
@@ -267,6 +267,7 @@ class Compiler:
         if verdict is None or compiled.step is not None:  # A step's loss is compared with this model's own output.
             request = replace(request, trusts_names=not source.is_restated)
             verdict = check_program(source, compiled, staged.model, request, self.options)
+            verdict = check_edits(source, request, self.options, verdict)
             attempt.verdicts[key] = replace(verdict, first_run=None)
         return check_side_files(source, compiled, staged, request, verdict)
 

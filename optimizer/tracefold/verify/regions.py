@@ -30,6 +30,8 @@ from tracefold.verify.trial import Trial, circumstances
 _BUDGET = Budget(base=2e9, per_byte=150, first_runs=0)
 _MARK = "result:"  # starts the name of each copied node, so that onnxruntime's errors tell whose node failed
 _MOST_SWITCHED_RUNS = 16
+# In 1 + Erf(x), rounding is of one size however small the sum. So a Gelu is judged as if it reached its lowest value.
+_GELU_SCALE = 0.17
 
 
 @dataclass
@@ -105,7 +107,7 @@ class RegionCheck:
         self.tally.add_error(error, probe)
         for pair, (old, new) in pairs.items():
             if old in results and new in results:
-                self.tally.add(self._labels[pair], results[old], results[new], probe)
+                self.tally.add(self._labels[pair], results[old], results[new], probe, least_scale=_least_scale(pair))
         return results
 
     def _run_untaken_branches(self, session: Session) -> None:
@@ -129,6 +131,11 @@ class RegionCheck:
 
     def notes(self) -> list[str]:
         return [*self.trial.notes(), *self._watch.notes()]
+
+
+def _least_scale(pair: Pair) -> float:
+    producer = pair.result.producer
+    return _GELU_SCALE if producer is not None and producer.op_type == "Gelu" else 0
 
 
 def _only_shapes(outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,13 +32,13 @@ class Tally:
         self.faults: list[Fault] = []
         self._small: dict[str, list[tuple[Any, Any, Probe]]] = {}
 
-    def add(self, name: str, want: Any, got: Any, probe: Probe, values: bool = True) -> None:
+    def add(self, name: str, want: Any, got: Any, probe: Probe, values: bool = True, least_scale: float = 0) -> None:
         if (self.tolerance.is_explicit or self.tolerance.in_float16) and probe.style.is_scaled:
             values = False  # The user's tolerance, like float16's range, is meant for values of the usual size.
         if values and is_float_tensor(want) and want.size < FEW_ELEMENTS:
             self._small.setdefault(name, []).append((want, got, probe))
         else:
-            self._judge(name, want, got, probe, values)
+            self._judge(name, want, got, probe, values, least_scale)
 
     def add_error(self, error: float, probe: Probe) -> None:
         if not probe.style.is_extreme:
