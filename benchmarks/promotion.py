@@ -39,11 +39,19 @@ def compile_openvino(core: Any, path: Path) -> Run:
     return lambda feed: request.infer(feed, share_inputs=True)[0]
 
 
+def cached(paths: list[Path]) -> list[Path]:
+    """Read the files once, so that no timing depends on whose turn it is to fetch them from the disk."""
+    for path in paths:
+        path.read_bytes()
+    return paths
+
+
 def compare(
     name: str, build: Callable[[Path], Run], paths: list[Path], out: Path, feed: dict[str, Any], own: float
 ) -> list[object]:
     entries = json.loads((out / "report.json").read_text())["models"]
     [program] = {entry["output"] for entry in entries}
+    cached(paths)
     start = time.perf_counter()
     expected = [build(path)(feed) for path in paths]
     before = time.perf_counter() - start
@@ -73,8 +81,8 @@ def variants_table(corpus: Path) -> None:
         paths, out = write_variants(base, last_two, retrained, VARIANTS, Path(name)), Path(name, "out")
         os.sync()  # Writing them back would slow whatever is timed first.
         unverified, own = (
-            usage([*TRACEFOLD, "optimize", *paths, "--promote", "-o", out, flag])
-            for flag in ("--no-verify", "--verify")
+            usage([*TRACEFOLD, "optimize", *cached(paths), "--promote", "-o", folder, flag])
+            for folder, flag in ((Path(name, "unverified"), "--no-verify"), (out, "--verify"))
         )
         assert unverified.succeeded and own.succeeded
         print(f"tracefold's own work: {own.seconds:.1f} s, or {unverified.seconds:.1f} s without verification")

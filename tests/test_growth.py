@@ -6,7 +6,7 @@ import pstats
 import pytest
 
 import tracefold
-from support import FUNCTION, parse
+from support import FUNCTION, layer, parse, save
 
 
 def repeated(text, count, separator=" "):
@@ -66,3 +66,14 @@ def test_four_times_the_nodes_take_about_four_times_the_work(model, train):
 
     calls(2)  # Imports and caches are not the graph's work.
     assert calls(320) < 4.4 * calls(80)
+
+
+def test_replacing_four_times_the_feeds_takes_about_four_times_the_work(cli):
+    def calls(count):
+        arguments = [*(save(layer(w=i + 2), f"{count}/{i}.onnx") for i in range(count)), "--promote", "--no-verify"]
+        cli("optimize", *arguments, "-qo", f"out{count}")
+        profile = cProfile.Profile()
+        profile.runcall(cli, "optimize", *arguments, "-qo", f"out{count}")
+        return pstats.Stats(profile).total_calls
+
+    assert calls(40) < 4.4 * calls(10)

@@ -46,7 +46,7 @@ class OverwritePolicy:
 
     def rescan(self) -> None:
         """Forget what was read of the folder, as another run may have written to it since."""
-        self._scan = FolderScan(self.folder, self._keep)
+        self._scan = FolderScan(self.folder, self._keep, self._inputs)
 
     def is_protected(self, path: Path) -> bool:
         """Return whether a file is one of the inputs' own, or one that the caller asked to keep."""
@@ -112,8 +112,9 @@ class OverwritePolicy:
 
     def _owners(self, side_file: Path, stem: Path) -> list[Path]:
         """Return the models that a side file belongs to, among the inputs and the models that have its stem."""
-        models = [*self._inputs, self._scan.model(Path(f"{stem}.onnx")), self._scan.model(stem)]
-        return [model.path for model in models if model is not None and self._scan.belongs_to(side_file, model)]
+        scan = self._scan
+        models = [*scan.inputs_beside(side_file), scan.model(Path(f"{stem}.onnx")), scan.model(stem)]
+        return [model.path for model in models if model is not None and scan.belongs_to(side_file, model)]
 
     def stale_side_files(self, files: SideFiles) -> list[Path]:
         """Return the side files of the earlier output that this run replaces."""

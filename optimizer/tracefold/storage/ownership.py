@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,12 +92,12 @@ def read_report(path: Path) -> dict[str, Any] | None:
 class FolderScan:
     """One look at an output folder. Each file is read when it is first asked about, and only once."""
 
-    def __init__(self, folder: Path, unopened: Collection[Path]) -> None:
+    def __init__(self, folder: Path, unopened: Collection[Path], inputs: Sequence[ModelSummary]) -> None:
         """A history belongs in `unopened`, as closing a database would drop this process's locks on it."""
         self._folder = folder
         self._unopened = unopened
         self._models: dict[Path, ModelSummary | None] = {}
-        self._side_files: dict[Path, list[SideFiles]] = {}  # by model
+        self._inputs = inputs
 
     def model(self, path: Path) -> ModelSummary | None:
         if path not in self._models:
@@ -123,14 +123,24 @@ class FolderScan:
         model = self.model(side_file)
         return model is not None and model.is_step
 
+    def inputs_beside(self, side_file: Path) -> list[ModelSummary]:
+        """Return the input models that a file may belong to, going by its place alone."""
+        return self._inputs_by_side_file.get(identity(side_file), [])
+
+    @cached_property
+    def _inputs_by_side_file(self) -> dict[Identity | None, list[ModelSummary]]:
+        inputs: dict[Identity | None, list[ModelSummary]] = {}
+        for model in self._inputs:
+            for found in {identity(path) for files in set(model.side_files()) for path in files} - {None}:
+                inputs.setdefault(found, []).append(model)
+        return inputs
+
     def belongs_to(self, side_file: Path, model: ModelSummary) -> bool:
         """Return whether a file is the feeds of a model, its step or its state."""
         found = identity(side_file)
         if found is None:
             return False
-        if model.path not in self._side_files:
-            self._side_files[model.path] = list(dict.fromkeys(model.side_files()))
-        for files in self._side_files[model.path]:
+        for files in model.side_files():
             if found in map(identity, files.all_feeds):
                 return bool(model.inputs_fed_by(side_file))
             if found in (identity(files.step), identity(files.state)):
