@@ -31,7 +31,7 @@ test-lowest:
 		wanted = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
 		print(*(re.sub(r'>=([^,]*).*', r'==\1', entry) for entry in wanted), sep='\n')" > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[test]'
-	$(LOWEST)/bin/python -m pytest
+	$(LOWEST)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
