@@ -14,6 +14,7 @@ import onnx
 
 import base_models as bases
 from base_models import Array, Feeds, Source
+from tracefold.options import FeedsFormat
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import OpRule, Result, RuleSet, require, rule
 from tracefold.rules import STANDARD_RULES
@@ -184,11 +185,11 @@ def flip_byte(lazy: LazyProto, path: Path, data_name: str | None = None) -> list
     return files
 
 
-def spoil_feeds(path: Path, arrays: Mapping[str, Array | Weight]) -> None:
-    write_arrays(path, arrays)
+def spoil_feeds(path: Path, arrays: Mapping[str, Array | Weight], feeds_format: FeedsFormat) -> None:
+    write_arrays(path, arrays, feeds_format)
     written = read_arrays(path)
     written["word_table"][617, 0] += 1
-    write_arrays(path, written)
+    write_arrays(path, written, feeds_format)
 
 
 def _staging_with(write: Writer) -> Callable[..., ModelFile]:
