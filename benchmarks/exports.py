@@ -20,6 +20,9 @@ families = import_module("families")
 
 def export_family(family: str, folder: Path, dynamo: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    # This goes first: once dynamo has traced an LSTM at a fixed length, it cannot make that length dynamic.
+    if not (folder / "unfolded.onnx").exists():
+        families.export(*families.build(family), folder / "unfolded.onnx", dynamo=dynamo)
     exported, unseen = ([families.sizes_at(family, batch) for batch in batches] for batches in ((1, 2, 3), (5, 8)))
     if family in families.SEQUENCE_FAMILIES:
         exported, unseen = [*exported, (2, 9), (3, 20)], [*unseen, (4, 7), (1, 31)]
@@ -30,8 +33,6 @@ def export_family(family: str, folder: Path, dynamo: bool) -> None:
             families.export_static(family, sizes, path.with_suffix(".onnx"), dynamo=dynamo)
     if not (folder / "dynamic.onnx").exists():
         families.export_dynamic(family, folder / "dynamic.onnx", dynamo=dynamo)
-    if not (folder / "unfolded.onnx").exists():
-        families.export(*families.build(family), folder / "unfolded.onnx", dynamo=dynamo)
 
 
 if __name__ == "__main__":
