@@ -559,6 +559,10 @@ row("fuse_into_next_conv", "Conv", IMAGE + "{ m = Mul(c, x) s = Sub(m, c) y = Co
 row("fuse_into_next_conv", "Conv", IMAGE + "{ m = Div(x, c) y = Conv<group=2, pads=[1,1,1,1]>(m, w) }", **CHANNELS)
 miss("fuse_into_next_conv", IMAGE + "{ m = Add(x, c) y = Conv<group=2, pads=[1,1,1,1]>(m, w) }", **CHANNELS)
 miss("fuse_into_next_conv", IMAGE + "{ m = Mul(x, c) y = Conv(m, w) }", c=(5,), w=(2, 4, 1, 1))
+GATED = IMAGE + "{ a = Div(x, root) e = Erf(a) p = Add(e, one) m = Mul(x, p) g = Mul(m, half) y = Conv(g, w) }"
+miss("fuse_into_next_conv", GATED, w=(2, 4, 1, 1), **(GELU | {"opset": 17}))
+row("fuse_into_next_conv", "Div Erf Add Mul Conv", GATED, w=(2, 4, 1, 1), **(GELU | {"half": 0.6}))
+row("fuse_gelu", "Gelu Conv", GATED, w=(2, 4, 1, 1), **GELU)
 LAYER_SCALE = "(float[N,3,4] x) => (float[?,?,?] y) { p = MatMul(x, w) s = Add(b, p) y = Mul(c, s) }"
 row("scaled_matmul", "MatMul Add", LAYER_SCALE, w=(4, 3), b=(3,), c=(3,))
 miss("scaled_matmul", LAYER_SCALE, w=(4, 3), b=(3,), c=(3, 1))

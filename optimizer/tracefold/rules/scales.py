@@ -8,7 +8,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
-from tracefold.rules.patterns import with_constant
+from tracefold.rules.patterns import unscaled, with_constant
 from tracefold.shapes import dims, families
 from tracefold.shapes.facts import Op
 from tracefold.weights.blocks import Array
@@ -40,6 +40,16 @@ def _factor(op: Op, constant: Value) -> Array:
     return numbers if op.type == "Mul" else 1 / numbers
 
 
+def _ends_gelu(b: Rewrite, op: Op) -> bool:
+    """Return whether an op halves x * (1 + Erf or Tanh). A backend fuses those nodes into one only with that half."""
+    product, scale = unscaled(b, op.out)
+    gated = b.find(product, "Mul")
+    if gated is None or scale != 0.5:
+        return False
+    gates = [gate for factor in gated.inputs if (gate := b.find(factor, "Add"))]
+    return any(b.find(term, ("Erf", "Tanh")) for gate in gates for term in gate.inputs)
+
+
 @rule("Conv", exact=False, on_weights=True, late=True)
 def fuse_into_next_conv(op: Op, b: Rewrite) -> Result:
     """Conv(x * c) or, without padding, Conv(x + c), with a constant for each channel -> Conv(x)"""
@@ -55,6 +65,7 @@ def fuse_into_next_conv(op: Op, b: Rewrite) -> Result:
         return np.repeat(rows, count // groups, axis=0).reshape(count, per_group, *[1] * len(kernel))
 
     if before.type in ("Mul", "Div"):
+        require(not _ends_gelu(b, before))
         return b.again(op, x, _times(_own_array(op, op[1]), by_input(_factor(before, constant))), op.get(2))
     window, weight = families.window(op), op.weight(1)
     require(window.auto_pad in ("NOTSET", "VALID") and not any(window.before + window.after))
