@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from tracefold.weights.datatypes import DataType
 
 _HEADS_FIRST = (0, 2, 1, 3)  # between [batch, length, heads, size] and [batch, heads, length, size]
 _LAST_TWO = (0, 1, 3, 2)
+_UNMOVED = (0, 1, 2, 3)
+_LARGEST = float(np.finfo(np.float32).max)
 # onnxruntime takes the lowest float32 in a mask for minus infinity. Times this, it is the next number above.
 _JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
@@ -31,24 +35,45 @@ class _Heads(NamedTuple):
     shape: tuple[Dim, ...]
 
 
-def _heads(op: Op, b: Rewrite, value: Value, perm: tuple[int, ...] = (0, 1, 2, 3)) -> _Heads:
+class _Scores(NamedTuple):
+    product: Op
+    scale: float
+    terms: tuple[Value, ...]  # a mask, a bias for each pair of positions, or both
+
+
+def _heads(op: Op, b: Rewrite, value: Value, perm: tuple[int, ...] = _UNMOVED) -> _Heads:
     require(op.rank(value) == 4)
     while transpose := b.find(value, "Transpose"):
         value, perm = transpose[0], tuple(families.permutation(transpose)[axis] for axis in perm)
     return _Heads(value, perm, tuple(op.shape(value)[axis] for axis in perm))
 
 
+def _last_reshape(b: Rewrite, heads: _Heads) -> Op | None:
+    """Return the Reshape whose elements are in the order of [batch, heads, length, size]."""
+    reshape = b.find(heads.value, "Reshape")
+    if reshape is None or heads.perm == _UNMOVED:
+        return reshape
+    swap = b.find(
+        reshape[0], "Transpose"
+    )  # PyTorch's dynamo exporter transposes keys as [batch * heads, length, size].
+    if swap is None or heads.perm != _LAST_TWO or families.permutation(swap) != (0, 2, 1):
+        return None
+    return b.find(swap[0], "Reshape") if swap.shape()[1:] == heads.shape[2:] else None
+
+
 def _ungrouped(op: Op, b: Rewrite, heads: _Heads) -> _Heads:
     """Return the keys or the values before each head was repeated for a group of queries."""
-    merge = b.find(heads.value, "Reshape")
+    merge = _last_reshape(b, heads)
     repeat = merge and b.find(merge[0], "Expand")
     split = repeat and b.find(repeat[0], families.VIEWS)
-    if repeat is None or split is None or heads.perm != (0, 1, 2, 3) or split.rank() != 4:
+    if repeat is None or split is None or split.rank() != 4:
         return heads
     batch, count, length, size = split.shape()
     groups = repeat.shape(repeat.out)[2]
     is_repeated = repeat.shape() == (batch, count, 1, length, size) and repeat.shape(repeat.out)[1] == count
     if not is_repeated or heads.shape[1:] != (count * groups, length, size):
+        return heads
+    if batch == 1 and heads.shape[0] != 1:  # The Expand repeats the example too.
         return heads
     return _heads(op, b, split[0])
 
@@ -56,17 +81,21 @@ def _ungrouped(op: Op, b: Rewrite, heads: _Heads) -> _Heads:
 def _laid_out(b: Rewrite, heads: _Heads, is_flat: bool) -> Value:
     if is_flat:
         return b.Reshape(heads.value, [0, 0, *known(dims.static([heads.shape[1] * heads.shape[3]]))])
-    return heads.value if heads.perm == (0, 1, 2, 3) else b.Transpose(heads.value, perm=heads.perm)
+    return heads.value if heads.perm == _UNMOVED else b.Transpose(heads.value, perm=heads.perm)
 
 
-def _scores(op: Op, b: Rewrite) -> tuple[Op, float, Value | None]:
-    """Return the product of the queries and the keys, its scale and the mask."""
-    add = b.find(op[0], "Add", reader=op)
-    for scores, mask in both_orders(add) if add else [(op[0], None)]:
-        product, scale = unscaled(b, scores)
-        if (found := b.find(product, "MatMul")) and scores.use_count == product.use_count == 1:
-            return found, scale, mask
-    raise UnknownError("the Softmax does not read a product")
+def _scores(b: Rewrite, reader: Op, total: Value, most_terms: int = 2) -> _Scores | None:
+    """Split a Softmax's input into the product of the queries and the keys, and what is added to it."""
+    value, scale = unscaled(b, total)
+    if (product := b.find(value, "MatMul")) and total.use_count == value.use_count == 1:
+        return _Scores(product, scale, ())
+    add = b.find(total, "Add", reader=reader)
+    if add is None or most_terms == 0:
+        return None
+    for rest, term in both_orders(add):
+        if scores := _scores(b, add, rest, most_terms - 1):
+            return scores._replace(terms=(*scores.terms, term))
+    return None
 
 
 def _weighted_sum(op: Op, b: Rewrite) -> tuple[Op, bool]:
@@ -82,28 +111,32 @@ def _weighted_sum(op: Op, b: Rewrite) -> tuple[Op, bool]:
     return product, True
 
 
-def _may_be_infinite(op: Op, mask: Value) -> bool:
+def _largest_magnitude(op: Op, term: Value) -> float:
+    """Estimate from the constants that a mask is made of. It is infinite if the mask may be."""
+
     def float_inputs(node: Node) -> list[Value]:
         return [value for value in node.inputs if value and op.facts_of(value).dtype in FLOATS]
 
-    nodes = ancestors([mask], inputs=float_inputs)
-    leaves = [value for value in (mask, *(each for node in nodes for each in float_inputs(node))) if not value.producer]
+    nodes = ancestors([term], inputs=float_inputs)
+    leaves = [value for value in (term, *(each for node in nodes for each in float_inputs(node))) if not value.producer]
     if any(node.op_type in ("Log", "Div", "ConstantOfShape") for node in nodes):
-        return True
-    return any(value.weight is None or value.is_graph_input or np.isinf(value.weight.numpy()).any() for value in leaves)
+        return math.inf
+    if any(value.weight is None or value.is_graph_input for value in leaves):
+        return math.inf
+    return max((float(np.abs(known(value.weight).numpy()).max(initial=0)) for value in leaves), default=0)
 
 
 def _size(b: Rewrite, heads: _Heads, axis: int) -> Value:
     return b.Shape(heads.value, start=heads.perm[axis], end=heads.perm[axis] + 1)
 
 
-def _full_mask(op: Op, b: Rewrite, mask: Value, queries: _Heads, keys: _Heads) -> Value:
+def _full_mask(op: Op, b: Rewrite, terms: Sequence[Value], queries: _Heads, keys: _Heads) -> Value:
     """onnxruntime broadcasts a mask only over examples and heads."""
-    shape = op.shape(mask)
+    shape = dims.broadcast_shapes(*map(op.shape, terms))
     require(len(shape) <= 4)
     for given, wanted in zip(dims.padded(shape, 4), (*queries.shape[:3], keys.shape[2]), strict=True):
         require(given == 1 or wanted != 1)
-    mask = b.Mul(mask, _JUST_BELOW_ONE)
+    mask = b.Mul(reduce(b.Add, terms), _JUST_BELOW_ONE)
     if len(shape) == 4 and shape[2:] == (queries.shape[2], keys.shape[2]):
         return mask
     return b.Expand(mask, b.Concat([1, 1], _size(b, queries, 2), _size(b, keys, 2), axis=0))
@@ -111,9 +144,9 @@ def _full_mask(op: Op, b: Rewrite, mask: Value, queries: _Heads, keys: _Heads) -
 
 @rule("Softmax", exact=False, late=True)
 def fuse_attention(op: Op, b: Rewrite) -> Result:
-    """Softmax(q @ Transpose(k) * scale + mask) @ v -> Attention(q, k, v, mask), from opset 23"""
+    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), from opset 23"""
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT and op.rank() == 4 and op.axis(-1) == 3)
-    (product, scale, mask), (last, is_guarded) = _scores(op, b), _weighted_sum(op, b)
+    (product, scale, terms), (last, is_guarded) = known(_scores(b, op, op[0])), _weighted_sum(op, b)
     (left, left_scale), (right, right_scale) = unscaled(b, product[0]), unscaled(b, product[1])
     scale *= left_scale * right_scale
     queries, keys, values = _heads(op, b, left), _heads(op, b, right, _LAST_TWO), _heads(op, b, last[1])
@@ -123,12 +156,12 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     fewer_keys, fewer_values = _ungrouped(op, b, keys), _ungrouped(op, b, values)
     if fewer_keys.shape[1] == fewer_values.shape[1]:
         keys, values = fewer_keys, fewer_values
-    gives_nan = mask is not None and not is_guarded and _may_be_infinite(op, mask)
+    gives_nan = not is_guarded and sum(_largest_magnitude(op, term) for term in terms) > _LARGEST
     merge = reader_of(b, last, "Transpose")
     is_flat = all(heads.perm == _HEADS_FIRST and dims.static(heads.shape[1::2]) for heads in (queries, keys, values))
     is_flat = is_flat and not gives_nan and merge is not None and families.permutation(merge) == _HEADS_FIRST
     operands = [_laid_out(b, heads, is_flat) for heads in (queries, keys, values)]
-    full_mask = None if mask is None else _full_mask(op, b, mask, queries, keys)
+    full_mask = _full_mask(op, b, terms, queries, keys) if terms else None
     if is_flat:
         result = b.Attention(*operands, full_mask, scale=scale, q_num_heads=count, kv_num_heads=keys.shape[1])
         return {known(merge).out: b.Reshape(result, [0, 0, *known(dims.static([count, values.shape[3]]))])}
