@@ -59,3 +59,12 @@ def test_keys_that_are_transposed_with_batch_and_heads_merged(kv_heads):
 def test_a_bias_for_each_pair_of_positions_goes_into_the_mask():
     mask = "mask = Where(keep, zero, lowest) pairs = Cast<to=1>(near) biased = Add(d, pairs) a = Add(biased, mask)"
     assert_fused(attention(f"near = Less(bias, zero) {mask}", "p = Identity(soft)", 4), 4)
+
+
+@pytest.mark.parametrize("batches", [(3, 3, 3), (3, 1, 1), (1, 3, 3), (1, 1, 3), (3, 1, 3)])
+def test_a_batch_of_one_is_still_broadcast(batches):
+    text = """(float[N,2,3,4] q, float[N,2,5,4] k, float[N,1,3,5] mask) => (float[N,2,3,4] y) {
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) a = Add(s, mask) p = Softmax(a) y = MatMul(p, k) }"""
+    queries, keys, masks = batches
+    feed = {"q": floats(queries, 2, 3, 4), "k": floats(keys, 2, 5, 4), "mask": floats(masks, 1, 3, 5)}
+    assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1

@@ -130,16 +130,27 @@ def _size(b: Rewrite, heads: _Heads, axis: int) -> Value:
     return b.Shape(heads.value, start=heads.perm[axis], end=heads.perm[axis] + 1)
 
 
-def _full_mask(op: Op, b: Rewrite, terms: Sequence[Value], queries: _Heads, keys: _Heads) -> Value:
+def _full_mask(op: Op, b: Rewrite, terms: Sequence[Value], queries: _Heads, keys: _Heads) -> _Heads:
     """onnxruntime broadcasts a mask only over examples and heads."""
     shape = dims.broadcast_shapes(*map(op.shape, terms))
     require(len(shape) <= 4)
     for given, wanted in zip(dims.padded(shape, 4), (*queries.shape[:3], keys.shape[2]), strict=True):
         require(given == 1 or wanted != 1)
     mask = b.Mul(reduce(b.Add, terms), _JUST_BELOW_ONE)
-    if len(shape) == 4 and shape[2:] == (queries.shape[2], keys.shape[2]):
-        return mask
-    return b.Expand(mask, b.Concat([1, 1], _size(b, queries, 2), _size(b, keys, 2), axis=0))
+    full_shape = (*dims.padded(shape, 4)[:2], queries.shape[2], keys.shape[2])
+    if shape != full_shape:
+        mask = b.Expand(mask, b.Concat([1, 1], _size(b, queries, 2), _size(b, keys, 2), axis=0))
+    return _Heads(mask, _UNMOVED, full_shape)
+
+
+def _with_whole_batch(b: Rewrite, heads: _Heads, others: Sequence[_Heads], is_flat: bool) -> Value:
+    """Attention does not repeat one example for all, as MatMul does with one encoded text for several beams."""
+    value, batch = _laid_out(b, heads, is_flat), heads.shape[0]
+    ones = [1, 1] if is_flat else [1, 1, 1]
+    for other in others:
+        if (wider := dims.broadcast(batch, other.shape[0])) != batch:
+            value, batch = b.Expand(value, b.Concat(_size(b, other, 0), ones, axis=0)), wider
+    return value
 
 
 @rule("Softmax", exact=False, late=True)
@@ -152,7 +163,6 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     queries, keys, values = _heads(op, b, left), _heads(op, b, right, _LAST_TWO), _heads(op, b, last[1])
     _, count, _, _ = queries.shape
     require(0 < scale < math.inf and isinstance(count, int) and keys.shape[1] == values.shape[1] == count)
-    require((queries.shape[0] == 1) == (keys.shape[0] == 1) == (values.shape[0] == 1))
     fewer_keys, fewer_values = _ungrouped(op, b, keys), _ungrouped(op, b, values)
     if fewer_keys.shape[1] == fewer_values.shape[1]:
         keys, values = fewer_keys, fewer_values
@@ -160,8 +170,10 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     merge = reader_of(b, last, "Transpose")
     is_flat = all(heads.perm == _HEADS_FIRST and dims.static(heads.shape[1::2]) for heads in (queries, keys, values))
     is_flat = is_flat and not gives_nan and merge is not None and families.permutation(merge) == _HEADS_FIRST
-    operands = [_laid_out(b, heads, is_flat) for heads in (queries, keys, values)]
-    full_mask = _full_mask(op, b, terms, queries, keys) if terms else None
+    mask = _full_mask(op, b, terms, queries, keys) if terms else None
+    given = [queries, keys, values, mask] if mask else [queries, keys, values]
+    operands = [_with_whole_batch(b, heads, given, is_flat) for heads in (queries, keys, values)]
+    full_mask = mask.value if mask else None
     if is_flat:
         result = b.Attention(*operands, full_mask, scale=scale, q_num_heads=count, kv_num_heads=keys.shape[1])
         return {known(merge).out: b.Reshape(result, [0, 0, *known(dims.static([count, values.shape[3]]))])}
