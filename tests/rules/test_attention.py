@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support import floats, folded, ops, parse
+import tracefold
+from support import floats, folded, ops, parse, run
 
 LOWEST = np.finfo(np.float32).min
 GUARD = "n = IsNaN(soft) p = Where(n, zero, soft)"
@@ -68,3 +69,40 @@ def test_a_batch_of_one_is_still_broadcast(batches):
     queries, keys, masks = batches
     feed = {"q": floats(queries, 2, 3, 4), "k": floats(keys, 2, 5, 4), "mask": floats(masks, 1, 3, 5)}
     assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1
+
+
+def with_length_of_mask(kv_heads, mask_axis="L"):
+    """dynamo takes the length from any input with that axis, and leaves the number of heads to a -1."""
+    heads = "p{0} = MatMul(x, w{0}) r{0} = Reshape<allowzero=1>(p{0}, split) t{0} = Transpose<perm=[0,2,1,3]>(r{0})"
+    repeat = "u{0} = Unsqueeze(t{0}, two) e{0} = Expand(u{0}, twice) {0} = Reshape<allowzero=1>(e{0}, merged)"
+    if kv_heads == 4:
+        repeat = "{0} = Identity(t{0})"
+    text = f"""(float[N,L,8] x, float[N,{mask_axis}] mask) => (float[N,?,?] y) {{
+        n = Shape<end=1>(x) l = Shape<start=1>(mask) split = Concat<axis=0>(n, l, rest, two)
+        merged = Concat<axis=0>(n, four, l, two)
+        {" ".join(map(heads.format, "qkv"))} {" ".join(map(repeat.format, "kv"))}
+        rows = Concat<axis=0>(rest, l, two) first = Shape<end=2>(k) columns = Concat<axis=0>(first, two, l)
+        {KEYS_FROM_DYNAMO} s = MatMul(tq, kt) p = Softmax(s) o = MatMul(p, v) b = Transpose<perm=[0,2,1,3]>(o)
+        flat = Concat<axis=0>(n, l, rest) y = Reshape<allowzero=1>(b, flat) }}"""
+    sizes = {"rest": [-1], "two": [2], "four": [4], "twice": [1, 1, 2, 1, 1]}
+    return parse(text, 23, wq=(8, 8), wk=(8, 2 * kv_heads), wv=(8, 2 * kv_heads), **sizes)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_heads_are_counted_when_the_length_comes_from_another_input(kv_heads):
+    feeds = [{"x": floats(batch, length, 8), "mask": floats(batch, length)} for batch, length in ((2, 3), (1, 1))]
+    result = folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model
+    [node] = [node for node in result.graph.node if node.op_type == "Attention"]
+    assert {each.name: each.i for each in node.attribute if each.i} == {"q_num_heads": 4, "kv_num_heads": kv_heads}
+    assert ops(result)["Transpose"] == 0
+
+
+def test_counted_heads_fail_loudly_if_axes_of_one_name_differ():
+    result = tracefold.optimize(with_length_of_mask(4), verify=False).model
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        run(result, {"x": floats(1, 6, 8), "mask": floats(1, 3)})
+
+
+def test_heads_are_not_counted_from_an_axis_of_another_name():
+    feeds = [{"x": floats(1, 6, 8), "mask": floats(1, length)} for length in (6, 3)]
+    assert ops(folded(with_length_of_mask(4, "M"), feeds, rtol=1e-5).model)["Attention"] == 0

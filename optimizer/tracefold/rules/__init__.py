@@ -17,6 +17,7 @@ from tracefold.rules import (
     noops,
     recurrent,
     reductions,
+    rotary,
     scales,
     sequences,
     sharing,
@@ -35,7 +36,7 @@ SIMPLIFYING_RULES = RuleSet.of_modules(
 )
 # These make one node of several.
 FUSING_RULES = RuleSet.of_modules(linear, convolution, scales, composites, activations)
-ATTENTION_RULES = RuleSet.of_modules(attention)
+ATTENTION_RULES = RuleSet.of_modules(attention, rotary)
 
 STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES + ATTENTION_RULES
 

@@ -1,0 +1,84 @@
+"""Rotary embeddings, which have an op of their own from opset 23."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracefold.ir.graph import Value
+from tracefold.rewrite.builder import Rewrite
+from tracefold.rewrite.rule import Result, only, require, rule
+from tracefold.rules.heads import HEADS_FIRST, Heads, heads_of, laid_out, size_of
+from tracefold.rules.patterns import both_orders, unscaled
+from tracefold.shapes import dims, families
+from tracefold.shapes.facts import Op, UnknownError, known
+from tracefold.weights.datatypes import DataType
+
+
+def _half_of(b: Rewrite, value: Value, whole: Value, size: int) -> int:
+    """Return 0 if a value is the first half of another's last axis, and 1 if it is the second."""
+    op = known(b.view(value.producer))
+    require(op[0] is whole and op.shape(value) == (*op.shape()[:3], size // 2))
+    if op.type == "Split":
+        require(op.axis() == 3 and len(op.node.outputs) == 2)
+        return op.node.outputs.index(value)
+    require(op.type == "Slice")
+    cut = only(families.static_cuts(op))
+    require(cut.axis == 3 and cut.indices(size) in (range(size // 2), range(size // 2, size)))
+    return cut.indices(size).start // (size // 2)
+
+
+def _has_equal_halves(op: Op, b: Rewrite, table: Value) -> bool:
+    while op.constant_of(table) is None:
+        source = known(b.view(table.producer))
+        if source.type == "Concat":
+            return source.inputs == [source[0]] * 2 and source.axis() == source.rank() - 1
+        inner, _ = unscaled(b, table)
+        picks_rows = source.type == "Gather" and source.axis() < source.rank() - 1
+        is_rowwise = picks_rows or source.type in families.UNARY | families.VIEWS | {"Slice", "Expand"}
+        require(inner is not table or (is_rowwise and source.shape()[-1:] == source.shape(table)[-1:]))
+        require(source.type != "Slice" or all(cut.axis < source.rank() - 1 for cut in families.cuts(source)))
+        table = source[0] if inner is table else inner
+    first, second = np.split(op.weight(table).numpy(), 2, -1)
+    return np.array_equal(first, second)
+
+
+def _rotation(op: Op, b: Rewrite) -> tuple[Value, Value, Value]:
+    """Return x, cos and sin from x * cos + Concat(-second half of x, first half of x) * sin."""
+    for plain, turned in both_orders(op):
+        first, second = b.source(plain, "Mul", reader=op), b.source(turned, "Mul", reader=op)
+        for swapped, sin in both_orders(second):
+            concat = b.find(swapped, "Concat", reader=second)
+            negated = concat and b.find(concat[0], "Neg")
+            if concat is None or negated is None:
+                continue
+            x = known(b.view(negated[0].producer))[0]
+            [size] = known(dims.static(op.shape(x)[-1:]))
+            require(op.rank(x) == 4 and size % 2 == 0 and len(concat.inputs) == 2 and concat.axis() == 3)
+            require((_half_of(b, negated[0], x, size), _half_of(b, concat[1], x, size)) == (1, 0))
+            return x, only(cos for each, cos in both_orders(first) if each is x), sin
+    raise UnknownError("no term has its halves swapped")
+
+
+def _cache(op: Op, b: Rewrite, table: Value, x: Heads) -> Value:
+    """Return the first half of a table as [batch, length, size / 2]."""
+    [size], shape = known(dims.static(x.shape[3:])), dims.padded(op.shape(table), 4)
+    require(len(shape) == 4 and shape[1] == 1 and shape[3] == size and _has_equal_halves(op, b, table))
+    require(all(shape[axis] == 1 or x.shape[axis] != 1 for axis in (0, 2)))
+    half = b.slice(table, [(-1, 0, size // 2, 1)])
+    if op.rank(table) == 4:
+        half = b.with_axes("Squeeze", half, [1])
+    return b.Expand(half, b.Concat(size_of(b, x, 0), size_of(b, x, 2), [1], axis=0))
+
+
+@rule("Add", exact=False)
+def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
+    """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), from opset 23"""
+    require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
+    value, cos, sin = _rotation(op, b)
+    x = heads_of(op, b, value)
+    caches = [_cache(op, b, table, x) for table in (cos, sin)]
+    sizes = dims.static(x.shape[1::2])
+    if x.perm != HEADS_FIRST or sizes is None:
+        return b.RotaryEmbedding(value, *caches)
+    rotated = b.RotaryEmbedding(laid_out(b, x, is_flat=True), *caches, num_heads=sizes[0])
+    return b.Transpose(b.Reshape(rotated, [0, 0, *sizes]), perm=HEADS_FIRST)
