@@ -101,7 +101,7 @@ def real_rows(corpus: Path) -> Iterator[list[object]]:
             freed = Program([path], "--dynamic-batch")
         proper = Program([corpus / f"{name}.onnx"], "--no-fold")
         is_right = agree(proper.session.run(None, feed)[0], freed.session.run(None, feed)[0])
-        yield [name, "right" if is_right else "wrong", f"{freed.time_beside(proper, feed, rounds=7, repeats=1):.2f}"]
+        yield [name, "right" if is_right else "wrong", f"{freed.time_beside(proper, feed, rounds=31, repeats=1):.2f}"]
 
 
 if __name__ == "__main__":
