@@ -5,12 +5,12 @@ import pytest
 
 import tracefold
 from support import counts, entry, floats, folded, ops, parse, run
-from tracefold.shapes import families
+from tracefold.ir import traits
 
 TYPES = {"float": np.float32, "double": np.float64, "int64": np.int64, "int32": np.int32}
 ATTRIBUTES = {"Mod": "<fmod=1>", "Cast": "<to=11>"}
-UNARY = sorted(families.UNARY - {"Expm1", "Log1p", "Not"})
-BINARY = sorted(families.BROADCASTING - {"And", "BitShift", "Or", "Where", "Xor"})
+UNARY = sorted(traits.UNARY - {"Expm1", "Log1p", "Not"})
+BINARY = sorted(traits.BROADCASTING - {"And", "BitShift", "Or", "Where", "Xor"})
 
 
 def awkward(dtype, shape):

@@ -7,17 +7,17 @@ import math
 import numpy as np
 
 from tracefold.batching.place import Place
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import reads
 from tracefold.limits import GIB
 from tracefold.runtime.evaluate import evaluate
 from tracefold.runtime.sandbox import RunError
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.weights.blocks import Array
 
-_KEEP_ROWS = families.UNARY | families.BROADCASTING | {"Identity"}
+_KEEP_ROWS = traits.UNARY | traits.BROADCASTING | {"Identity"}
 
 
 def contents(shapes: ShapeAnalysis, value: Value) -> Array | None:

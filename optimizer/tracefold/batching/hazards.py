@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import RefusedError
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import reads
 from tracefold.shapes import families
 from tracefold.shapes.facts import FLOATS, Op
 
-_KEEP_NUMBERS = families.UNARY | families.BROADCASTING | families.VIEWS | {"Identity", "CastLike"}
+_KEEP_NUMBERS = traits.UNARY | traits.BROADCASTING | traits.VIEWS | {"Identity", "CastLike"}
 
 
 class Hazards:
@@ -59,7 +60,7 @@ class Hazards:
         for index, value in enumerate(node.inputs):
             if value in self._noise:
                 raise RefusedError("reads random numbers that are drawn for a fixed batch")
-            if value in self._counts and index not in families.SHAPE_READS.get(node.op_type, ()):
+            if value in self._counts and index not in traits.SHAPE_READS.get(node.op_type, ()):
                 assert value is not None
-                if self._b.shapes[value].dtype in FLOATS or node.op_type in families.BROADCASTING:
+                if self._b.shapes[value].dtype in FLOATS or node.op_type in traits.BROADCASTING:
                     raise RefusedError("computes with the batch size, so an example's result depends on the others")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import Place
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op
 
 
@@ -29,7 +29,7 @@ def batch_rule(ops: str | Iterable[str]) -> Callable[[Rule], Rule]:
     """Register a rule, which is called for the nodes that examples reach. It refuses with `RefusedError`."""
 
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(families.names(ops), rule))
+        RULES.update(dict.fromkeys(traits.names(ops), rule))
         return rule
 
     return register

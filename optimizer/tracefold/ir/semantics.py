@@ -11,14 +11,9 @@ import onnx
 from tracefold.ir.graph import AttributeType, Graph, Node, OpId
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.query import constant
+from tracefold.ir.traits import QUANTIZATION, RANDOM
 from tracefold.weights.datatypes import DataType
 
-RANDOM = frozenset(
-    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"]
-)
-QUANTIZERS = frozenset(["QuantizeLinear", "DynamicQuantizeLinear"])
-# Backends recognize quantized layers by these nodes.
-QUANTIZATION = QUANTIZERS | {"DequantizeLinear", "DequantizePacked", "Pack", "Unpack"}
 OLDEST_OPSET = 7  # Before it, broadcasting followed other rules. Only ops that it left unchanged are understood.
 # An op that changed after these opsets is not understood, whatever the installed onnx package knows. Before raising
 # one, compare each changed op with its rules, shape rule, numpy kernel and gradient, and list the misfits below.

@@ -12,10 +12,10 @@ import numpy.typing as npt
 import onnx
 
 from tracefold.errors import TracefoldError, brief, suggest
-from tracefold.ir.semantics import RANDOM, signature
+from tracefold.ir.semantics import signature
+from tracefold.ir.traits import BROADCASTING, RANDOM, UNARY
 from tracefold.shapes.facts import MOST_VALUES
 from tracefold.shapes.fallback import read_type
-from tracefold.shapes.families import BROADCASTING, UNARY
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Literal
 
 from tracefold.dump.events import Copied
+from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer, lift_constant, remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
@@ -63,7 +64,7 @@ def aliases(value: Value) -> list[Value]:
 def _readers(value: Value) -> Iterator[Node]:
     """Yield the nodes that use a value's contents."""
     for node, index in value.uses():
-        if not is_identity(node) and (node.domain or index not in families.SHAPE_READS.get(node.op_type, ())):
+        if not is_identity(node) and (node.domain or index not in traits.SHAPE_READS.get(node.op_type, ())):
             yield node
 
 
@@ -138,7 +139,7 @@ def separate_statistics(model: Model, numbering: Numbering, value: Value, spared
 
 
 def _is_statistic(node: Node, index: int) -> bool:
-    return node.op_type == "BatchNormalization" and not node.domain and index in families.STATISTICS
+    return node.op_type == "BatchNormalization" and not node.domain and index in traits.STATISTICS
 
 
 def _copy(model: Model, original: Value, name: str) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_nodes
-from tracefold.shapes.families import names
+from tracefold.ir.traits import names
 
 _DECIDING_INPUTS = {
     op_type: indices

@@ -6,23 +6,22 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tracefold.dump.events import Event
 from tracefold.errors import counted, some
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes, all_values
 from tracefold.ir.query import constant
-from tracefold.ir.semantics import QUANTIZATION, RANDOM
 from tracefold.limits import KIB
 from tracefold.passes.contract import PassContext, compiler_pass
-from tracefold.shapes import families
 from tracefold.weights.weight import Weight
 
 # The input of each op that a backend packs once, if it is a constant.
 _WEIGHT_INPUTS = {
-    **dict.fromkeys(families.names("Conv ConvInteger ConvTranspose Gemm MatMul MatMulInteger MatMulNBits"), (1,)),
-    **dict.fromkeys(families.names("GRU LSTM RNN"), (1, 2)),
-    **dict.fromkeys(families.names("QLinearConv QLinearMatMul"), (3,)),
+    **dict.fromkeys(traits.PRODUCTS | {"MatMulNBits"}, (1,)),
+    **dict.fromkeys(traits.RECURRENT, (1, 2)),
+    **dict.fromkeys(traits.QLINEAR_PRODUCTS, (3,)),
 }
-_ON_THE_WAY = families.VIEWS | families.names("Cast DequantizeLinear Identity Transpose")
-_NEVER_FOLDED = QUANTIZATION | RANDOM | {"ConstantOfShape", "Expand", "Tile"}
+_ON_THE_WAY = traits.KEEPS_ELEMENTS | {"Cast", "DequantizeLinear"}
+_NEVER_FOLDED = traits.QUANTIZATION | traits.RANDOM | {"ConstantOfShape", "Expand", "Tile"}
 _MOST_WEIGHTS = (
     "most of the weights became inputs, which a backend cannot pack in advance, so each run may take 1.3 to 1.6 times "
     "as long. If each model runs more than a few dozen times, optimize it without promotion"

@@ -11,17 +11,17 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import reads
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import MOST_VALUES, PLAIN
 from tracefold.weights.datatypes import DataType
 
-_MOVERS = families.VIEWS | families.names("Concat ConstantOfShape Expand Gather Identity Slice Split Transpose")
+_MOVERS = traits.MOVES_DATA - {"Tile"} | {"ConstantOfShape"}
 _WITH_KERNEL = _MOVERS | {"Shape"}
-_WITHOUT_KERNEL = families.names("Add Conv Div Gemm MatMul Mul Relu Softmax Sub Where")
+_WITHOUT_KERNEL = traits.names("Add Conv Div Gemm MatMul Mul Relu Softmax Sub Where")
 
 
 class Float16Change:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import ClassVar, TypeVar
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.workspace import ModelRewrite, Workspace
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op, UnknownError
 
 # The value that replaces the node's only output, or a value for each output to be replaced.
@@ -52,7 +52,7 @@ def rule(
     """Make a rule of a function. Its name is the rule's, and its docstring is the rewrite."""
 
     def make(apply: Apply) -> OpRule:
-        return OpRule(apply, families.names(ops), exact, early, late, must_shrink, only_sizes, any_opset, on_weights)
+        return OpRule(apply, traits.names(ops), exact, early, late, must_shrink, only_sizes, any_opset, on_weights)
 
     return make
 

@@ -13,7 +13,7 @@ from tracefold.ir.model import Model, all_graphs, all_nodes
 from tracefold.ir.numbering import Numbering
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import is_constant_node, reads
-from tracefold.ir.semantics import QUANTIZERS
+from tracefold.ir.traits import QUANTIZERS
 from tracefold.rewrite import runnable
 from tracefold.rewrite.budget import (
     Released,

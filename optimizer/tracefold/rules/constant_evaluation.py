@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.workspace import Workspace
@@ -17,7 +18,7 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
-KEEP_THEIR_BYTES = families.VIEWS | {"Identity"}
+KEEP_THEIR_BYTES = traits.KEEPS_ORDER
 _MOST_CRASHES = 16  # After so many, onnxruntime is not asked again.
 _CRASHES_FOR_A_LIMIT = 8  # Running out of time or memory takes long, so it counts as this many.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
+from tracefold.ir import traits
 from tracefold.ir.functions import expanded_sizes
 from tracefold.ir.graph import Node, OpId, Value
 from tracefold.ir.order import ancestors
@@ -16,7 +17,7 @@ from tracefold.rules.constant_chains import Chain, ChainPlanner, batches
 from tracefold.rules.constant_evaluation import KEEP_THEIR_BYTES, RuntimeEvaluator, compute_with_numpy
 from tracefold.rules.static_sizes import op_with_known_result, store_result
 from tracefold.runtime.sandbox import warm_up
-from tracefold.shapes import families, kernels
+from tracefold.shapes import kernels
 from tracefold.weights.weight import Weight
 
 
@@ -46,7 +47,7 @@ class ConstantFolding(GraphRule):
         decided.update(node.outputs[0] for node in self.work.constant_nodes())
         for node in self.work.queue.position:
             if node.inputs and decided.issuperset(filter(None, node.inputs)):
-                needs_runtime = node.op_type not in kernels.KERNELS and node.op_type not in families.SHAPE_READS
+                needs_runtime = node.op_type not in kernels.KERNELS and node.op_type not in traits.SHAPE_READS
                 if needs_runtime and self.work.semantics.is_pure(node):
                     warm_up()
                     return

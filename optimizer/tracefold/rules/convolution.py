@@ -6,6 +6,7 @@ from copy import copy
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
@@ -141,7 +142,7 @@ def fuse_batch_norm(op: Op, b: Rewrite) -> Result:
 def _layer_and_constant(op: Op, b: Rewrite) -> tuple[Op, int]:
     """Return the layer that gives one operand, and the index of the other operand, which is a constant."""
     orders = [(0, 1)]
-    if op.type in families.COMMUTATIVE:
+    if op.type in traits.COMMUTATIVE:
         orders.append((1, 0))
     for layer_index, constant_index in orders:
         layer = b.find(op[layer_index], _LAYERS, reader=op)

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
-from tracefold.shapes import families
 from tracefold.shapes.facts import FLOATS, PLAIN, Op, known
 from tracefold.weights.datatypes import DataType
 
@@ -95,7 +95,7 @@ def index_sign(op: Op, b: Rewrite) -> Result:
     """Range(0, n) >= 0 -> a fill of true, and Range(0, n) < 0 -> a fill of false"""
     require(op.shape(1) == () and op.scalar(1) == 0 and op.opset >= 9)
     value = op[0]
-    while view := b.find(value, families.VIEWS):
+    while view := b.find(value, traits.VIEWS):
         value = view[0]
     counted = b.source(value, "Range")
     start, step = only(known(counted.ints(0))), only(known(counted.ints(2)))

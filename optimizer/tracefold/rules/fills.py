@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.layout_free import AT_ANY_SIZE
-from tracefold.shapes import dims, families
+from tracefold.shapes import dims
 from tracefold.shapes.facts import PLAIN, Op, UnknownError, known
 
 
@@ -48,7 +49,7 @@ def _may_tie_zeros(op: Op, b: Rewrite, value: Value) -> bool:
     return element is None or bool(element == 0)
 
 
-@rule(families.BROADCASTING & AT_ANY_SIZE)
+@rule(traits.BROADCASTING & AT_ANY_SIZE)
 def fill_operand(op: Op, b: Rewrite) -> Result:
     """Add(x, fill) -> Add(x, scalar) and Add(x, Expand(y)) -> Add(x, y), if the result keeps its shape"""
     if op.type in ("Max", "Mean", "Min", "Sum"):
@@ -91,7 +92,7 @@ def expand_chain(op: Op, b: Rewrite) -> Result:
     return b.Expand(_operand(b, inner), op[1])
 
 
-@rule([*families.VIEWS, "Transpose", "Slice", "Tile"])
+@rule([*traits.VIEWS, "Transpose", "Slice", "Tile"])
 def reshaped_fill(op: Op, b: Rewrite) -> Result:
     """A static Reshape, Transpose, Slice or Tile of a fill -> a fill of that shape"""
     require(_find_broadcast(b, op[0]) and b.is_only_reader(op, op[0]))

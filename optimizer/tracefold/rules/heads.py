@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import require
@@ -89,7 +90,7 @@ def ungrouped(op: Op, b: Rewrite, heads: Heads) -> Heads:
     if merge and heads.perm == _LAST_TWO:
         merge = _before_swap(b, merge)
     repeat = merge and b.find(merge[0], "Expand")
-    split = repeat and b.find(repeat[0], families.VIEWS)
+    split = repeat and b.find(repeat[0], traits.VIEWS)
     if repeat is None or split is None or heads.perm not in (UNMOVED, _LAST_TWO) or split.rank() != 4:
         return heads
     batch, count, length, size = split.shape()

@@ -6,10 +6,10 @@ a result depends on where its element stands. Only ops that IEEE 754 defines to 
 
 from __future__ import annotations
 
-from tracefold.shapes import families
+from tracefold.ir import traits
 
-_UNARY = families.names("Abs BitwiseNot Cast Ceil Floor IsInf IsNaN LeakyRelu Neg Not Reciprocal Relu Round Sign Sqrt")
+_UNARY = traits.names("Abs BitwiseNot Cast Ceil Floor IsInf IsNaN LeakyRelu Neg Not Reciprocal Relu Round Sign Sqrt")
 # An element gives the same result at any position.
-AT_ANY_POSITION = _UNARY | families.BROADCASTING
+AT_ANY_POSITION = _UNARY | traits.BROADCASTING
 # An operand also gives the same result as a scalar and as a tensor. Pow multiplies if its exponent is a scalar 2 or 3.
 AT_ANY_SIZE = AT_ANY_POSITION - {"Pow"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.shapes import families
@@ -43,7 +44,7 @@ def single_input(op: Op, b: Rewrite) -> Result:
     return op[0]
 
 
-@rule([*families.VIEWS, "Expand", "Tile", "Split"])
+@rule([*traits.VIEWS, "Expand", "Tile", "Split"])
 def same_shape(op: Op, b: Rewrite) -> Result:
     """Reshape, Flatten, Squeeze, Expand, Tile or Split of x to the shape that it has -> x"""
     require(len(op.node.outputs) == 1)
@@ -94,7 +95,7 @@ def whole_gather(op: Op, b: Rewrite) -> Result:
 def whole_scatter(op: Op, b: Rewrite) -> Result:
     """ScatterND(x, every index in order, updates) -> updates"""
     require(op.attr("reduction", "none") == "none" and op.shape(2) == op.shape())
-    view = b.find(op[1], families.VIEWS)
+    view = b.find(op[1], traits.VIEWS)
     if view is not None and (counted := b.find(view[0], "Range")):
         require(op.shape(1) == (op.shape()[0], 1) and counted.ints(0) == (0,) and counted.ints(2) == (1,))
         return op[2]
@@ -110,7 +111,7 @@ def neutral_operand(op: Op, b: Rewrite) -> Result:
     if op.type == "Pow":
         require(op.dtype().is_floating_point())  # Integer powers pass through a double.
     orders = [(0, 1)]
-    if op.type in families.COMMUTATIVE:
+    if op.type in traits.COMMUTATIVE:
         orders += [(1, 0)]
     for kept, other in orders:
         element = b.fill(op[other])

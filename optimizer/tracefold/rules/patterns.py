@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.query import sole_user
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import require
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.weights.datatypes import DataType
 
@@ -43,7 +43,7 @@ def both_orders(op: Op) -> list[tuple[Value, Value]]:
 
 def with_constant(op: Op) -> tuple[Value, Value]:
     """Return the operand of a binary op that is computed, and the one that is stored."""
-    orders = both_orders(op) if op.type in families.COMMUTATIVE | {"Min", "Max"} else [(op[0], op[1])]
+    orders = both_orders(op) if op.type in traits.COMMUTATIVE | {"Min", "Max"} else [(op[0], op[1])]
     for computed, stored in orders:
         if len(op.inputs) == 2 and op.constant_of(stored) is not None:
             return computed, stored

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attrs
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op
 
 _INITIAL_STATES = (5, 6)
-_MOVERS = families.VIEWS | {"Slice", "Split", "Gather", "Transpose", "Tile", "Expand"}
+_MOVERS = traits.MOVES_DATA - {"Concat", "Identity"}
 
 
 def _is_zeros(b: Rewrite, value: Value) -> bool:

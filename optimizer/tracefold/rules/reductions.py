@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.convolution import pads_with
@@ -12,8 +13,8 @@ from tracefold.shapes.facts import Op, known, normal_axes
 @rule("Unsqueeze Squeeze")
 def reduction_keepdims(op: Op, b: Rewrite) -> Result:
     """Unsqueeze(ReduceMean(x)) or Squeeze(ReduceMean(x)) of the reduced axes -> ReduceMean(x), and other reductions"""
-    inner = b.source(op[0], families.REDUCTIONS | {"ArgMax", "ArgMin"}, reader=op)
-    reduced = families.reduced_axes(inner) if inner.type in families.REDUCTIONS else [inner.axis()]
+    inner = b.source(op[0], traits.REDUCTIONS | {"ArgMax", "ArgMin"}, reader=op)
+    reduced = families.reduced_axes(inner) if inner.type in traits.REDUCTIONS else [inner.axis()]
     keeps = inner.flag("keepdims", default=True)
     require(keeps == (op.type == "Squeeze"))
     require(sorted(normal_axes(known(op.ints(1, "axes")), inner.rank())) == sorted(reduced))

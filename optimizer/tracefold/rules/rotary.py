@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
@@ -34,7 +35,7 @@ def _has_equal_halves(op: Op, b: Rewrite, table: Value) -> bool:
             return source.inputs == [source[0]] * 2 and source.axis() == source.rank() - 1
         inner, _ = unscaled(b, table)
         picks_rows = source.type == "Gather" and source.axis() < source.rank() - 1
-        is_rowwise = picks_rows or source.type in families.UNARY | families.VIEWS | {"Slice", "Expand"}
+        is_rowwise = picks_rows or source.type in traits.UNARY | traits.VIEWS | {"Slice", "Expand"}
         require(inner is not table or (is_rowwise and source.shape()[-1:] == source.shape(table)[-1:]))
         require(source.type != "Slice" or all(cut.axis < source.rank() - 1 for cut in families.cuts(source)))
         table = source[0] if inner is table else inner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attribute_key
 from tracefold.ir.edit import move_initializer
 from tracefold.ir.graph import Graph, Node, Value
@@ -11,7 +12,6 @@ from tracefold.rewrite.budget import name_bytes
 from tracefold.rewrite.rule import GraphRule
 from tracefold.rewrite.twins import NodeIndex
 from tracefold.rewrite.workspace import Workspace
-from tracefold.shapes import families
 from tracefold.weights.weight import Weight
 
 
@@ -100,7 +100,7 @@ class CommonSubexpression(GraphRule):
 
 def _computation_key(node: Node) -> Hashable:
     inputs = [id(value) for value in node.inputs]
-    if node.op_type in families.COMMUTATIVE and not node.domain:
+    if node.op_type in traits.COMMUTATIVE and not node.domain:
         inputs.sort()
     while inputs and inputs[-1] == id(None):
         inputs.pop()

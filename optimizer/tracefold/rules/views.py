@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
@@ -10,7 +11,7 @@ from tracefold.shapes import dims, families
 from tracefold.shapes.dims import Shape, low
 from tracefold.shapes.facts import Op, UnknownError, known
 
-_MAY_BE_VIEWS = families.VIEWS | {"Transpose", "Expand", "Gather"}
+_MAY_BE_VIEWS = traits.VIEWS | {"Transpose", "Expand", "Gather"}
 
 
 def is_view(op: Op) -> bool:
@@ -95,12 +96,12 @@ def squeeze_unsqueeze(op: Op, b: Rewrite) -> Result:
     return inner[0]
 
 
-@rule(families.BROADCASTING, must_shrink=True)
+@rule(traits.BROADCASTING, must_shrink=True)
 def implied_unsqueeze(op: Op, b: Rewrite) -> Result:
     """Add(x, Unsqueeze(y, leading axes)) -> Add(x, y), as broadcasting adds those axes anyway"""
     require(op.opset >= 8)
     for index, value in enumerate(op.inputs):
-        inner = b.find(value, families.VIEWS)
+        inner = b.find(value, traits.VIEWS)
         if inner is None or inner.facts_of(value).values is not None:
             continue
         inputs = [inner[0] if other is value else other for other in op.inputs]

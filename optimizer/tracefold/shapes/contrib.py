@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node
-from tracefold.shapes import dims, families
+from tracefold.shapes import dims
 from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import Op, UnknownError, known, normal_axis
 from tracefold.weights.datatypes import DataType
@@ -19,7 +20,7 @@ _IN_DEFAULT_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")  # a
 
 def _rule(ops: str) -> Callable[[ContribRule], ContribRule]:
     def register(rule: ContribRule) -> ContribRule:
-        _RULES.update(dict.fromkeys(families.names(ops), rule))
+        _RULES.update(dict.fromkeys(traits.names(ops), rule))
         return rule
 
     return register

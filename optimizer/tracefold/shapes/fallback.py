@@ -10,9 +10,9 @@ import onnx
 
 from tracefold.ir.graph import Node
 from tracefold.ir.semantics import signature
+from tracefold.ir.traits import names
 from tracefold.shapes.dims import Dim, Shape
 from tracefold.shapes.facts import MOST_VALUES, Op
-from tracefold.shapes.families import names
 from tracefold.storage.encode import write_attribute
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight

@@ -1,45 +1,13 @@
-"""Families of standard ops, and readers for arguments that changed form between opsets."""
+"""Reads the arguments of Slice, Transpose, Pad, reductions and window ops, whichever form the opset gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from tracefold.shapes.dims import Dim, InvalidNodeError
 from tracefold.shapes.facts import Op, UnknownError, known, normal_axes
 
-
-def names(ops: str | Iterable[str]) -> frozenset[str]:
-    """Return a set of op types. A string holds them with spaces between."""
-    if isinstance(ops, str):
-        return frozenset(ops.split())
-    return frozenset(ops)
-
-
-UNARY = names(
-    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor Gelu HardSigmoid "
-    "HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh "
-    "Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
-)
-COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
-BROADCASTING = COMPARISONS | names(
-    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
-)
-COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
-VIEWS = names("Flatten Reshape Squeeze Unsqueeze")
-REDUCTIONS = names(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
-)
-NORMALIZATIONS = names(
-    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
-)
 TO_THE_END = 2**63 - 1  # as the end of a Slice
-STATISTICS = (3, 4)  # the inputs of a BatchNormalization that are its mean and variance
-# Op -> the inputs of which it reads only the type or the shape.
-SHAPE_READS = {
-    **dict.fromkeys(["Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"], (0,)),
-    "CastLike": (1,),
-}
 
 
 class Cut(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.shapes import families
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import PLAIN, Op, UnknownError, known
@@ -78,7 +79,7 @@ def _transpose(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
 
 
 MOVERS: dict[str, Kernel] = {
-    **dict.fromkeys([*families.VIEWS, "Identity"], _view),
+    **dict.fromkeys(traits.KEEPS_ORDER, _view),
     "Concat": _concat,
     "ConstantOfShape": _fill,
     "Expand": _expand,

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from tracefold.shapes import dims, families
+from tracefold.ir import traits
+from tracefold.shapes import dims
 from tracefold.shapes.dims import Dim, Sym, at_most, low
 from tracefold.shapes.facts import MOST_VALUES, TRACKED, Op, UnknownError, known
 from tracefold.shapes.kernels import MOVERS
@@ -151,12 +152,12 @@ def _output_items(op: Op, dtype: DataType, sizes: tuple[int, ...]) -> Sequence[I
         raise UnknownError
     if op.type == "Cast" and dtype == DataType.BOOL:
         return list(map(_is_nonzero, _input_items(op, 0)))
-    if op.type in families.VIEWS or op.type in ("Identity", "Cast"):
+    if op.type in traits.VIEWS or op.type in ("Identity", "Cast"):
         return _input_items(op, 0)
     if op.type in MOVERS:
         moved = MOVERS[op.type](op, partial(_input_array, op), sizes).ravel().tolist()
         return [int(item) if isinstance(item, bool) else item for item in moved]
-    if op.type in families.REDUCTIONS:
+    if op.type in traits.REDUCTIONS:
         return [_reduced(op, sizes)]
     return _elementwise(op, sizes)
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
 from tracefold.ir.query import reads
-from tracefold.ir.semantics import QUANTIZERS
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
 from tracefold.weights.datatypes import DataType
 
-_AMPLIFIERS = QUANTIZERS | families.names("ArgMax ArgMin Ceil Cos Floor Mod NonMaxSuppression Round Sign Sin Tan TopK")
+_AMPLIFIERS = traits.QUANTIZERS | traits.names(
+    "ArgMax ArgMin Ceil Cos Floor Mod NonMaxSuppression Round Sign Sin Tan TopK"
+)
 
 
 def first_amplifier(shapes: ShapeAnalysis, changed: Iterable[Value]) -> Node | None:

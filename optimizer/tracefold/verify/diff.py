@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attr, attribute_key
 from tracefold.ir.clone import Cloner
 from tracefold.ir.edit import add_initializer, remove_node
@@ -24,7 +25,6 @@ from tracefold.ir.query import constant, is_identity, reads
 from tracefold.shapes.facts import PLAIN
 from tracefold.weights.weight import Weight
 
-_HEAVY = frozenset(["Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"])
 _ROWS_AT_ONCE = 64  # of a matrix that is read across; so many stay in the cache
 
 
@@ -158,7 +158,7 @@ class Diff:
         self._mapped.update(zip(node.outputs, map(self._first_of, twin.outputs), strict=True))
 
     def _guessed_twin(self, node: Node, inputs: list[Value | None]) -> Node | None:
-        namesake = self._named.get(node.outputs[0].name) if self._guess and node.op_type in _HEAVY else None
+        namesake = self._named.get(node.outputs[0].name) if self._guess and node.op_type in traits.PRODUCTS else None
         twin = namesake.producer if namesake else None
         if twin is None or not are_alike(node, twin):
             return None

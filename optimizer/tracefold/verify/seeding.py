@@ -9,7 +9,8 @@ from tracefold.ir.edit import remove_dead
 from tracefold.ir.functions import inline_all
 from tracefold.ir.graph import Node
 from tracefold.ir.model import Model, all_nodes
-from tracefold.ir.semantics import RANDOM, OpSemantics
+from tracefold.ir.semantics import OpSemantics
+from tracefold.ir.traits import RANDOM
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto

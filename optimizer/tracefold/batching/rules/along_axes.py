@@ -6,6 +6,7 @@ from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import MIXES, RefusedError
 from tracefold.batching.registry import Replaced, Result, batch_rule
 from tracefold.batching.rules.elementwise import broadcast_operands
+from tracefold.ir import traits
 from tracefold.shapes import families
 from tracefold.shapes.facts import Op, known, normal_axes, normal_axis
 
@@ -41,9 +42,9 @@ def triangle(op: Op, b: BatchBuilder) -> Result:
     return b.clear_of(op, [op.rank() - 2, op.rank() - 1])
 
 
-@batch_rule(families.REDUCTIONS | {"ArgMax", "ArgMin"})
+@batch_rule(traits.REDUCTIONS | {"ArgMax", "ArgMin"})
 def reduction(op: Op, b: BatchBuilder) -> Result:
-    axes = families.reduced_axes(op) if op.type in families.REDUCTIONS else [op.axis()]
+    axes = families.reduced_axes(op) if op.type in traits.REDUCTIONS else [op.axis()]
     place = b.clear_of(op, axes)
     if op.flag("keepdims", default=True):
         return place

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import Place
 from tracefold.batching.registry import Result, batch_rule
-from tracefold.shapes import families
+from tracefold.ir import traits
 from tracefold.shapes.dims import Shape
 from tracefold.shapes.facts import Op
 
@@ -18,7 +18,7 @@ def broadcast_operands(op: Op, b: BatchBuilder, indices: Iterable[int], result: 
             op.node.replace_input(index, b.broadcastable(op[index], result, place))
 
 
-@batch_rule(families.UNARY | {"Identity", "CastLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli"})
+@batch_rule(traits.UNARY | {"Identity", "CastLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli"})
 def unary(op: Op, b: BatchBuilder) -> Result:
     return b.place_of(op[0])
 
@@ -29,7 +29,7 @@ def with_scalars(op: Op, b: BatchBuilder) -> Result:
     return b.place_of(op[0])
 
 
-@batch_rule(families.BROADCASTING | {"PRelu"})
+@batch_rule(traits.BROADCASTING | {"PRelu"})
 def broadcasting(op: Op, b: BatchBuilder) -> Result:
     result = op.shape(op.out)
     place = b.place_in(result, op.inputs)

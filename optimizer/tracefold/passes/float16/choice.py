@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import reads
-from tracefold.ir.semantics import QUANTIZATION
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import MOST_VALUES
 from tracefold.weights import spans
@@ -20,11 +19,11 @@ _SMALLEST, _LARGEST = float(np.finfo(np.float16).smallest_normal), float(np.finf
 _HEADROOM = 4  # for the values of other inputs than those that were measured
 OVERFLOWS, VANISHES = "overflows", "vanishes"
 # These take float32 settings beside their data.
-ONLY_FIRST_INPUT = families.names("Resize Upsample Dropout")
-_NEVER = QUANTIZATION | families.names("Cast CastLike CumSum OneHot Range Sin Cos Tan NonMaxSuppression STFT DFT")
+ONLY_FIRST_INPUT = traits.names("Resize Upsample Dropout")
+_NEVER = traits.QUANTIZATION | traits.names("Cast CastLike CumSum OneHot Range Sin Cos Tan NonMaxSuppression STFT DFT")
 # What these give is of ordinary size, whatever they are given.
-_BOUNDED = families.NORMALIZATIONS | families.names("Softmax Sigmoid Tanh Exp Erf Sign Attention")
-_AFTER_EPSILON = families.VIEWS | families.names("Sqrt Reciprocal Expand Pow Log")
+_BOUNDED = traits.NORMALIZATIONS | traits.names("Softmax Sigmoid Tanh Exp Erf Sign Attention")
+_AFTER_EPSILON = traits.VIEWS | traits.names("Sqrt Reciprocal Expand Pow Log")
 
 
 def largest_magnitude(weight: Weight) -> float:
@@ -95,7 +94,7 @@ class Choice:
         """A lookup in an embedding brings floats into a model whose inputs are integers."""
         weights = [value.weight for value in reads(node) if value.weight and self._is_float(value)]
         has_table = node.op_type == "Gather" or any(weight.size > MOST_VALUES for weight in weights)
-        return (bool(weights) and has_table) or node.op_type in QUANTIZATION or bool(node.domain)
+        return (bool(weights) and has_table) or node.op_type in traits.QUANTIZATION or bool(node.domain)
 
     def _has_float16_form(self, node: Node) -> bool:
         signature = self._shapes.semantics.signature(node)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx
 
+from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer
 from tracefold.ir.graph import Node, Value
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import Op, UnknownError, known
@@ -14,13 +14,13 @@ from tracefold.weights.weight import Weight
 
 # Op -> the opset from which its later versions only add types, optional inputs and attributes with neutral defaults.
 _ONLY_EXTENDED_SINCE = {
-    **dict.fromkeys(families.UNARY | families.BROADCASTING, 8),
-    **dict.fromkeys(families.names("Constant ConstantOfShape Expand Identity MatMul Shape Size Tile Transpose"), 9),
-    **dict.fromkeys(families.names("GlobalAveragePool GlobalMaxPool InstanceNormalization PRelu Reshape Trilu"), 9),
-    **dict.fromkeys(families.names("AveragePool Concat Conv ConvTranspose CumSum DepthToSpace Flatten Gather"), 11),
-    **dict.fromkeys(families.names("GatherElements Gemm MaxPool Pad Range ScatterElements ScatterND Slice TopK"), 11),
-    **dict.fromkeys(families.names("BatchNormalization GRU LSTM RNN"), 9),
-    **dict.fromkeys(families.names("Resize Split Squeeze Unsqueeze QuantizeLinear DequantizeLinear"), 13),
+    **dict.fromkeys(traits.UNARY | traits.BROADCASTING, 8),
+    **dict.fromkeys(traits.names("Constant ConstantOfShape Expand Identity MatMul Shape Size Tile Transpose"), 9),
+    **dict.fromkeys(traits.names("GlobalAveragePool GlobalMaxPool InstanceNormalization PRelu Reshape Trilu"), 9),
+    **dict.fromkeys(traits.names("AveragePool Concat Conv ConvTranspose CumSum DepthToSpace Flatten Gather"), 11),
+    **dict.fromkeys(traits.names("GatherElements Gemm MaxPool Pad Range ScatterElements ScatterND Slice TopK"), 11),
+    **dict.fromkeys(traits.names("BatchNormalization GRU LSTM RNN"), 9),
+    **dict.fromkeys(traits.names("Resize Split Squeeze Unsqueeze QuantizeLinear DequantizeLinear"), 13),
 }
 _NEUTRAL = {"allowzero": 0, "training_mode": 0, "layout": 0, "antialias": 0, "reduction": "none", "saturate": 1}
 _NEUTRAL |= {"keep_aspect_ratio_policy": "stretch", "start": 0, "block_size": 0, "output_dtype": 0}

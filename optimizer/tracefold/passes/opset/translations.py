@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attrs
 from tracefold.ir.graph import Node, Value
-from tracefold.shapes import families
 from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op
 from tracefold.shapes.families import TO_THE_END
@@ -33,7 +33,7 @@ def translation(ops: str, before: int) -> Callable[[Translation], Translation]:
     """Register a translation for the opsets below `before`."""
 
     def register(rule: Translation) -> Translation:
-        _TRANSLATIONS.update(dict.fromkeys(families.names(ops), (rule, range(before))))
+        _TRANSLATIONS.update(dict.fromkeys(traits.names(ops), (rule, range(before))))
         return rule
 
     return register

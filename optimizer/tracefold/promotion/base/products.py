@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
-from tracefold.shapes import families
 from tracefold.shapes.builder import Builder
 
 
@@ -66,7 +66,7 @@ def _uses(names: list[Spelling]) -> Iterator[tuple[Node, int, bool]]:
     renaming = {value.producer for value, _ in names}
     for value, is_transposed in names:
         for node, index in value.uses():
-            if node not in renaming and (node.domain or index not in families.SHAPE_READS.get(node.op_type, ())):
+            if node not in renaming and (node.domain or index not in traits.SHAPE_READS.get(node.op_type, ())):
                 yield node, index, is_transposed
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.shapes import families
 from tracefold.shapes.dims import broadcast_shapes
 from tracefold.shapes.facts import Op
 from tracefold.shapes.rules.table import Sizes, shape_rule
 
 
-@shape_rule(families.UNARY)
+@shape_rule(traits.UNARY)
 @shape_rule("BatchNormalization CastLike Clip CumSum Hardmax Identity InstanceNormalization LogSoftmax Softmax")
 @shape_rule("LayerNormalization RMSNormalization GroupNormalization Scatter ScatterElements ScatterND Trilu LRN")
 def same_as_first(op: Op) -> list[Sizes]:
@@ -22,13 +23,13 @@ def dropout(op: Op) -> list[Sizes]:
     return [op.shape(), op.shape()]
 
 
-@shape_rule(families.BROADCASTING)
+@shape_rule(traits.BROADCASTING)
 @shape_rule("PRelu")  # onnxruntime lets the slope stretch the input too.
 def broadcast(op: Op) -> list[Sizes]:
     return [broadcast_shapes(*map(op.shape, op.inputs))]
 
 
-@shape_rule(families.REDUCTIONS)
+@shape_rule(traits.REDUCTIONS)
 def reduce(op: Op) -> list[Sizes]:
     axes, keepdims = families.reduced_axes(op), op.flag("keepdims", True)
     sizes = []

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from tracefold.ir.traits import names
 from tracefold.shapes.dims import Dim, InvalidNodeError, MismatchError
 from tracefold.shapes.facts import Op, known
-from tracefold.shapes.families import names
 
 Sizes = Sequence[Dim | None]
 Rule = Callable[[Op], list[Sizes]]

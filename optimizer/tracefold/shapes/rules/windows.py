@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.shapes import dims, families
 from tracefold.shapes.dims import Dim, InvalidNodeError, MismatchError, low
 from tracefold.shapes.facts import Op
 from tracefold.shapes.families import Window
 from tracefold.shapes.rules.table import Sizes, shape_rule, sizes_at_rank
 
-_POOLS = families.names("MaxPool AveragePool LpPool")
-
 
 @shape_rule("Conv ConvInteger")
-@shape_rule(_POOLS)
+@shape_rule(traits.POOLS)
 def convolve(op: Op) -> list[Sizes]:
     window = families.window(op)
     batch, channels, *spatial = sizes_at_rank(op, 0, 2 + len(window.kernel))
-    if op.type not in _POOLS:
+    if op.type not in traits.POOLS:
         channels = op.shape(1)[0]
     sizes = [batch, channels, *(_window_count(op, window, axis, size) for axis, size in enumerate(spatial))]
     return [sizes, sizes]  # A MaxPool may give its indices too.
@@ -32,7 +31,7 @@ def _window_count(op: Op, window: Window, axis: int, size: Dim | None) -> Dim | 
             return None
         return dims.floor_divide(size + (stride - 1), stride)
     room = size + (window.before[axis] + window.after[axis] - span)  # how far the window can move
-    is_pool = op.type in _POOLS
+    is_pool = op.type in traits.POOLS
     # The result of a pool may be empty, and that of a convolution may not.
     too_short = -2 * stride if is_pool else -stride
     if dims.high(room) <= too_short:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import reads
-from tracefold.ir.semantics import QUANTIZATION
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.weights.datatypes import DataType
 
-QUANTIZED = QUANTIZATION | {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+QUANTIZED = traits.QUANTIZATION | traits.INTEGER_PRODUCTS | traits.QLINEAR_PRODUCTS
 
 
 def data_inputs(node: Node) -> list[Value]:
     """Return what a node reads for more than its type or shape."""
-    if node.domain or node.op_type not in families.SHAPE_READS:
+    if node.domain or node.op_type not in traits.SHAPE_READS:
         return reads(node)
-    shape_only = families.SHAPE_READS[node.op_type]
+    shape_only = traits.SHAPE_READS[node.op_type]
     return [value for index, value in enumerate(node.inputs) if value is not None and index not in shape_only]
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 
@@ -28,7 +28,7 @@ def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable
     """Register a rule for some inputs of some ops. A gradient that reaches another input is an error."""
 
     def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(families.names(ops), (rule, inputs)))
+        RULES.update(dict.fromkeys(traits.names(ops), (rule, inputs)))
         return rule
 
     return register
@@ -38,7 +38,7 @@ def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
     """Register a rule that gives the gradients of all inputs at once."""
 
     def register(rule: NodeRule) -> NodeRule:
-        NODE_RULES.update(dict.fromkeys(families.names(ops), rule))
+        NODE_RULES.update(dict.fromkeys(traits.names(ops), rule))
         return rule
 
     return register
@@ -48,7 +48,7 @@ def lowering(ops: str) -> Callable[[Lowering], Lowering]:
     """Register a function that rewrites some ops as others that have gradients."""
 
     def register(rule: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(families.names(ops), rule))
+        LOWERINGS.update(dict.fromkeys(traits.names(ops), rule))
         return rule
 
     return register

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op
 
-_ALWAYS_SINGULAR = families.names("Acos Acosh Asin Atanh Cosh Exp Expm1 Log1p Mod ReduceLogSum ReduceLogSumExp Sinh")
+_ALWAYS_SINGULAR = traits.names("Acos Acosh Asin Atanh Cosh Exp Expm1 Log1p Mod ReduceLogSum ReduceLogSumExp Sinh")
 _SINGULAR_AT_ZERO = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Pow": 0, "Div": 1}  # op -> the input that must not be 0
-_NEVER_NEGATIVE = families.names("Abs Exp ReduceL1 ReduceL2 ReduceSumSquare Relu Sigmoid Softmax Softplus")
-_KEEPS_SIGN = families.VIEWS | families.names("Expand Identity ReduceMean Sqrt Transpose")
-_SUMS = families.names("AveragePool ReduceSum")  # They may add up nothing but padding.
+_NEVER_NEGATIVE = traits.names("Abs Exp ReduceL1 ReduceL2 ReduceSumSquare Relu Sigmoid Softmax Softplus")
+_KEEPS_SIGN = traits.KEEPS_ELEMENTS | {"Expand", "ReduceMean", "Sqrt"}
+_SUMS = traits.names("AveragePool ReduceSum")  # They may add up nothing but padding.
 _MOST_DEPTH = 8  # nodes to look back through for a sign
 _MOST_READ = 4096  # elements of a constant
 

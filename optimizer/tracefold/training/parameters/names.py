@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.passes.insert_constants import aliases
-from tracefold.shapes import families
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # "['', 'encoder', 'encoder.dense', 'linear']"
 _DOTTED_NAME = re.compile(r"(?P<module>[^/:]+?)\.(?P<leaf>[A-Za-z_]\w*)")
@@ -85,7 +85,7 @@ def _uses(weight: Value) -> list[tuple[Node, int]]:
     """Return where a weight is read, looking through the nodes that only lay it out."""
     uses = [(node, index) for alias in aliases(weight) for node, index in alias.uses() if node.op_type != "Identity"]
     for node, index in uses:
-        if index == 0 and (node.op_type in families.VIEWS or node.op_type in ("Transpose", "Cast")):
+        if index == 0 and (node.op_type in traits.VIEWS or node.op_type in ("Transpose", "Cast")):
             uses += node.outputs[0].uses()
     return uses
 
@@ -95,7 +95,7 @@ def _leaf(name: str, reader: Node, index: int) -> str:
     dotted = _DOTTED_NAME.fullmatch(name)
     if dotted:
         return dotted["leaf"]
-    takes_bias = reader.op_type in ("Conv", "ConvTranspose", "Gemm") or reader.op_type in families.NORMALIZATIONS
+    takes_bias = reader.op_type in ("Conv", "ConvTranspose", "Gemm") or reader.op_type in traits.NORMALIZATIONS
     if reader.op_type == "Add" or (takes_bias and index == 2):
         return "bias"
     return "weight"

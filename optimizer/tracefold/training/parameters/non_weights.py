@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
-from tracefold.shapes import families
 from tracefold.weights.weight import Weight
 
 _MASKING_MAGNITUDE = 1e4  # A number this large is there to hide attention scores.
@@ -28,7 +28,7 @@ def makes_angles(node: Node) -> bool:
     """Return whether a node multiplies positions by frequencies, for both a Sin and a Cos."""
     if node.op_type not in ("Mul", "MatMul", "Einsum"):
         return False
-    return _final_ops(node.successors(), families.VIEWS | {"Transpose", "Concat", "Cast"}) == {"Sin", "Cos"}
+    return _final_ops(node.successors(), traits.VIEWS | {"Transpose", "Concat", "Cast"}) == {"Sin", "Cos"}
 
 
 def _final_ops(readers: Iterable[Node], passing: Container[str]) -> set[str]:
@@ -77,9 +77,9 @@ def is_rotary_table(weight: Weight) -> bool:
 def is_neutral_affine(value: Value, weight: Weight) -> bool:
     """Ones as a scale or zeros as a bias, which exporters give to a normalization that has none."""
     uses = value.uses()
-    if not all(node.op_type in families.NORMALIZATIONS for node, _ in uses):
+    if not all(node.op_type in traits.NORMALIZATIONS for node, _ in uses):
         return False
-    places = {index for _, index in uses}.difference(families.STATISTICS)
+    places = {index for _, index in uses}.difference(traits.STATISTICS)
     if places == {1}:  # the scale
         return bool((weight.numpy() == 1).all())
     if places == {2}:  # the bias

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
-from tracefold.shapes import families
 
 # Ops that take scales as inputs: the standard's, and onnxruntime's own.
 _QUANTIZED_OP = re.compile(r"Quant|Dequant|^Q[A-Z]|Integer|NBits|Bnb4")
-_INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
-_KEEPS_INTEGERS = families.VIEWS | {"Cast", "Gather", "Identity", "Sub", "Transpose"}
+_KEEPS_INTEGERS = traits.KEEPS_ELEMENTS | {"Cast", "Gather", "Sub"}
 
 
 def quantization_scales(nodes: Iterable[Node]) -> set[Value]:
@@ -24,7 +23,7 @@ def quantization_scales(nodes: Iterable[Node]) -> set[Value]:
         integers.update(filter(_is_quantized_weight, operands))
         if node.op_type == "DynamicQuantizeLinear":
             dynamic_scales.update(node.outputs[1:2])
-        elif node.op_type in _INTEGER_PRODUCTS:
+        elif node.op_type in traits.INTEGER_PRODUCTS:
             integers.update(node.outputs)
         elif _QUANTIZED_OP.search(node.op_type):
             scales.update(operands[1:])

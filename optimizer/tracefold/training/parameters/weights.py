@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.order import ancestors
-from tracefold.shapes import families
 from tracefold.shapes.facts import FLOATS, PLAIN, known
 from tracefold.training.autodiff.flow import data_inputs
 from tracefold.training.parameters.non_weights import (
@@ -21,22 +21,22 @@ from tracefold.training.parameters.non_weights import (
 from tracefold.training.parameters.quantization import quantization_scales
 
 _EVERY_INPUT = range(64)
+_PRODUCTS = traits.FLOAT_PRODUCTS | {"Einsum"}
 # Inputs where a float constant is a weight, whatever it holds.
 _WEIGHT_INPUTS = {
-    **dict.fromkeys(["MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "DeformConv"], _EVERY_INPUT),
-    **dict.fromkeys([*families.NORMALIZATIONS, "PRelu"], (1, 2)),
+    **dict.fromkeys(_PRODUCTS | {"DeformConv"}, _EVERY_INPUT),
+    **dict.fromkeys([*traits.NORMALIZATIONS, "PRelu"], (1, 2)),
     **dict.fromkeys(["Gather", "GatherElements", "GatherND"], (0,)),
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
+    **dict.fromkeys(traits.RECURRENT, (1, 2, 3, 7)),
     "Attention": (0, 1, 2),
 }
 # Ops that take weights and other constants alike, so that a constant's name and contents have to decide.
-_AMBIGUOUS = families.names("Add Sub Mul Div Sum Mean Concat Loop Scan")
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_AMBIGUOUS = traits.names("Add Sub Mul Div Sum Mean Concat Loop Scan")
 # Inputs that are settings of an op, such as an exponent or a bound. No weight reaches its layer through them.
 _SETTING_INPUTS = {
     **dict.fromkeys(["Pow", "Clip", "Pad", "Resize", "Upsample", "Dropout", "DequantizeLinear"], _EVERY_INPUT[1:]),
     **dict.fromkeys(["Sin", "Cos", "Range", "OneHot"], _EVERY_INPUT),
-    "BatchNormalization": families.STATISTICS,
+    "BatchNormalization": traits.STATISTICS,
 }
 _WEIGHT_NAME = re.compile(r"(weight|bias|kernel|gamma|beta)(:\d+)?$", re.IGNORECASE)
 _OTHER_NAME = re.compile(r"(^|[^a-z])(mean|std|var|variance|eps|epsilon|freqs?|cos|sin)([^a-z]|$)", re.IGNORECASE)
@@ -98,7 +98,7 @@ class _ConstantUses:
     def _inherit_from_outputs(self, node: Node, value: Value) -> None:
         """The input of a node that only constants feed reaches whatever its outputs reach."""
         groups = [self.at_weight_input, self.at_ambiguous_input]
-        if _standard_op_type(node) not in families.BROADCASTING:
+        if _standard_op_type(node) not in traits.BROADCASTING:
             groups.append(self.unchanged_at_weight_input)
         for group in groups:
             if not group.isdisjoint(node.outputs):

@@ -7,7 +7,8 @@ from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
-from tracefold.ir.semantics import QUANTIZERS, OpSemantics
+from tracefold.ir.semantics import OpSemantics
+from tracefold.ir.traits import QUANTIZERS
 from tracefold.passes.contract import PassContext, TrainingPlan
 from tracefold.passes.fold import chosen_rules, fold
 from tracefold.passes.opset.conversion import converted, inline_functions

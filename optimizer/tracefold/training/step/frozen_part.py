@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import reads
 from tracefold.limits import KIB
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, PLAIN, known
 from tracefold.training.autodiff.flow import data_inputs
 
 _LEAST_BYTES = 32 * KIB  # of weights. Below that, reading the results back costs as much as computing them.
-_NO_WORK = families.VIEWS | {"Gather", "Identity", "Transpose", "Slice"}
 
 
 def frozen_results(shapes: ShapeAnalysis, varying_inputs: Collection[str]) -> list[Value]:
@@ -40,13 +39,13 @@ def frozen_results(shapes: ShapeAnalysis, varying_inputs: Collection[str]) -> li
 
 
 def _weight_bytes(shapes: ShapeAnalysis, nodes: Iterable[Node], from_data: Collection[Value]) -> int:
-    operands = {value for node in nodes if node.op_type not in _NO_WORK for value in reads(node)}
+    operands = {value for node in nodes if node.op_type not in traits.SELECTS_ELEMENTS for value in reads(node)}
     return sum(shapes[value].nbytes or 0 for value in operands if value not in from_data and not _is_computed(value))
 
 
 def _is_computed(value: Value) -> bool:
     node = value.producer
-    return node is not None and (node.op_type not in _NO_WORK or _is_computed(known(node.inputs[0])))
+    return node is not None and (node.op_type not in traits.SELECTS_ELEMENTS or _is_computed(known(node.inputs[0])))
 
 
 def cut_at(shapes: ShapeAnalysis, results: list[Value]) -> list[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from tracefold.ir import traits
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
@@ -17,7 +18,7 @@ from tracefold.shapes.facts import Op, UnknownError, normal_axis
 OutputKind = Literal["logits", "probabilities"]  # Log-probabilities are logits too.
 _APPLIED_BY_LOSS = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
 _ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
-_PASSING = families.VIEWS | {"Identity", "Cast", "Transpose", "Gather", "Slice", "Log"}
+_PASSING = traits.SELECTS_ELEMENTS | {"Cast", "Log"}
 
 
 @dataclass
@@ -107,7 +108,7 @@ def _follow_axis(op: Op, axis: int) -> int:
         return axis
     if op.type == "Slice" and all(cut.axis != axis + len(given) for cut in families.cuts(op)):
         return axis
-    if op.type in families.VIEWS:
+    if op.type in traits.VIEWS:
         inner_size = product(given[axis:][1:])
         for place in range(-len(result), 0):
             if result[place] == given[axis] and product(result[place:][1:]) == inner_size:

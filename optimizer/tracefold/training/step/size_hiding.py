@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.model import all_nodes
 from tracefold.shapes import families
@@ -21,8 +22,7 @@ from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.resize import is_given_sizes
 from tracefold.weights.datatypes import DataType
 
-_POOLS = families.names("AveragePool LpPool MaxPool")
-_ON_IMAGES = _POOLS | families.names("ConvTranspose MaxUnpool QLinearConv")
+_ON_IMAGES = traits.POOLS | traits.names("ConvTranspose MaxUnpool QLinearConv")
 _FINEST_EXACT_SCALE = 2**-6  # Its multiples give the same size in float32 and float64.
 
 
@@ -42,7 +42,7 @@ def hide_misjudged_sizes(shapes: ShapeAnalysis, parameter: Value) -> None:
 
 def _may_be_misjudged(op: Op) -> bool:
     try:
-        if op.type in _POOLS:
+        if op.type in traits.POOLS:
             return _is_misjudged_pool(op)
         if op.type == "ConvTranspose":
             return bool(op.attr("output_shape")) or families.window(op).auto_pad.startswith("SAME")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
-from tracefold.ir.semantics import QUANTIZATION
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
 from tracefold.training.autodiff.flow import data_inputs
 
-_PASSING = families.VIEWS | QUANTIZATION | {"Identity", "Cast", "Dropout"}
-_ACTIVATIONS = families.names("Softmax LogSoftmax Sigmoid Log ArgMax")
-_PRODUCTS = families.names("MatMul Gemm MatMulInteger QLinearMatMul QGemm MatMulNBits DynamicQuantizeMatMul")
+_PASSING = traits.KEEPS_ORDER | traits.QUANTIZATION | {"Cast", "Dropout"}
+_ACTIVATIONS = traits.names("Softmax LogSoftmax Sigmoid Log ArgMax")
+_PRODUCTS = traits.MATRIX_PRODUCTS | traits.names("MatMulInteger QLinearMatMul QGemm MatMulNBits DynamicQuantizeMatMul")
 
 
 def is_stored(value: Value | None) -> bool:
@@ -59,7 +58,7 @@ def _is_linear(shapes: ShapeAnalysis, node: Node) -> bool:
 
 def _before_quantization(shapes: ShapeAnalysis, value: Value | None) -> Value | None:
     while value is not None and value.producer is not None and shapes[value].dtype not in FLOATS:
-        if value.producer.op_type not in QUANTIZATION:
+        if value.producer.op_type not in traits.QUANTIZATION:
             return None
         value = value.producer.inputs[0]
     return value

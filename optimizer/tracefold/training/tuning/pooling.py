@@ -6,17 +6,17 @@ import numpy as np
 
 from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError
+from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Value
 from tracefold.options import Pool
-from tracefold.shapes import families
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 _FIRST_WITH_CUMSUM = 11
-_ON_MAPS = families.names("Conv ConvTranspose MaxPool AveragePool")
-_KEEP_LAYOUT = families.UNARY | families.names("Add Mul Clip Identity BatchNormalization Dropout")
+_ON_MAPS = traits.names("Conv ConvTranspose MaxPool AveragePool")
+_KEEP_LAYOUT = traits.UNARY | traits.names("Add Mul Clip Identity BatchNormalization Dropout")
 
 
 def pooled(b: Builder, features: Value, pool: Pool) -> Value:

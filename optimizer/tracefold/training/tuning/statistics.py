@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError
+from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer
 from tracefold.ir.graph import Value
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import before_identities
 from tracefold.passes.contract import PassContext, compiler_pass
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, known
 from tracefold.training.autodiff.builder import GradientBuilder
@@ -24,8 +24,8 @@ def pin_statistics(context: PassContext) -> list[Changed]:
     for node in ancestors([plan.output(model)]):
         if node.op_id != ("", "BatchNormalization", "") or node.graph is not model.graph:
             continue
-        weights = [before_identities(known(node.inputs[index])).weight for index in families.STATISTICS]
-        for index, weight in zip(families.STATISTICS, weights if all(weights) else (), strict=False):
+        weights = [before_identities(known(node.inputs[index])).weight for index in traits.STATISTICS]
+        for index, weight in zip(traits.STATISTICS, weights if all(weights) else (), strict=False):
             value = known(node.inputs[index])
             if value.use_count > 1 or not value.is_initializer or value in plan.parameters:
                 value = Value(model.fresh_name(value.name), weight)

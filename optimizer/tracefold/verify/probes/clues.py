@@ -8,11 +8,12 @@ from itertools import combinations
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes, all_values
 from tracefold.ir.order import ancestors
-from tracefold.shapes import dims, families
+from tracefold.shapes import dims
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.demands import DEMANDS, equal_sizes
 from tracefold.shapes.dims import Dim
@@ -21,10 +22,10 @@ from tracefold.verify.probes.polynomials import uncapped
 from tracefold.weights.weight import Weight
 
 SizePair = tuple[Dim, Dim]
-_KEEP_VALUES = families.VIEWS | families.names("Cast Concat Expand Identity Slice Transpose")
+_KEEP_VALUES = traits.MOVES_DATA - {"Gather", "Split", "Tile"} | {"Cast"}
 # Where a threshold applies to the result of these, the same number is worth trying as the input.
-_KEEP_THRESHOLDS = _KEEP_VALUES | families.names("Abs Gather ReduceMax ReduceMean ReduceMin ReduceSum")
-_THRESHOLD_OPS = families.COMPARISONS | families.names("Clip Max Min")
+_KEEP_THRESHOLDS = _KEEP_VALUES | traits.names("Abs Gather ReduceMax ReduceMean ReduceMin ReduceSum")
+_THRESHOLD_OPS = traits.COMPARISONS | traits.names("Clip Max Min")
 _MOST_THRESHOLDS = 8  # for each input
 _MOST_ROWS = 2  # of each table that differs
 
@@ -158,7 +159,7 @@ def _meeting_sizes(op: Op) -> list[SizePair]:
         indices = op[1].producer
         if indices is not None and indices.op_type == "Range" and not isinstance(op.shape()[op.axis()], int):
             return [(op.shape()[op.axis()], op.shape(1)[0])]
-    if op.type not in families.BROADCASTING:
+    if op.type not in traits.BROADCASTING:
         return []
     pairs: list[SizePair] = []
     for first, second in combinations(op.inputs[:3], 2):

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Node
 from tracefold.ir.model import all_nodes, all_values
-from tracefold.shapes import families
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import Dim, Shape
 from tracefold.shapes.facts import Op, UnknownError
@@ -18,7 +18,7 @@ from tracefold.shapes.facts import Op, UnknownError
 _ELEMENT = 40  # writing one element of any other op
 _NODE = 100_000  # starting a node
 _WEIGHT_BYTE = 5  # reading one byte of weights
-_FREE = families.VIEWS | families.names("Constant Identity Shape Size")
+_FREE = traits.VIEWS | traits.names("Constant Identity Shape Size")
 _UNKNOWN_WIDTH = 256  # A value of unknown shape is taken to have this many elements for each row and token.
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.registry import (
@@ -12,7 +12,7 @@ from tracefold.training.autodiff.registry import (
 )
 from tracefold.training.autodiff.singularities import is_never_zero
 
-STAIRCASES = families.names("Ceil Floor Hardmax Round Sign")  # They are piecewise constant.
+STAIRCASES = traits.names("Ceil Floor Hardmax Round Sign")  # They are piecewise constant.
 
 
 def _unbroadcast(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.registry import (
@@ -17,7 +17,7 @@ from tracefold.training.autodiff.registry import (
 )
 
 
-@gradient(families.VIEWS)
+@gradient(traits.VIEWS)
 def view(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     return b.reshape_like(g, op[0])
 
