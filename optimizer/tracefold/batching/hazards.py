@@ -7,7 +7,7 @@ from tracefold.batching.place import RefusedError
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import reads
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.facts import FLOATS, Op
 
 _KEEP_NUMBERS = traits.UNARY | traits.BROADCASTING | traits.VIEWS | {"Identity", "CastLike"}
@@ -43,7 +43,7 @@ class Hazards:
         if op.type == "Gather":
             taken = [item % length for item in op.ints(1) or ()]
         elif op.type == "Slice":
-            taken = list(families.static_cuts(op)[0].indices(length))
+            taken = list(arguments.static_cuts(op)[0].indices(length))
         elif op.type in ("Cast", "Identity"):
             taken = list(range(length))
         elif op.type in ("ReduceProd", "Squeeze"):

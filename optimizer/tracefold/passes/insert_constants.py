@@ -16,7 +16,7 @@ from tracefold.ir.query import constant, is_identity, matches, require_matches
 from tracefold.options import listed
 from tracefold.passes.contract import Copy, PassContext, compiler_pass
 from tracefold.rewrite.rule import only, require
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import InvalidNodeError
 from tracefold.shapes.facts import Op, UnknownError, known
@@ -184,7 +184,7 @@ def _part_taken(op: Op, value: Value) -> dict[int, range]:
     require(op[0] is value and op.type in ("Slice", "Gather"))
     sizes = op.dims()
     if op.type == "Slice":
-        return {cut.axis: cut.indices(sizes[cut.axis]) for cut in families.static_cuts(op)}
+        return {cut.axis: cut.indices(sizes[cut.axis]) for cut in arguments.static_cuts(op)}
     axis = op.axis()
     require(sizes[axis] > 0)
     index = only(known(op.ints(1))) % sizes[axis]

@@ -15,7 +15,7 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.heads import HEADS_FIRST, UNMOVED, Heads, heads_of, keys_of, laid_out, size_of, ungrouped
 from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import FLOATS, Op, known
 from tracefold.weights.datatypes import DataType
 
@@ -111,7 +111,7 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     gives_nan = not is_guarded and sum(_largest_magnitude(op, term) for term in terms) > _LARGEST
     merge = reader_of(b, last, "Transpose")
     is_flat = all(heads.perm == HEADS_FIRST and dims.static(heads.shape[1::2]) for heads in (queries, keys, values))
-    is_flat = is_flat and not gives_nan and merge is not None and families.permutation(merge) == HEADS_FIRST
+    is_flat = is_flat and not gives_nan and merge is not None and arguments.permutation(merge) == HEADS_FIRST
     mask = _full_mask(op, b, terms, queries, keys) if terms else None
     given = [queries, keys, values, mask] if mask else [queries, keys, values]
     operands = [_with_whole_batch(b, heads, given, is_flat) for heads in (queries, keys, values)]

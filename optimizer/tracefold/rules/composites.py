@@ -10,7 +10,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.patterns import both_orders, is_close, number_of, other, reader_of
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
 
@@ -99,7 +99,7 @@ def fuse_gelu(op: Op, b: Rewrite) -> Result:
 def _trailing_mean(b: Rewrite, value: Value) -> tuple[Op, int]:
     """Return a ReduceMean over the last axes, and the first of those."""
     mean = b.source(value, "ReduceMean")
-    axes = sorted(families.reduced_axes(mean))
+    axes = sorted(arguments.reduced_axes(mean))
     require(mean.attr("keepdims", 1) and axes and axes == list(range(axes[0], mean.rank())))
     return mean, axes[0]
 

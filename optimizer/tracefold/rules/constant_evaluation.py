@@ -12,7 +12,7 @@ from tracefold.rewrite.workspace import Workspace
 from tracefold.rules.constant_chains import Chain
 from tracefold.runtime.evaluate import evaluate
 from tracefold.runtime.sandbox import RunError
-from tracefold.shapes import families, kernels
+from tracefold.shapes import arguments, kernels
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
@@ -45,7 +45,7 @@ def _without_reading(op: Op) -> Weight | None:
     """Return the result of a view or of a matrix Transpose, which can refer to the data of its input."""
     if op.type in KEEP_THEIR_BYTES:
         return op.weight(0).reshaped(op.dims(op.out))
-    if op.type == "Transpose" and families.permutation(op) == (1, 0):
+    if op.type == "Transpose" and arguments.permutation(op) == (1, 0):
         return op.weight(0).transposed()
     return None
 

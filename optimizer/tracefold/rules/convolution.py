@@ -12,7 +12,7 @@ from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.linear import GEMM_TYPES
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import FLOATS, Op, UnknownError, known
 from tracefold.weights.blocks import Array
 
@@ -171,13 +171,13 @@ def fuse_channelwise(op: Op, b: Rewrite) -> Result:
 
 def pads_with(op: Op, pad: Op) -> list[int]:
     """Return the pads of a convolution or a pool that takes in a Pad of zeros."""
-    window = families.window(op)
+    window = arguments.window(op)
     require(pad.attr("mode", "constant") == "constant" and window.auto_pad in ("NOTSET", "VALID"))
     if pad.get(2) is None:
         require(pad.attr("value", 0) == 0)
     else:
         require(pad.scalar(2) == 0)
-    paddings = families.paddings(pad)
+    paddings = arguments.paddings(pad)
     require(len(paddings) == 2 + len(window.kernel))
     before = known(dims.static(start for start, _ in paddings))
     after = known(dims.static(end for _, end in paddings))

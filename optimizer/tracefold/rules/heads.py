@@ -8,7 +8,7 @@ from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import require
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Dim, Shape, Sym
 from tracefold.shapes.facts import Op, known
 
@@ -49,7 +49,7 @@ def _split_count(b: Rewrite, value: Value) -> int | None:
 def heads_of(op: Op, b: Rewrite, value: Value, perm: tuple[int, ...] = UNMOVED) -> Heads:
     require(op.rank(value) == 4)
     while transpose := b.find(value, "Transpose"):
-        value, perm = transpose[0], tuple(families.permutation(transpose)[axis] for axis in perm)
+        value, perm = transpose[0], tuple(arguments.permutation(transpose)[axis] for axis in perm)
     batch, count, length, size = (op.shape(value)[axis] for axis in perm)
     if perm == HEADS_FIRST and not isinstance(count, int):
         count = _split_count(b, value) or count
@@ -69,7 +69,7 @@ def _before_swap(b: Rewrite, outer: Op) -> Op | None:
     """PyTorch's dynamo exporter transposes keys as [batch * heads, length, size]. Return the Reshape to that."""
     swap = b.find(outer[0], "Transpose")
     inner = swap and b.find(swap[0], "Reshape")
-    if swap is None or inner is None or families.permutation(swap) != (0, 2, 1):
+    if swap is None or inner is None or arguments.permutation(swap) != (0, 2, 1):
         return None
     _, length, size = _sizes_unless_empty(inner)
     return inner if _sizes_unless_empty(outer)[2:] == (size, length) else None

@@ -10,7 +10,7 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rewrite.runnable import KERNEL_TYPES
 from tracefold.rules.patterns import both_orders
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op, UnknownError, known
 
 GEMM_TYPES = KERNEL_TYPES["Gemm"]
@@ -52,7 +52,7 @@ def gemm_transpose(op: Op, b: Rewrite) -> Result:
     """MatMul(a, Transpose(b)) -> Gemm(a, b, transB=1), and likewise for a, for matrices"""
     for index, flag in enumerate(("transA", "transB")):
         inner = b.find(op[index], "Transpose")
-        if inner is not None and families.permutation(inner) == (1, 0):
+        if inner is not None and arguments.permutation(inner) == (1, 0):
             inputs: list[Value | None] = [op[0], op[1], op.get(2)]
             inputs[index] = inner[0]
             if inputs[2] is None and op.opset < 11:
@@ -65,7 +65,7 @@ def gemm_transpose(op: Op, b: Rewrite) -> Result:
 def transposed_gemm(op: Op, b: Rewrite) -> Result:
     """Transpose(Gemm(a, b)) -> Gemm(b, a) with both transposed, if it has no bias"""
     inner = b.source(op[0], "Gemm", reader=op)
-    require(inner.get(2) is None and families.permutation(op) == (1, 0))
+    require(inner.get(2) is None and arguments.permutation(op) == (1, 0))
     return b.again(inner, inner[1], inner[0], transA=_flipped(inner, "transB"), transB=_flipped(inner, "transA"))
 
 

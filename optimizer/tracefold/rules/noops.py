@@ -7,7 +7,7 @@ import numpy as np
 from tracefold.ir import traits
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.shapes.rules.slices import bound
 
@@ -70,7 +70,7 @@ def zero_padding(op: Op, b: Rewrite) -> Result:
 def whole_slice(op: Op, b: Rewrite) -> Result:
     """Slice(x) over all of each axis -> x"""
     shape = op.shape()
-    for axis, start, end, step in families.cuts(op):
+    for axis, start, end, step in arguments.cuts(op):
         size = shape[axis]
         if size == 1 and op.shape(op.out)[axis] == 1:
             continue

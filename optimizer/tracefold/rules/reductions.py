@@ -6,7 +6,7 @@ from tracefold.ir import traits
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.convolution import pads_with
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.facts import Op, known, normal_axes
 
 
@@ -14,7 +14,7 @@ from tracefold.shapes.facts import Op, known, normal_axes
 def reduction_keepdims(op: Op, b: Rewrite) -> Result:
     """Unsqueeze(ReduceMean(x)) or Squeeze(ReduceMean(x)) of the reduced axes -> ReduceMean(x), and other reductions"""
     inner = b.source(op[0], traits.REDUCTIONS | {"ArgMax", "ArgMin"}, reader=op)
-    reduced = families.reduced_axes(inner) if inner.type in traits.REDUCTIONS else [inner.axis()]
+    reduced = arguments.reduced_axes(inner) if inner.type in traits.REDUCTIONS else [inner.axis()]
     keeps = inner.flag("keepdims", default=True)
     require(keeps == (op.type == "Squeeze"))
     require(sorted(normal_axes(known(op.ints(1, "axes")), inner.rank())) == sorted(reduced))
@@ -24,7 +24,7 @@ def reduction_keepdims(op: Op, b: Rewrite) -> Result:
 @rule("AveragePool", exact=False)
 def pad_into_pool(op: Op, b: Rewrite) -> Result:
     """AveragePool(Pad(x)) with zeros on the spatial axes -> AveragePool(x) with pads that count"""
-    pad, window = b.source(op[0], "Pad", reader=op), families.window(op)
+    pad, window = b.source(op[0], "Pad", reader=op), arguments.window(op)
     require(op.attr("count_include_pad") or not any(window.before + window.after))
     pads = pads_with(op, pad)
     require(

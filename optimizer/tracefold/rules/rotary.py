@@ -10,7 +10,7 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.heads import HEADS_FIRST, Heads, heads_of, laid_out, size_of
 from tracefold.rules.patterns import both_orders, unscaled
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
 
@@ -23,7 +23,7 @@ def _half_of(b: Rewrite, value: Value, whole: Value, size: int) -> int:
         require(op.axis() == 3 and len(op.node.outputs) == 2)
         return op.node.outputs.index(value)
     require(op.type == "Slice")
-    cut = only(families.static_cuts(op))
+    cut = only(arguments.static_cuts(op))
     require(cut.axis == 3 and cut.indices(size) in (range(size // 2), range(size // 2, size)))
     return cut.indices(size).start // (size // 2)
 
@@ -37,7 +37,7 @@ def _has_equal_halves(op: Op, b: Rewrite, table: Value) -> bool:
         picks_rows = source.type == "Gather" and source.axis() < source.rank() - 1
         is_rowwise = picks_rows or source.type in traits.UNARY | traits.VIEWS | {"Slice", "Expand"}
         require(inner is not table or (is_rowwise and source.shape()[-1:] == source.shape(table)[-1:]))
-        require(source.type != "Slice" or all(cut.axis < source.rank() - 1 for cut in families.cuts(source)))
+        require(source.type != "Slice" or all(cut.axis < source.rank() - 1 for cut in arguments.cuts(source)))
         table = source[0] if inner is table else inner
     first, second = np.split(op.weight(table).numpy(), 2, -1)
     return np.array_equal(first, second)

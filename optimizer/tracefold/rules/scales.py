@@ -9,7 +9,7 @@ from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.patterns import unscaled, with_constant
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
@@ -67,7 +67,7 @@ def fuse_into_next_conv(op: Op, b: Rewrite) -> Result:
     if before.type in ("Mul", "Div"):
         require(not _ends_gelu(b, before))
         return b.again(op, x, _times(_own_array(op, op[1]), by_input(_factor(before, constant))), op.get(2))
-    window, weight = families.window(op), op.weight(1)
+    window, weight = arguments.window(op), op.weight(1)
     require(window.auto_pad in ("NOTSET", "VALID") and not any(window.before + window.after))
     shift = op.weight(constant).numpy().astype(np.float64).ravel() * (1 if before.type == "Add" else -1)
     require(weight.dtype in (DataType.FLOAT, DataType.DOUBLE) and np.abs(shift).max() <= _LARGEST_SHIFT)

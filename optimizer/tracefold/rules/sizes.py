@@ -10,10 +10,10 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
+from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.dims import Dim, Shape, low
 from tracefold.shapes.facts import MOST_VALUES, Facts, Op, UnknownError, known
-from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 _DEEPEST_SEARCH = 32
@@ -71,7 +71,7 @@ def constant_slice(op: Op, b: Rewrite) -> Result:
     """Slice(x) to or from its own size less a constant -> Slice(x) with constant bounds"""
     require(op.get(1) is not None and not (op.constant_of(op[1]) and op.constant_of(op[2])))
     cuts = []
-    for axis, start, end, step in families.cuts(op):
+    for axis, start, end, step in arguments.cuts(op):
         require(step > 0)
         size = op.shape()[axis]
         cuts.append((axis, _constant_bound(known(start), size), _constant_bound(known(end), size), step))

@@ -10,10 +10,10 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
-from tracefold.shapes import families
+from tracefold.shapes import arguments
+from tracefold.shapes.arguments import StaticCut
 from tracefold.shapes.dims import Dim, InvalidNodeError, Shape, static
 from tracefold.shapes.facts import PLAIN, Op, UnknownError, known, normal_axis
-from tracefold.shapes.families import StaticCut
 from tracefold.shapes.rules.slices import ENDLESS
 from tracefold.weights.blocks import Array
 
@@ -21,12 +21,12 @@ _MOST_PARTS = 64
 
 
 def _cuts_by_axis(op: Op) -> dict[int, StaticCut]:
-    return {cut.axis: cut for cut in families.static_cuts(op)}
+    return {cut.axis: cut for cut in arguments.static_cuts(op)}
 
 
 def _only_range(op: Op) -> tuple[int, range]:
     """Return the axis and the indices of a Slice that takes a plain run from one static axis."""
-    cut = only(families.static_cuts(op))
+    cut = only(arguments.static_cuts(op))
     require(cut.step == 1)
     size = only(known(static([op.shape()[cut.axis]])))
     return cut.axis, cut.indices(size)

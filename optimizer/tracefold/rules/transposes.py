@@ -9,9 +9,9 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.layout_free import AT_ANY_POSITION
 from tracefold.shapes import dims
+from tracefold.shapes.arguments import permutation
 from tracefold.shapes.dims import Shape
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import permutation
 
 _ELEMENTWISE = AT_ANY_POSITION | {"Clip"}
 _LONGEST_CHAIN = 8

@@ -7,7 +7,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.sizes import constant_target
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Shape, low
 from tracefold.shapes.facts import Op, UnknownError, known
 
@@ -17,7 +17,7 @@ _MAY_BE_VIEWS = traits.VIEWS | {"Transpose", "Expand", "Gather"}
 def is_view(op: Op) -> bool:
     """Beside the usual ones: a Transpose, Expand or Gather that only moves, adds or drops axes of size 1."""
     if op.type == "Transpose":
-        moved = [axis for axis in families.permutation(op) if op.shape()[axis] != 1]
+        moved = [axis for axis in arguments.permutation(op) if op.shape()[axis] != 1]
         return moved == sorted(moved)
     if op.type == "Expand":
         return dims.padded(op.shape(), op.rank(op.out)) == op.shape(op.out)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracefold.ir import traits
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import PLAIN, Op, UnknownError, known
 from tracefold.weights.blocks import Array
@@ -27,7 +27,7 @@ def _slice(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
     if data.ndim == 0:
         return data
     index = [slice(None)] * data.ndim
-    for cut in families.static_cuts(op):
+    for cut in arguments.static_cuts(op):
         index[cut.axis] = _as_slice(cut.indices(data.shape[cut.axis]))
     return data[tuple(index)]
 
@@ -75,7 +75,7 @@ def _tile(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
 
 
 def _transpose(op: Op, read: Reader, dims: tuple[int, ...]) -> Array:
-    return read(0).transpose(families.permutation(op))
+    return read(0).transpose(arguments.permutation(op))
 
 
 MOVERS: dict[str, Kernel] = {

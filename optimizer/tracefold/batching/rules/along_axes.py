@@ -7,7 +7,7 @@ from tracefold.batching.place import MIXES, RefusedError
 from tracefold.batching.registry import Replaced, Result, batch_rule
 from tracefold.batching.rules.elementwise import broadcast_operands
 from tracefold.ir import traits
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.facts import Op, known, normal_axes, normal_axis
 
 
@@ -44,7 +44,7 @@ def triangle(op: Op, b: BatchBuilder) -> Result:
 
 @batch_rule(traits.REDUCTIONS | {"ArgMax", "ArgMin"})
 def reduction(op: Op, b: BatchBuilder) -> Result:
-    axes = families.reduced_axes(op) if op.type in traits.REDUCTIONS else [op.axis()]
+    axes = arguments.reduced_axes(op) if op.type in traits.REDUCTIONS else [op.axis()]
     place = b.clear_of(op, axes)
     if op.flag("keepdims", default=True):
         return place
@@ -54,7 +54,7 @@ def reduction(op: Op, b: BatchBuilder) -> Result:
 @batch_rule("Pad")
 def pad(op: Op, b: BatchBuilder) -> Result:
     b.require_shared(op)
-    return b.clear_of(op, [axis for axis, pads in enumerate(families.paddings(op)) if pads != (0, 0)])
+    return b.clear_of(op, [axis for axis, pads in enumerate(arguments.paddings(op)) if pads != (0, 0)])
 
 
 @batch_rule("Slice")
@@ -62,10 +62,10 @@ def slice_(op: Op, b: BatchBuilder) -> Result:
     """A cut that takes all of the batch axis is dropped."""
     b.require_shared(op)
     place = b.place_of(op[0])
-    axes = [cut.axis for cut in families.cuts(op)]
+    axes = [cut.axis for cut in arguments.cuts(op)]
     if place.axis not in axes or op.shape()[place.axis] != op.shape(op.out)[place.axis]:
         return b.clear_of(op, axes)
-    cuts = families.static_cuts(op)
+    cuts = arguments.static_cuts(op)
     if any(cut.axis == place.axis and cut.step != 1 for cut in cuts):
         raise RefusedError(MIXES)
     others = [cut for cut in cuts if cut.axis != place.axis]

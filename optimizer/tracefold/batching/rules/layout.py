@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import Place, RefusedError
 from tracefold.batching.registry import Replaced, Result, batch_rule
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Shape
 from tracefold.shapes.facts import Op, known, normal_axes
 
@@ -24,7 +24,7 @@ def size(op: Op, b: BatchBuilder) -> Result:
 @batch_rule("Transpose")
 def transpose(op: Op, b: BatchBuilder) -> Result:
     place = b.place_of(op[0])
-    return place.at(families.permutation(op).index(place.axis))
+    return place.at(arguments.permutation(op).index(place.axis))
 
 
 @batch_rule("Unsqueeze")

@@ -12,9 +12,9 @@ import numpy as np
 from tracefold.ir import traits
 from tracefold.ir.attributes import attrs
 from tracefold.ir.graph import Node, Value
+from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 # (op at its old opset, builder) -> its outputs, or None if the node means the same as it is

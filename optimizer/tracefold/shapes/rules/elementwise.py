@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracefold.ir import traits
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.dims import broadcast_shapes
 from tracefold.shapes.facts import Op
 from tracefold.shapes.rules.table import Sizes, shape_rule
@@ -31,7 +31,7 @@ def broadcast(op: Op) -> list[Sizes]:
 
 @shape_rule(traits.REDUCTIONS)
 def reduce(op: Op) -> list[Sizes]:
-    axes, keepdims = families.reduced_axes(op), op.flag("keepdims", True)
+    axes, keepdims = arguments.reduced_axes(op), op.flag("keepdims", True)
     sizes = []
     for axis, size in enumerate(op.shape()):
         if axis not in axes:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
+from tracefold.shapes.arguments import Cut
 from tracefold.shapes.dims import Dim, MismatchError, low
 from tracefold.shapes.facts import Op, UnknownError
-from tracefold.shapes.families import Cut
 from tracefold.shapes.rules.table import Sizes, shape_rule
 
 ENDLESS = 2**31 - 1  # Exporters write this or more for "to the end"; no dynamic axis is taken to be as long.
@@ -30,7 +30,7 @@ def bound(position: Dim | None, size: Dim) -> Dim | None:
 def _sliced(cut: Cut, size: Dim) -> Dim | None:
     if isinstance(cut.start, int) and isinstance(cut.end, int):
         if isinstance(size, int):
-            return len(families.clamp(cut.start, cut.end, cut.step, size))
+            return len(arguments.clamp(cut.start, cut.end, cut.step, size))
         starts_at_last = cut.start == -1 or cut.start >= ENDLESS
         if cut.step == -1 and starts_at_last and cut.end <= -ENDLESS:  # It reverses the axis.
             return size
@@ -44,7 +44,7 @@ def _sliced(cut: Cut, size: Dim) -> Dim | None:
 def slice_(op: Op) -> list[Sizes]:
     given = op.shape()
     try:
-        changed = {cut.axis: _sliced(cut, given[cut.axis]) for cut in families.cuts(op)}
+        changed = {cut.axis: _sliced(cut, given[cut.axis]) for cut in arguments.cuts(op)}
     except UnknownError:
         return [[None] * len(given)]
     return [[changed.get(axis, size) for axis, size in enumerate(given)]]
@@ -54,7 +54,7 @@ def slice_(op: Op) -> list[Sizes]:
 def pad(op: Op) -> list[Sizes]:
     given = op.shape()
     try:
-        paddings = families.paddings(op)
+        paddings = arguments.paddings(op)
     except UnknownError:
         return [[None] * len(given)]
     sizes: list[Dim | None] = []

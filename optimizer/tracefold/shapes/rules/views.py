@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Dim, InvalidNodeError, MismatchError, Shape, low, product
 from tracefold.shapes.facts import Op, UnknownError, known, normal_axes
 from tracefold.shapes.rules.table import Sizes, shape_rule, sizes_at_rank
@@ -110,6 +110,6 @@ def unsqueeze(op: Op) -> list[Sizes]:
 
 @shape_rule("Transpose")
 def transpose(op: Op) -> list[Sizes]:
-    perm = families.permutation(op)
+    perm = arguments.permutation(op)
     given = sizes_at_rank(op, 0, len(perm))
     return [[given[axis] for axis in perm]]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from tracefold.ir import traits
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
+from tracefold.shapes.arguments import Window
 from tracefold.shapes.dims import Dim, InvalidNodeError, MismatchError, low
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import Window
 from tracefold.shapes.rules.table import Sizes, shape_rule, sizes_at_rank
 
 
 @shape_rule("Conv ConvInteger")
 @shape_rule(traits.POOLS)
 def convolve(op: Op) -> list[Sizes]:
-    window = families.window(op)
+    window = arguments.window(op)
     batch, channels, *spatial = sizes_at_rank(op, 0, 2 + len(window.kernel))
     if op.type not in traits.POOLS:
         channels = op.shape(1)[0]
@@ -46,7 +46,7 @@ def _window_count(op: Op, window: Window, axis: int, size: Dim | None) -> Dim | 
 
 @shape_rule("ConvTranspose")
 def conv_transpose(op: Op) -> list[Sizes]:
-    window, given = families.window(op), op.shape()
+    window, given = arguments.window(op), op.shape()
     count = len(window.kernel)
     sizes: list[Dim | None] = [given[0], op.shape(1)[1] * op.attr("group", 1)]
     if op.attr("output_shape") or window.auto_pad.startswith("SAME"):

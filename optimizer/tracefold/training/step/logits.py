@@ -10,7 +10,7 @@ from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.options import Loss
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import product
 from tracefold.shapes.facts import Op, UnknownError, normal_axis
@@ -103,10 +103,10 @@ def _follow_axis(op: Op, axis: int) -> int:
         return axis
     given, result = op.shape(), op.shape(op.out)
     if op.type == "Transpose":
-        return families.permutation(op).index(axis + len(given)) - len(given)
+        return arguments.permutation(op).index(axis + len(given)) - len(given)
     if op.type == "Gather" and op.axis() < axis + len(given):
         return axis
-    if op.type == "Slice" and all(cut.axis != axis + len(given) for cut in families.cuts(op)):
+    if op.type == "Slice" and all(cut.axis != axis + len(given) for cut in arguments.cuts(op)):
         return axis
     if op.type in traits.VIEWS:
         inner_size = product(given[axis:][1:])

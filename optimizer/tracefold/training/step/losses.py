@@ -6,7 +6,7 @@ import numpy as np
 
 from tracefold.ir.graph import Value
 from tracefold.options import TrainingOptions
-from tracefold.shapes.families import TO_THE_END
+from tracefold.shapes.arguments import TO_THE_END
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.target import IGNORED
 

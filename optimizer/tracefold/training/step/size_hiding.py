@@ -14,7 +14,7 @@ import numpy as np
 from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.model import all_nodes
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.shapes.fallback import RANK_TRUSTED
@@ -45,7 +45,7 @@ def _may_be_misjudged(op: Op) -> bool:
         if op.type in traits.POOLS:
             return _is_misjudged_pool(op)
         if op.type == "ConvTranspose":
-            return bool(op.attr("output_shape")) or families.window(op).auto_pad.startswith("SAME")
+            return bool(op.attr("output_shape")) or arguments.window(op).auto_pad.startswith("SAME")
         if op.type == "Resize":
             return _is_misjudged_resize(op)
         if op.type == "Einsum":  # It takes each size from the first operand that has the axis, even if that is 1.
@@ -57,7 +57,7 @@ def _may_be_misjudged(op: Op) -> bool:
 
 def _is_misjudged_pool(op: Op) -> bool:
     """The kernel pads for SAME as if there were no dilation, and drops a last window that starts in the padding."""
-    window = families.window(op)
+    window = arguments.window(op)
     if window.auto_pad.startswith("SAME"):
         return max(window.dilations) > 1 or bool(op.attr("ceil_mode"))
     axes = zip(window.strides, window.after, window.spans, strict=True)

@@ -10,8 +10,8 @@ from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Value
 from tracefold.options import Pool
+from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.builder import Builder
-from tracefold.shapes.families import TO_THE_END
 from tracefold.weights.datatypes import DataType
 
 _FIRST_WITH_CUMSUM = 11

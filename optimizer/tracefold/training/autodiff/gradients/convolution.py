@@ -10,8 +10,8 @@ import numpy as np
 
 from tracefold.ir.graph import Value
 from tracefold.shapes import dims
+from tracefold.shapes.arguments import TO_THE_END, Window
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import TO_THE_END, Window
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.windows import WindowGeometry
 from tracefold.training.autodiff.registry import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
+from tracefold.shapes import arguments
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import NoGradientError
@@ -70,7 +70,7 @@ def scatter(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 def slice_(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     """Pad g with zeros for what was cut off. That works only for steps of 1."""
     try:
-        cuts = families.cuts(op)
+        cuts = arguments.cuts(op)
     except UnknownError:
         return by_positions(op, b, g, i)
     if any(cut.step != 1 for cut in cuts):

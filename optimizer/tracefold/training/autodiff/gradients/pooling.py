@@ -9,9 +9,9 @@ import numpy as np
 
 from tracefold.ir.attributes import attrs
 from tracefold.ir.graph import Value
-from tracefold.shapes import families
+from tracefold.shapes import arguments
+from tracefold.shapes.arguments import Window
 from tracefold.shapes.facts import Op
-from tracefold.shapes.families import Window
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.reductions import norm_gradient
 from tracefold.training.autodiff.gradients.windows import WindowGeometry, same_pool_padding
@@ -22,7 +22,7 @@ from tracefold.training.autodiff.registry import (
 
 def _is_tiling(op: Op) -> bool:
     """Return whether a pool's windows lie side by side, wholly inside its input."""
-    window = families.window(op)
+    window = arguments.window(op)
     plain = not any(window.before + window.after) and set(window.dilations) == {1} and not op.attr("ceil_mode")
     return plain and window.kernel == window.strides and not window.auto_pad.startswith("SAME")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tracefold.ir.graph import Value
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.registry import (
@@ -64,7 +64,7 @@ def reduce_mean(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 def _static_count(op: Op) -> int | None:
     """Return how many elements each mean is over. That may be known where other axes are dynamic."""
     try:
-        axes = range(2, op.rank()) if op.type in _GLOBAL_POOLS else families.reduced_axes(op)
+        axes = range(2, op.rank()) if op.type in _GLOBAL_POOLS else arguments.reduced_axes(op)
         return math.prod(known(dims.static(op.shape()[axis] for axis in axes)))
     except UnknownError:
         return None

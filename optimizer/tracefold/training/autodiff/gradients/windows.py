@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from tracefold.ir.graph import Value
-from tracefold.shapes import dims, families
+from tracefold.shapes import arguments, dims
+from tracefold.shapes.arguments import Window
 from tracefold.shapes.facts import Op, known
-from tracefold.shapes.families import Window
 from tracefold.training.autodiff.builder import GradientBuilder
 
 
@@ -22,7 +22,7 @@ class WindowGeometry:
 
     def __init__(self, op: Op, b: GradientBuilder) -> None:
         self.b = b
-        self.window = window = families.window(op)
+        self.window = window = arguments.window(op)
         self.rank = len(window.kernel) + 2
         self.groups: int = op.attr("group") or 1
         large, small = op[0], op.out
