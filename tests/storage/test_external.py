@@ -131,16 +131,48 @@ def test_further_keys_are_accepted_and_not_passed_on(key):
     assert b"stale" not in Path("out.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("path", ["model/m.onnx", "link/m.onnx"])
-def test_a_link_in_any_folder_of_the_path_is_followed(path):
-    external("deep/er/m.data", "model")
-    os.makedirs("disk/er")
-    os.rename("model/m.data", "disk/er/m.data")
-    os.symlink("../disk", "model/deep")
-    os.symlink("model", "link")
-    assert entry(tracefold.optimize(path))["verified"] == "passed"
-    external(folder="model")
-    assert entry(tracefold.optimize(path, "link/out.onnx"))["verified"] == "passed"
+# Where the model and its data really lie, the links that make them a/m.onnx and a/k/m.data, and if that is allowed.
+LINKS = {
+    "data outside": ("a/m.onnx", "b/x", {"a/k/m.data": "b/x"}, False),
+    "data inside": ("a/m.onnx", "a/x", {"a/k/m.data": "a/x"}, True),
+    "a folder whose name starts alike": ("a/m.onnx", "ab/x", {"a/k/m.data": "ab/x"}, False),
+    "out and back in": ("a/m.onnx", "a/x", {"a/k/m.data": "b/y", "b/y": "a/x"}, True),
+    "one folder of blobs": ("b/1", "b/2", {"a/m.onnx": "b/1", "a/k/m.data": "b/2"}, True),
+    "two folders of blobs": ("b/1", "c/2", {"a/m.onnx": "b/1", "a/k/m.data": "c/2"}, False),
+    "a linked model with plain data": ("b/1", "a/k/m.data", {"a/m.onnx": "b/1"}, True),
+    "a subfolder outside": ("a/m.onnx", "b/m.data", {"a/k": "b"}, False),
+    "a subfolder inside": ("a/m.onnx", "a/s/m.data", {"a/k": "a/s"}, True),
+    "the model's folder": ("b/m.onnx", "b/k/m.data", {"a": "b"}, True),
+}
+
+
+def lay_out(model, data, links):
+    external("k/m.data", "made")
+    os.renames("made/m.onnx", model)
+    os.renames("made/m.data", data)
+    for link, target in links.items():
+        Path(link).parent.mkdir(parents=True, exist_ok=True)
+        os.symlink(os.path.abspath(target), link)
+
+
+@pytest.mark.parametrize("case", LINKS)
+def test_links_are_judged_as_onnxruntime_judges_them(case):
+    *layout, is_allowed = LINKS[case]
+    lay_out(*layout)
+    if is_allowed:
+        tracefold.optimize("a/m.onnx", "out.onnx", verify=True)
+        np.testing.assert_allclose(run("out.onnx", X)[0], run("a/m.onnx", X)[0], 1e-5)
+    else:
+        with pytest.raises(Exception, match="External data path"):
+            run("a/m.onnx", X)
+        with pytest.raises(tracefold.TracefoldError, match="leaves the model's folder through a link"):
+            tracefold.optimize("a/m.onnx", "out.onnx", verify=False)
+
+
+def test_the_links_of_a_model_in_memory_are_judged_too():
+    lay_out(*LINKS["data outside"][:3])
+    with pytest.raises(tracefold.TracefoldError, match="through a link"):
+        tracefold.optimize(ir.load("a/m.onnx"), verify=False)
 
 
 def test_the_data_of_a_model_in_memory_is_not_overwritten():

@@ -30,8 +30,8 @@ class ExternalData:
     misplaced: bool = False  # whether some tensor in the files may be needed in the model file itself
 
 
-def attach_external_data(lazy: LazyProto, folder_of: Callable[[str], Path]) -> ExternalData:
-    """Replace each external tensor's entries with a marker."""
+def attach_external_data(lazy: LazyProto, folder_of: Callable[[str], Path], model: Path | None = None) -> ExternalData:
+    """Replace each external tensor's entries with a marker. `model` is the model's file, if it has one."""
     found = ExternalData([])
     sources: dict[str, Source] = {}
     external = [tensor for tensor in tensors(lazy.proto) if _is_external(tensor)]
@@ -44,7 +44,7 @@ def attach_external_data(lazy: LazyProto, folder_of: Callable[[str], Path]) -> E
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries["location"]
         if location not in sources:
-            sources[location] = _open(location, folder_of(location))
+            sources[location] = _open(location, folder_of(location), model)
             if not _is_direct(location, folder_of(location)):
                 found.plain = False
         if not _RUNTIME_KEYS.issuperset(entries):
@@ -78,7 +78,7 @@ def _is_direct(location: str, folder: Path) -> bool:
 
 
 def _checked_path(location: str, folder: Path) -> Path:
-    """Only the written path is judged. Links may lead anywhere: a Hugging Face cache is made of them."""
+    """Return the path of a data file. Refuse a location that, as it is written, leaves the folder."""
     if not isinstance(location, str) or "\0" in location:
         raise _refused(location, "is not a file name")
     if PureWindowsPath(location).anchor:
@@ -91,13 +91,26 @@ def _checked_path(location: str, folder: Path) -> Path:
     return folder / normal
 
 
+def _check_links(location: str, folder: Path, model: Path | None) -> None:
+    """Refuse a location that a link leads out of the folder, by onnxruntime's rule.
+
+    If the model is a link itself, the folder that it really lies in is allowed too, as in a Hugging Face cache.
+    """
+    target = Path(os.path.realpath(folder / location))
+    allowed = [folder.resolve()] if model is None else [folder.resolve(), model.resolve().parent]
+    if not any(map(target.is_relative_to, allowed)):
+        cause = f"its external data path {location!r} leaves the model's folder through a link, to {target}"
+        raise TracefoldError(cause, hint="If that file holds the model's weights, copy it in place of the link.")
+
+
 def _refused(location: str, problem: str) -> TracefoldError:
     hint = "Save the model again with its data file beside it."
     return TracefoldError(f"its external data path {location!r} {problem}", hint=hint)
 
 
-def _open(location: str, folder: Path) -> Source:
+def _open(location: str, folder: Path, model: Path | None) -> Source:
     path = _checked_path(location, folder)
+    _check_links(location, folder, model)
     if not path.is_file():
         raise TracefoldError(f"its external data file {location!r} is missing", hint="Put that file beside the model.")
     try:

@@ -6,6 +6,7 @@ import codecs
 import math
 import os
 import re
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -105,6 +106,8 @@ def read_model(model: ModelLike) -> ModelFile:
     if isinstance(model, onnx.ModelProto):
         return _from_memory(model, {})
     if not isinstance(model, str | os.PathLike):
+        if "onnx_ir" not in sys.modules:  # It is no dependency, and whoever has such a model has imported it.
+            raise TypeError(f"expected a path, an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}")
         from tracefold.storage.from_onnx_ir import serialize
 
         return _from_memory(*serialize(model))
@@ -193,7 +196,7 @@ def _from_file(path: Path, label: str) -> ModelFile:
         raise _not_a_model(source, error) from error
     data = ExternalData([])
     if may_have_data_files:
-        data = attach_external_data(lazy, lambda _: path.parent)
+        data = attach_external_data(lazy, lambda _: path.parent, path)
     opens = _runtime_accepts(source, data)
     return ModelFile(
         lazy, label, [path, *data.files], runnable=opens and not data.misplaced, misplaced=opens and data.misplaced
