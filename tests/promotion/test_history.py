@@ -201,3 +201,10 @@ def test_a_hit_that_cannot_be_the_same_bytes_says_so(change):
     assert second.report["compiles"]["after"] == 0
     assert "a cache that is keyed on its bytes will miss" in entry(second)["notes"][0]
     assert entry(step(changed))["notes"] == entry(step(exported(3)))["notes"] == []
+
+
+@pytest.mark.parametrize("text", [b"CREATE TABLE programs", b"ON structures (frame)", b"first model", b"{}"])
+def test_a_byte_that_is_not_utf8_is_a_clear_error(cli, text):
+    cli("optimize", save(layer(), "m.onnx"), "--history", "h.db", "--no-verify")
+    Path("h.db").write_bytes(Path("h.db").read_bytes().replace(text, b"\xff" + text[1:], 1))
+    assert "the history is corrupt" in cli("history", "show", "h.db", status=1).stderr

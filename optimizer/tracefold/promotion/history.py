@@ -114,7 +114,7 @@ class History(PromotionPolicy):
                 [application] = connection.execute("PRAGMA application_id").fetchone()
                 [version] = connection.execute("PRAGMA user_version").fetchone()
             except sqlite3.DatabaseError as error:
-                if error.sqlite_errorname == "SQLITE_NOTADB":
+                if _code(error) == "SQLITE_NOTADB":
                     return 0, 0
                 raise
         return application, version
@@ -127,12 +127,14 @@ class History(PromotionPolicy):
         try:
             yield
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorname == "SQLITE_ERROR":
+            if _code(error) == "SQLITE_ERROR":
                 raise self._corrupt(error) from error
             hint = "Check that it and its folder can be written, and that the disk has room."
             raise TracefoldError(f"the history cannot be used: {error}", file=self.path, hint=hint) from error
         except sqlite3.DatabaseError as error:
             raise self._corrupt(error) from error
+        except UnicodeDecodeError as error:  # SQLite's own message quotes the damaged schema.
+            raise self._corrupt("it has text that is not UTF-8") from error
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -150,7 +152,7 @@ class History(PromotionPolicy):
             try:
                 return connection.execute(statement, arguments).fetchall()
             except sqlite3.OperationalError as error:
-                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                if not _code(error).startswith("SQLITE_BUSY"):
                     raise
             self._wait.has_lasted(time.monotonic() - start)
         cause = f"the history was locked for {_WAIT_SECONDS:,} seconds"
@@ -258,6 +260,11 @@ class History(PromotionPolicy):
             self._query("DELETE FROM programs")
             self._query("DELETE FROM files")
             self._query("DELETE FROM plans")
+
+
+def _code(error: sqlite3.Error) -> str:
+    """Return the name of SQLite's error code. Python gives none where it cannot decode a column's text."""
+    return getattr(error, "sqlite_errorname", "SQLITE_ERROR")
 
 
 def _create_missing_tables(connection: sqlite3.Connection) -> None:
