@@ -36,12 +36,11 @@ def test_stored_and_compressed_members_may_share_a_file(read):
     assert_same([floats(9), floats(5)], [arrays["stored"], arrays["packed"]])
 
 
-def test_only_load_feeds_skips_checksums():
+def test_a_damaged_array_is_refused():
     write_arrays(Path("a.npz"), {"w": np.frombuffer(b"before", np.uint8)})
     Path("a.npz").write_bytes(Path("a.npz").read_bytes().replace(b"before", b"after!"))
-    assert tracefold.load_feeds("a.npz")["w"].tobytes() == b"after!"
     with pytest.raises(tracefold.TracefoldError, match="CRC"):
-        read_arrays("a.npz")
+        tracefold.load_feeds("a.npz")
 
 
 def test_our_files_are_known_even_without_arrays():

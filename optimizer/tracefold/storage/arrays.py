@@ -27,25 +27,14 @@ def read_arrays(source: ArraysLike) -> dict[str, Array]:
     if not isinstance(source, str | os.PathLike):
         cause = f"the arrays are given as {type(source).__name__}"
         raise TracefoldError(cause, hint="Give a dict from names to arrays, or the path of an .npz file.")
-    return _read_file(source, skip_checksums=False)
+    return load_feeds(source)
 
 
 def load_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """Read a state file, or a feeds file of any format: .npz, .safetensors or .onnx_adapter.
-
-    An .npz file is read as `numpy.load` would, but faster: straight from the file, without its checksums.
-    """
-    return _read_file(path, skip_checksums=True)
-
-
-def _read_file(path: PathLike, skip_checksums: bool) -> dict[str, Array]:
+    """Return the arrays of a state file, or of a feeds file in any format: .npz, .safetensors or .onnx_adapter."""
     try:
         with open(path, "rb") as file:
-            stored_as = _format_of(file.peek(), path)
-            if stored_as is npz:
-                arrays = npz.read(file, path, skip_checksums)
-            else:
-                arrays = stored_as.read(file, path)
+            arrays = _format_of(file.peek(), path).read(file, path)
     except OSError as error:
         raise unreadable(path, error) from error
     return {name: _in_native_order(array) for name, array in arrays.items()}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
-import struct
 import zipfile
 from pathlib import Path
 from typing import IO
@@ -20,7 +18,6 @@ from tracefold.weights.weight import Weight
 
 SUFFIX = ".npz"
 UNNAMED = "arr_0"  # what `numpy.savez` calls an array that was given no name
-_LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a zip member's name and extra field, which follow it
 _LONGEST_MEMBER_NAME = 0xFFFF  # in bytes
 
 
@@ -28,11 +25,11 @@ def is_start(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06", np.lib.format.MAGIC_PREFIX))
 
 
-def read(file: io.BufferedReader, path: PathLike, skip_checksums: bool = False) -> dict[str, Array]:
+def read(file: io.BufferedReader, path: PathLike) -> dict[str, Array]:
     try:
         if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
             return {UNNAMED: np.lib.format.read_array(file)}
-        return _read_archive(file, path, skip_checksums)
+        return _read_archive(file, path)
     except (OSError, TracefoldError):
         raise
     except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen classes.
@@ -40,20 +37,15 @@ def read(file: io.BufferedReader, path: PathLike, skip_checksums: bool = False) 
         raise TracefoldError(f"is not an .npz file of arrays ({brief(error)})", file=path, hint=hint) from error
 
 
-def _read_archive(file: io.BufferedReader, path: PathLike, skip_checksums: bool) -> dict[str, Array]:
+def _read_archive(file: io.BufferedReader, path: PathLike) -> dict[str, Array]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         check_version(_version(archive.comment), path)
         for entry in archive.infolist():
             if entry.is_dir():
                 continue
-            name = entry.filename.removesuffix(".npy")
-            if skip_checksums and entry.compress_type == zipfile.ZIP_STORED:
-                _seek_to_data(file, entry)  # From a real file numpy reads straight into the array.
-                arrays[name] = np.lib.format.read_array(file)
-            else:
-                with archive.open(entry) as member:
-                    arrays[name] = np.lib.format.read_array(member)
+            with archive.open(entry) as member:
+                arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(member)
     return arrays
 
 
@@ -63,12 +55,6 @@ def _version(comment: bytes) -> int:
     if len(words) == 2 and words[0] == b"tracefold" and words[1].isdigit():
         return int(words[1])
     return 0
-
-
-def _seek_to_data(file: io.BufferedReader, entry: zipfile.ZipInfo) -> None:
-    file.seek(entry.header_offset)
-    name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    file.seek(name_length + extra_length, os.SEEK_CUR)
 
 
 def written_names(path: Path) -> set[str] | None:
