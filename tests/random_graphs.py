@@ -7,14 +7,12 @@ import random
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 from support import session
 
 SIZES = [(2, 3), (3, 5), (1, 1), (4, 4), (1, 6)]
-# Before 1.32, onnxruntime does not reduce a negative axis of an empty tensor, so it is no judge of these.
-EMPTY_SIZES = [(0, 3), (2, 0)] if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32) else []
+EMPTY_SIZES = [(0, 3), (2, 0)]
 AWKWARD = [0.0, 1.0, -1.0, 1e-12, 1 + 1e-7, 0.5, 2.0, -3.5, 1e30, np.inf, -np.inf, np.nan]
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int64)
 TYPES = [FLOAT, INT, *map(np.dtype, (np.float64, np.int32, np.bool_, np.uint8, np.int8))]

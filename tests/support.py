@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
-import pytest
 
 import tracefold
 
@@ -182,9 +181,3 @@ def layer(w=1.0, b=0.0, alpha=0.1, k=(-1, 2), size=3):
     graph = f"""(float[N,3] x) => (float[?,?] y) {{ m = Mul(x, w) a = Add(m, b) e = Exp(c) s = Sub(a, e)
         l = LeakyRelu<alpha={alpha}>(s) t = Concat<axis=1>(l, x) y = Reshape(t, k) }}"""
     return parse(graph, w=np.full(size, w, np.float32), b=np.float32(b), c=0.5, k=list(k))
-
-
-def fails_before_onnxruntime(version, reason):
-    """Mark a test that meets a fault of onnxruntime's older releases."""
-    is_older = tuple(map(int, ort.__version__.split(".")[:2])) < version
-    return pytest.mark.xfail(is_older, reason=f"onnxruntime {reason}")

@@ -29,6 +29,7 @@ LAYERS = [
     "weights",
     "options",
     "limits",
+    "runtime_import",
     "errors",
 ]
 MODULES = sorted(LIBRARY.rglob("*.py"))
@@ -73,3 +74,8 @@ def test_nothing_private_is_imported():
 def test_only_the_adapter_imports_onnx_ir():
     users = {path.name for path in MODULES if any(name.startswith("onnx_ir") for name in imports(path))}
     assert users == {"from_onnx_ir.py", "reader.py"}  # The reader names its type.
+
+
+def test_one_module_imports_onnxruntime():
+    users = {path.name for path in MODULES if any(name.startswith("onnxruntime") for name in imports(path))}
+    assert users == {"runtime_import.py"}

@@ -84,7 +84,6 @@ for command in (optimize, inspect, verify, run, train, history):
 
 def main() -> None:
     startup.treat_signals_as_interrupts()
-    startup.disable_telemetry()
     startup.tune_for_short_run()
     terminal.tolerate_any_name(sys.stdout)
     try:

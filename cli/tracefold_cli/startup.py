@@ -22,12 +22,6 @@ def _interrupt_once(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def disable_telemetry() -> None:
-    """onnxruntime reports to Microsoft unless this is set before it loads. A user's own setting holds."""
-    if not os.environ.get("ORT_DISABLE_TELEMETRY"):
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
-
 def tune_for_short_run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Few runs use BLAS, and its threads spin as they start.
     gc.set_threshold(200_000, 1, 1)  # Graphs are many small objects that live long; rescanning them is waste.

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from support import SAMPLES, shell
+from support import ROOT, SAMPLES, shell
 from tracefold.compiler.compiler import Compiler
+from tracefold.runtime_import import OLDEST
 
 MODEL = SAMPLES / "fixed_point.onnx"
 
@@ -103,7 +104,8 @@ def with_stand_in(source, **variables):
     Path("stand_in").mkdir()
     Path("stand_in", "onnxruntime.py").write_text(source)
     kept = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
-    return kept | {"PYTHONPATH": os.path.abspath("stand_in")} | variables
+    folders = filter(None, [os.path.abspath("stand_in"), os.environ.get("PYTHONPATH")])
+    return kept | {"PYTHONPATH": os.pathsep.join(folders)} | variables
 
 
 NOTES_TELEMETRY = """
@@ -121,12 +123,27 @@ def test_telemetry_is_off_unless_the_user_set_it(command, variables, seen):
     assert Path("seen").read_text() == seen
 
 
-def test_the_library_switches_telemetry_off_in_its_child_only():
-    code = (
-        "import os, sys, tracefold; old = dict(os.environ); tracefold.optimize(sys.argv[1]); assert old == os.environ"
-    )
+@pytest.mark.parametrize(
+    "use",
+    [
+        "tracefold.optimize(model)",
+        "tracefold.TraceCache().load(model)",
+        "(tracefold.lazy.Tensor(1) + 1).numpy()",
+        "tracefold.train(model, {})",
+        "tracefold.optimize(model, 'o.onnx', promote_input='*', feeds_format='adapter', verify=False, fold=False)",
+    ],
+)
+def test_the_library_switches_telemetry_off(use):
+    code = f"import sys, tracefold; model = sys.argv[1]; {use}"
     subprocess.run([sys.executable, "-c", code, MODEL], env=with_stand_in(NOTES_TELEMETRY), check=True)
     assert Path("seen").read_text() == "1"
+
+
+@pytest.mark.parametrize("variables", [{}, {"ORT_DISABLE_TELEMETRY": ""}])
+def test_the_callers_environment_is_left_as_it_was(variables):
+    code = "import os; old = dict(os.environ); import tracefold.runtime_import; print(old == os.environ)"
+    result = subprocess.run([sys.executable, "-c", code], env=with_stand_in("", **variables), capture_output=True)
+    assert result.stdout.split() == [b"True"]
 
 
 def test_a_broken_onnxruntime_is_a_plain_error():
@@ -135,8 +152,15 @@ def test_a_broken_onnxruntime_is_a_plain_error():
     assert result.stderr.startswith("error: a package is missing or broken: libcudart.so is missing")
 
 
-def test_an_onnxruntime_that_would_fold_wrongly_is_not_used():
-    old = "__version__ = '1.24.1'\nset_seed = set_default_logger_severity = print"
-    result = shell("optimize", MODEL, "--verify", env=with_stand_in(old))
-    assert result.returncode == 3
-    assert "onnxruntime 1.24.1 is too old; install 1.26 or later" in result.stderr
+@pytest.mark.parametrize(("command", "status"), [(["optimize", "--verify"], 3), (["run"], 1)])
+def test_an_onnxruntime_that_would_compute_wrongly_is_not_used(command, status):
+    old = """__version__ = '1.31.1'
+set_seed = set_default_logger_severity = print
+get_available_providers = lambda: ['CPUExecutionProvider']"""
+    result = shell(*command, MODEL, env=with_stand_in(old))
+    assert result.returncode == status
+    assert "onnxruntime 1.31.1 is too old; install 1.32 or later" in " ".join(result.stderr.split())
+
+
+def test_pip_asks_for_the_onnxruntime_that_the_code_does():
+    assert '"onnxruntime>={}.{}"'.format(*OLDEST) in (ROOT / "pyproject.toml").read_text()

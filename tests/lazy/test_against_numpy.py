@@ -4,7 +4,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from support import fails_before_onnxruntime, floats
+from support import floats
 from tracefold import lazy
 from tracefold.lazy import Tensor
 from tracefold.lazy.elementwise import UFUNCS
@@ -143,7 +143,6 @@ def test_functions(function, array):
     assert_like_numpy(function, array)
 
 
-@fails_before_onnxruntime((1, 32), "compares only a part of an int64")
 def test_large_integers_stay_exact():
     array = np.array([2**60 + 1, 2**33, 2**31 + 5, -(2**60), 3, 2**60, 7, 8, 9])
     for function in (np.sum, np.max, np.min, np.argmax, lambda x: x // 7, lambda x: np.maximum(x, 4), np.sign):

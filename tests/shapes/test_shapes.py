@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import tracefold
-from shape_cases import MAKERS, reduction, size_arithmetic, untested_by_onnx
+from shape_cases import MAKERS, size_arithmetic, untested_by_onnx
 from shape_trials import at_working_opset, check, operator_trials, varied, written
-from support import assert_same, fails_before_onnxruntime, floats, folded, ops, parse, run
+from support import assert_same, floats, folded, ops, parse, run
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import RANK_TRUSTED, SIZES_TRUSTED
 from tracefold.storage.decode import decode
@@ -29,9 +29,6 @@ DISPUTED = [
     written("y = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)", x=(1, 1, 3)),
     written('y = NegativeLogLikelihoodLoss<reduction="none">(x, labels)', x=(3, 4), labels=[0, 1]),
 ]
-
-
-reduces_empty_tensors = fails_before_onnxruntime((1, 32), "ignores a negative axis when it reduces an empty tensor")
 
 
 def trials_by_op():
@@ -57,7 +54,6 @@ def check_operators(most_cases, variations):
     return faults, covered
 
 
-@reduces_empty_tensors
 def test_some_cases_of_every_op():
     faults, covered = check_operators(most_cases=2, variations=5)
     assert faults == []
@@ -72,9 +68,7 @@ def test_all_cases_of_every_op_which_include_all_that_are_trusted():
 
 
 @pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "make", [pytest.param(make, marks=[reduces_empty_tensors] if make is reduction else []) for make in MAKERS]
-)
+@pytest.mark.parametrize("make", MAKERS)
 def test_ops_whose_sizes_take_arithmetic(make, count):
     rng = random.Random(0)
     faults, ran = check([make(rng) for _ in range(count)], rng)

@@ -54,7 +54,6 @@ def _environment() -> dict[str, str]:
         # With these, glibc reuses the memory of large tensors. Fresh pages for each would double the time of a run.
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(2 * limits.GIB),
-        "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY") or "1",
     }
 
 

@@ -6,23 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import onnxruntime as ort
-
 from tracefold.errors import TracefoldError
 from tracefold.limits import MIB
 from tracefold.runtime import cores
 from tracefold.runtime.sandbox import explain
+from tracefold.runtime_import import ort, require_supported_version
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile, on_disk
 
 _SUFFIX = "ExecutionProvider"
 _PASSED_IN_MEMORY = 4 * MIB
-_BUILDS = {
-    "cuda": "onnxruntime-gpu",
-    "tensorrt": "onnxruntime-gpu",
-    "dml": "onnxruntime-directml",
-    "openvino": "onnxruntime-openvino",
-}
+_GPU_PROVIDERS = ("cuda", "tensorrt")
 
 
 def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
@@ -43,8 +37,8 @@ def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
 
 def _advice(name: str, available: Sequence[str]) -> str:
     advice = f"It has {', '.join(available)}."
-    if build := _BUILDS.get(name.lower().removesuffix(_SUFFIX.lower())):
-        advice += f" For that one, run `pip uninstall onnxruntime {build}`, then `pip install {build}`."
+    if name.lower().removesuffix(_SUFFIX.lower()) in _GPU_PROVIDERS:
+        advice += " For that one, run `pip uninstall onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`."
     return advice
 
 
@@ -67,6 +61,7 @@ def create_session(
     lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
 ) -> Any:
     """`alone` says that no other session will run between the runs of this one."""
+    require_supported_version()
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or cores.thread_count()

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import onnxruntime as ort
-
 from tracefold.runtime.sessions import create_session, translated
+from tracefold.runtime_import import ort
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.weights.blocks import Array
 

@@ -9,19 +9,17 @@ import ctypes
 import faulthandler
 import os
 import pickle
-import re
 import signal
 import sys
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from tracefold.runtime.comparison import FEW_ELEMENTS, Tolerance, compare
+from tracefold.runtime_import import ort, require_supported_version
 
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
-_OLDEST = (1, 26)  # Earlier ones skip lossy casts even with optimizations off, so they would fold wrongly.
 
 
 def _limit_memory(more: int) -> None:
@@ -36,14 +34,8 @@ def _limit_memory(more: int) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
 
 
-def _check_version() -> None:
-    """pip checks the version of the CPU build only, and another build may have taken its place."""
-    if tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _OLDEST:
-        raise RuntimeError(f"onnxruntime {ort.__version__} is too old; install {_OLDEST[0]}.{_OLDEST[1]} or later")
-
-
 def _open(model: str | bytes, threads: int, library: str | None, optimized: bool, in_order: bool) -> Any:
-    _check_version()
+    require_supported_version()
     options = ort.SessionOptions()
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # Run the graph as it is written.

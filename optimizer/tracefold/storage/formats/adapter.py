@@ -40,7 +40,7 @@ def read(file: io.BufferedReader, path: PathLike) -> dict[str, Array]:
 
 
 def _open(path: PathLike) -> Any:
-    import onnxruntime as ort
+    from tracefold.runtime_import import ort
 
     return ort.AdapterFormat.read_adapter(_as_text(path))
 
@@ -91,7 +91,7 @@ def refusal(arrays: Arrays) -> str | None:
 
 
 def write(path: Path, arrays: Arrays) -> None:
-    import onnxruntime as ort
+    from tracefold.runtime_import import ort
 
     values = {name: ort.OrtValue.ortvalue_from_numpy(in_memory(array)) for name, array in arrays.items()}
     stored = ort.AdapterFormat()
