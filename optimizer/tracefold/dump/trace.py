@@ -38,7 +38,7 @@ def _body(view: View) -> Iterator[str]:
 
     def new_constants(values: Iterable[Value]) -> Iterator[str]:
         for value in values:
-            if value not in shown and (value.weight is not None or value in view.model.sparse):
+            if value not in shown and view.is_constant(value):
                 shown.add(value)
                 yield _constant_line(view, value)
 
@@ -73,7 +73,4 @@ def _typed_operand(node: Node) -> Value | None:
     inputs = node.inputs
     if node.op_type == "Where":
         inputs = inputs[1:]  # The condition is always boolean.
-    for value in (*inputs, *node.outputs):
-        if value is not None:
-            return value
-    return None
+    return next(filter(None, (*inputs, *node.outputs)), None)

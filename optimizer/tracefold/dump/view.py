@@ -62,6 +62,9 @@ class View:
             return list(self.loss.outputs)
         return list(self.model.graph.outputs)
 
+    def is_constant(self, value: Value) -> bool:
+        return value.weight is not None or value in self.model.sparse
+
     def number(self, value: Value | None) -> str:
         if value is None or not value.name:
             return "-"
