@@ -235,7 +235,7 @@ def test_onnxruntime_runs_all_that_the_table_lists(op_type):
         if found is None:
             continue
         for dtype in KERNEL_TYPES[op_type]:
-            if f"tensor({dtype.name.lower()})" not in found.first_input_types:
+            if not found.accepts(0, dtype):
                 continue
             body = USES[op_type].format(
                 type=dtype.value,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import count
 
 from tracefold.ir.graph import Node, Value
@@ -12,9 +13,8 @@ class Numbering:
     """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number."""
 
     def __init__(self, model: Model, inputs_first: bool = True) -> None:
-        self._values: dict[Value, int] = {}
-        self._nodes: dict[Node, int] = {}
-        self._next_value, self._next_node = count(), count()
+        self._values: dict[Value, int] = defaultdict(count().__next__)
+        self._nodes: dict[Node, int] = defaultdict(count().__next__)
         graphs = [model.graph]
         for graph in graphs:
             if inputs_first:
@@ -30,13 +30,9 @@ class Numbering:
                 self.value(value)
 
     def value(self, value: Value) -> int:
-        if value not in self._values:
-            self._values[value] = next(self._next_value)
         return self._values[value]
 
     def node(self, node: Node) -> int:
-        if node not in self._nodes:
-            self._nodes[node] = next(self._next_node)
         return self._nodes[node]
 
     def label(self, node: Node) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import TypeVar
 
 from tracefold.ir.graph import Graph, Node, Value
@@ -38,17 +39,13 @@ def depth_first(
     return order
 
 
-def _producer(value: Value) -> Node | None:
-    return value.producer
-
-
 def ancestors(
     values: Iterable[Value],
     within: Callable[[Node], bool] = lambda node: True,
     inputs: Callable[[Node], Iterable[Value]] = reads,
 ) -> list[Node]:
     """Return the nodes that compute `values`, as far as they are `within`."""
-    return depth_first(values, _producer, inputs, within)
+    return depth_first(values, attrgetter("producer"), inputs, within)
 
 
 def canonical_order(graph: Graph) -> list[Node]:
@@ -71,7 +68,7 @@ def canonical_order(graph: Graph) -> list[Node]:
     return list(order)
 
 
-def named_subgraphs(node: Node) -> list[Graph]:
+def _subgraphs_by_name(node: Node) -> list[Graph]:
     """Return a node's subgraphs in the order of their attributes' names."""
     if len(node.subgraphs) < 2:
         return list(node.subgraphs)
@@ -88,7 +85,7 @@ def named_subgraphs(node: Node) -> list[Graph]:
 def _canonical_reads(node: Node) -> list[Value]:
     """Like `reads`, in an order that does not depend on how the nodes of subgraphs are listed."""
     values = [value for value in node.inputs if value is not None]
-    for graph in named_subgraphs(node):
+    for graph in _subgraphs_by_name(node):
         seen: set[Node] = set()
         stack = list(reversed(graph.outputs))
         while stack:

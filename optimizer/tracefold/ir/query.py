@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -60,11 +61,7 @@ def reads(node: Node) -> list[Value]:
 
 def op_counts(model: Model) -> dict[str, int]:
     """Count the ops in a model's file, in subgraphs and function bodies too. Constants are not ops."""
-    counts: dict[str, int] = {}
-    for root in model.roots():
-        for node in all_nodes(root):
-            if not is_constant_node(node):
-                counts[node.op_type] = counts.get(node.op_type, 0) + 1
+    counts = Counter(node.op_type for root in model.roots() for node in all_nodes(root) if not is_constant_node(node))
     return dict(sorted(counts.items()))
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import onnx
+from onnx.defs import OpSchema
 
 from tracefold.ir.graph import AttributeType, Graph, Node, OpId
 from tracefold.ir.model import Model, all_nodes
@@ -29,7 +30,7 @@ _FLAGS = frozenset(
 
 
 class OpSignature(NamedTuple):
-    schema: onnx.defs.OpSchema
+    schema: OpSchema
     required: tuple[int, ...]  # inputs that may not be left out
     most_inputs: int
     least_outputs: int
@@ -37,7 +38,18 @@ class OpSignature(NamedTuple):
     required_attributes: frozenset[str]
     # For each output: the index of an input with its element type, or that type, or None.
     output_types: tuple[int | DataType | None, ...]
-    first_input_types: frozenset[str]  # spelled like "tensor(float)"
+    input_types: tuple[frozenset[str], ...]  # what each input may be, spelled like "tensor(float)"
+
+    def allowed_types(self, index: int) -> frozenset[str]:
+        """Return the types that an input may have. The last input may be variadic."""
+        return self.input_types[min(index, len(self.input_types) - 1)]
+
+    def accepts(self, index: int, dtype: DataType) -> bool:
+        return f"tensor({dtype.name.lower()})" in self.allowed_types(index)
+
+    def output_type(self, index: int) -> int | DataType | None:
+        """Return an output's entry in `output_types`. The last output may be variadic."""
+        return self.output_types[min(index, len(self.output_types) - 1)]
 
 
 @lru_cache(maxsize=4096)
@@ -52,10 +64,10 @@ def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
     if not _is_understood(schema, version):
         return None
     inputs, attributes = schema.inputs, schema.attributes
-    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    first_input_types = []
-    if inputs:
-        first_input_types = _allowed_types(schema, inputs[0].type_str)
+    optional = OpSchema.FormalParameterOption.Optional
+    # `FormalParameter.types` would say the same, but raises in some releases of onnx.
+    allowed = {formal.type_str: [formal.type_str] for formal in (*inputs, *schema.outputs)}
+    allowed |= {each.type_param_str: list(each.allowed_type_strs) for each in schema.type_constraints}
     return OpSignature(
         schema,
         tuple(index for index, formal in enumerate(inputs[: schema.min_input]) if formal.option != optional),
@@ -63,14 +75,13 @@ def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
         schema.min_output,
         {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in attributes.items() if attribute.required),
-        tuple(_output_type(schema, formal) for formal in schema.outputs),
-        frozenset(first_input_types),
+        tuple(_output_type(schema, formal, allowed[formal.type_str]) for formal in schema.outputs),
+        tuple(frozenset(allowed[formal.type_str]) for formal in inputs),
     )
 
 
-def _output_type(schema: onnx.defs.OpSchema, output: onnx.defs.OpSchema.FormalParameter) -> int | DataType | None:
+def _output_type(schema: OpSchema, output: OpSchema.FormalParameter, allowed: list[str]) -> int | DataType | None:
     """Return an entry of `OpSignature.output_types`."""
-    allowed = _allowed_types(schema, output.type_str)
     if len(allowed) == 1 and allowed[0].startswith("tensor("):
         return DataType[allowed[0].removeprefix("tensor(").removesuffix(")").upper()]
     input_types = [formal.type_str for formal in schema.inputs]
@@ -79,7 +90,7 @@ def _output_type(schema: onnx.defs.OpSchema, output: onnx.defs.OpSchema.FormalPa
     return None
 
 
-def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
+def _is_understood(schema: OpSchema, opset: int) -> bool:
     if schema.since_version > NEWEST_REVIEWED[schema.domain]:
         return False
     if schema.name in UNHANDLED_SINCE and schema.since_version >= UNHANDLED_SINCE[schema.name]:
@@ -87,14 +98,6 @@ def _is_understood(schema: onnx.defs.OpSchema, opset: int) -> bool:
     if not schema.domain and opset < OLDEST_OPSET:
         return onnx.defs.get_schema(schema.name, OLDEST_OPSET).since_version == schema.since_version
     return True
-
-
-def _allowed_types(schema: onnx.defs.OpSchema, type_str: str) -> list[str]:
-    """`FormalParameter.types` would say the same, but raises in some releases of onnx."""
-    for constraint in schema.type_constraints:
-        if constraint.type_param_str == type_str:
-            return list(constraint.allowed_type_strs)
-    return [type_str]
 
 
 class _FunctionEffects(NamedTuple):

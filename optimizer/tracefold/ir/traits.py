@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_Entry = TypeVar("_Entry")
 
 
 def names(ops: str | Iterable[str]) -> frozenset[str]:
@@ -10,6 +13,17 @@ def names(ops: str | Iterable[str]) -> frozenset[str]:
     if isinstance(ops, str):
         return frozenset(ops.split())
     return frozenset(ops)
+
+
+class OpTable(dict[str, _Entry]):
+    """A function for each op type, such as its shape rule. The decorator `register` fills it."""
+
+    def register(self, ops: str | Iterable[str]) -> Callable[[_Entry], _Entry]:
+        def enter(function: _Entry) -> _Entry:
+            self.update(dict.fromkeys(names(ops), function))
+            return function
+
+        return enter
 
 
 # Elementwise ops.
@@ -23,6 +37,7 @@ BROADCASTING = COMPARISONS | names(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
 )
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
+PIECEWISE_CONSTANT = names("Ceil Floor Hardmax Round Sign")
 
 # Ops that only move data. Each set includes the one before it.
 VIEWS = names("Flatten Reshape Squeeze Unsqueeze")

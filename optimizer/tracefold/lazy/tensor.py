@@ -161,7 +161,7 @@ class Tensor:
         return np.array(self._array(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        if method == "at" or _holds_tensor(keywords.get("out", ())):
+        if method == "at" or any(isinstance(item, Tensor) for item in keywords.get("out", ())):
             return NotImplemented  # A tensor never changes.
         if ufunc in UFUNCS and method == "__call__" and not keywords:
             return tensor_of(UFUNCS[ufunc](*_unwrapped(inputs, _lazy_value)))
@@ -199,10 +199,6 @@ def compute(*tensors: Tensor) -> Sequence[Array]:
         for tensor in pending:
             tensor._run = run
     return [tensor.numpy() for tensor in tensors]
-
-
-def _holds_tensor(items: Sequence[Any]) -> bool:
-    return any(isinstance(item, Tensor) for item in items)
 
 
 def _accepts(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:

@@ -81,7 +81,7 @@ class Trace:
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
         graph = model.graph
         graph.name = "lazy"
-        names = {number: _output_name(index) for index, number in enumerate(self._results)}
+        names = {number: f"output{index or ''}" for index, number in enumerate(self._results)}
         types: dict[int | None, onnx.TypeProto] = {}
         for index, name in enumerate(self.array_names()):
             kind, _, dtype, shape = self._leaves[index]
@@ -102,9 +102,3 @@ class Trace:
         for number in self._results:
             graph.output.add(name=names[number], type=types[number])
         return model
-
-
-def _output_name(index: int) -> str:
-    if index == 0:
-        return "output"
-    return f"output{index}"

@@ -147,8 +147,6 @@ class _Driver:
     def _guarded(self, rule: GraphRule, call: Callable[[_Arguments], bool], argument: _Arguments) -> bool:
         try:
             return call(argument)
-        except _NOT_THE_RULES_FAULT:
-            raise
         except Exception as error:
             self._report_failure(rule.name, error)
             return False
@@ -172,8 +170,6 @@ class _Driver:
         except (UnknownError, InvalidNodeError):
             work.build.discard()
             return False
-        except _NOT_THE_RULES_FAULT:
-            raise
         except Exception as error:
             self._report_failure(rule.name, error)
             return False
@@ -181,7 +177,8 @@ class _Driver:
         return work.replace(rule.name, replaced, rule.must_shrink)
 
     def _report_failure(self, rule: str, error: Exception) -> None:
-        if self.work.is_editing:  # The graph may be half changed, so nothing can be written.
+        """Note a rule's bug and carry on, unless the graph may be half changed, so that nothing can be written."""
+        if self.work.is_editing or isinstance(error, _NOT_THE_RULES_FAULT):
             raise error
         self.work.build.discard()
         self.work.record.report_bug(f"the rule {rule} failed ({type(error).__name__}: {brief(error)})")

@@ -25,36 +25,24 @@ class OpRule:
 
     apply: Apply
     ops: frozenset[str]
-    exact: bool  # false if it changes how results are rounded
-    early: bool  # true if it goes before the graph rules
-    late: bool  # true if it looks far from its node: it waits for the other rules, and is retried after them
-    must_shrink: bool  # true if it counts only where it leaves fewer nodes, or as many with fewer inputs
-    only_sizes: bool  # true if it is only for small integer tensors whose contents are followed
-    any_opset: bool  # true if it also holds before opset 7, where broadcasting followed other rules
-    on_weights: bool  # true if it computes new weights from old ones, and gives the same nodes whatever their values
+    exact: bool = True  # false if it changes how results are rounded
+    early: bool = False  # true if it goes before the graph rules
+    late: bool = False  # true if it looks far from its node: it waits for the other rules, and is retried after them
+    must_shrink: bool = False  # true if it counts only where it leaves fewer nodes, or as many with fewer inputs
+    only_sizes: bool = False  # true if it is only for small integer tensors whose contents are followed
+    any_opset: bool = False  # true if it also holds before opset 7, where broadcasting followed other rules
+    on_weights: bool = (
+        False  # true if it computes new weights from old ones, and gives the same nodes whatever their values
+    )
 
     @property
     def name(self) -> str:
         return self.apply.__name__
 
 
-def rule(
-    ops: str | Iterable[str],
-    *,
-    exact: bool = True,
-    early: bool = False,
-    late: bool = False,
-    must_shrink: bool = False,
-    only_sizes: bool = False,
-    any_opset: bool = False,
-    on_weights: bool = False,
-) -> Callable[[Apply], OpRule]:
-    """Make a rule of a function. Its name is the rule's, and its docstring is the rewrite."""
-
-    def make(apply: Apply) -> OpRule:
-        return OpRule(apply, traits.names(ops), exact, early, late, must_shrink, only_sizes, any_opset, on_weights)
-
-    return make
+def rule(ops: str | Iterable[str], **flags: bool) -> Callable[[Apply], OpRule]:
+    """Make an `OpRule` with these flags of a function. Its name is the rule's, and its docstring is the rewrite."""
+    return lambda apply: OpRule(apply, traits.names(ops), **flags)
 
 
 def require(condition: object) -> None:

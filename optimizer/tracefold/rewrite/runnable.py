@@ -55,11 +55,11 @@ def can_run(shapes: ShapeAnalysis, node: Node, replaced: Iterable[Node]) -> bool
         if old.op_id == node.op_id and _first_operand(shapes, old).dtype == operand.dtype:
             return True
     if operand.container is not None:
-        return _type_name(onnx.TypeProto.FromString(operand.container)) in found.first_input_types
+        return _type_name(onnx.TypeProto.FromString(operand.container)) in found.allowed_types(0)
     if operand.dtype == DataType.UNDEFINED:  # as in a function, which may be called with any type
         return node.op_type in _FOR_UNKNOWN_TYPES
     has_kernel = operand.dtype in KERNEL_TYPES.get(node.op_type, ())
-    return has_kernel and f"tensor({operand.dtype.name.lower()})" in found.first_input_types
+    return has_kernel and found.accepts(0, operand.dtype)
 
 
 def is_unlisted(node: Node, replaced: Iterable[Node]) -> bool:

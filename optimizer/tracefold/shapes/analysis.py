@@ -20,10 +20,9 @@ from tracefold.shapes.contrib import contrib_rule
 from tracefold.shapes.control_flow import CONTROL_FLOW, body_input_sizes, control_flow_outputs
 from tracefold.shapes.demands import DEMANDS, equal_sizes, unmet_demand
 from tracefold.shapes.dims import Dim, MismatchError, Sym
-from tracefold.shapes.element_types import output_dtype
 from tracefold.shapes.equalities import Equalities
 from tracefold.shapes.facts import TRACKED, Facts, Op, UnknownError, facts_of_weight, known
-from tracefold.shapes.fallback import Declared, fits, infer_with_onnx, read_type
+from tracefold.shapes.fallback import Declared, OutputType, fits, infer_with_onnx, read_type
 from tracefold.shapes.rules import RULES
 from tracefold.shapes.values import infer_values
 from tracefold.weights.datatypes import DataType
@@ -258,7 +257,7 @@ class ShapeAnalysis:
         if node.domain or node.op_type not in RULES:
             op = Op(node, self.opset, self.__getitem__, self.constant)
             if node.op_type in CONTROL_FLOW:
-                return self._from_subgraphs(op)
+                return self._completed(node, control_flow_outputs(op))
             return self._from_onnx(op)
         # Layers repeat, and nodes are visited again, so most nodes are like one that was inferred before.
         operands = [None if value is None else self[value] for value in node.inputs]
@@ -287,7 +286,7 @@ class ShapeAnalysis:
         has_new_unknown = False
         for index, value in enumerate(node.outputs):
             sizes = shapes[index] if index < len(shapes) else None
-            facts = self._complete(value, output_dtype(op, signature, index), sizes)
+            facts = self._complete(value, _output_dtype(op, signature, index), sizes)
             if sizes is not None and facts.shape != tuple(sizes):
                 has_new_unknown = True
             results.append(facts)
@@ -312,11 +311,7 @@ class ShapeAnalysis:
     def _from_onnx(self, op: Op) -> list[Facts]:
         if op.node.subgraphs:
             return []
-        results = infer_with_onnx(op, self.semantics.opsets[op.node.domain])
-        return [
-            self._complete(value, declared.dtype, sizes, declared.container)
-            for value, (declared, sizes) in zip(op.node.outputs, results, strict=False)
-        ]
+        return self._completed(op.node, infer_with_onnx(op, self.semantics.opsets[op.node.domain]))
 
     def _from_contrib_rule(self, node: Node) -> list[Facts]:
         op = self.contrib_op(node)
@@ -326,8 +321,20 @@ class ShapeAnalysis:
             outputs = known(contrib_rule(node))(op)
         except (UnknownError, ValueError, IndexError, TypeError):  # No schema has checked the node.
             return []
+        return self._completed(node, [OutputType(*output) for output in outputs])
+
+    def _completed(self, node: Node, outputs: Sequence[OutputType]) -> list[Facts]:
         return [self._complete(value, *output) for value, output in zip(node.outputs, outputs, strict=False)]
 
-    def _from_subgraphs(self, op: Op) -> list[Facts]:
-        pairs = zip(op.node.outputs, control_flow_outputs(op), strict=False)
-        return [self._complete(value, *output) for value, output in pairs]
+
+def _output_dtype(op: Op, signature: OpSignature, index: int) -> DataType:
+    if op.type == "Cast":
+        return DataType.of(op.attr("to"))
+    if op.type == "ConstantOfShape":
+        return DataType(op.attr("value").dtype) if op.attr("value") else DataType.FLOAT
+    source = signature.output_type(index)
+    if isinstance(source, DataType):
+        return source
+    if source is not None and (value := op.get(source)) is not None:
+        return op.facts_of(value).dtype
+    return DataType.UNDEFINED

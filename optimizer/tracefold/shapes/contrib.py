@@ -14,16 +14,8 @@ from tracefold.weights.datatypes import DataType
 DOMAIN = "com.microsoft"
 Outputs = Sequence[tuple[DataType, Sequence[Dim | None] | None]]  # the first few
 ContribRule = Callable[[Op], Outputs]
-_RULES: dict[str, ContribRule] = {}
+_RULES = traits.OpTable[ContribRule]()
 _IN_DEFAULT_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")  # at any opset
-
-
-def _rule(ops: str) -> Callable[[ContribRule], ContribRule]:
-    def register(rule: ContribRule) -> ContribRule:
-        _RULES.update(dict.fromkeys(traits.names(ops), rule))
-        return rule
-
-    return register
 
 
 def contrib_rule(node: Node) -> ContribRule | None:
@@ -32,43 +24,43 @@ def contrib_rule(node: Node) -> ContribRule | None:
     return None
 
 
-@_rule("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding QLinearSigmoid QLinearSoftmax QLinearLeakyRelu")
+@_RULES.register("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding QLinearSigmoid QLinearSoftmax QLinearLeakyRelu")
 def _like_input(op: Op) -> Outputs:
     return [(op.dtype(), op.shape())]
 
 
-@_rule("LayerNormalization SimplifiedLayerNormalization")
+@_RULES.register("LayerNormalization SimplifiedLayerNormalization")
 def _normalization(op: Op) -> Outputs:
     return [(op.dtype(1), op.shape())]
 
 
-@_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+@_RULES.register("SkipLayerNormalization SkipSimplifiedLayerNormalization")
 def _skip_normalization(op: Op) -> Outputs:
     like_input = (op.dtype(), op.shape())
     return [like_input, (DataType.FLOAT, None), (DataType.FLOAT, None), like_input]
 
 
-@_rule("EmbedLayerNormalization")
+@_RULES.register("EmbedLayerNormalization")
 def _embedding(op: Op) -> Outputs:
     (batch, length), (_, width) = op.shape(), op.shape(2)
     embedded = (op.dtype(2), [batch, length, width])
     return [embedded, (DataType.INT32, [batch]), embedded]
 
 
-@_rule("MatMulNBits MatMulBnb4")
+@_RULES.register("MatMulNBits MatMulBnb4")
 def _packed_product(op: Op) -> Outputs:
     if op.attr("transB", 1) != 1:
         raise UnknownError
     return [(op.dtype(), [*op.shape()[:-1], known(op.attr("N"))])]
 
 
-@_rule("DynamicQuantizeMatMul MatMulIntegerToFloat")
+@_RULES.register("DynamicQuantizeMatMul MatMulIntegerToFloat")
 def _quantized_product(op: Op) -> Outputs:
     _, columns = op.shape(1)
     return [(op.dtype(2), [*op.shape()[:-1], columns])]
 
 
-@_rule("FusedMatMul")
+@_RULES.register("FusedMatMul")
 def _fused_product(op: Op) -> Outputs:
     left, right = op.shape(), op.shape(1)
     if op.attr("transBatchA") or op.attr("transBatchB") or min(len(left), len(right)) < 2:
@@ -77,12 +69,12 @@ def _fused_product(op: Op) -> Outputs:
     return [(op.dtype(), [*dims.broadcast_shapes(left[:-2], right[:-2]), rows, columns])]
 
 
-@_rule("QLinearAdd QLinearMul")
+@_RULES.register("QLinearAdd QLinearMul")
 def _quantized_broadcast(op: Op) -> Outputs:
     return [(op.dtype(), dims.broadcast_shapes(op.shape(), op.shape(3)))]
 
 
-@_rule("GatherBlockQuantized")
+@_RULES.register("GatherBlockQuantized")
 def _quantized_lookup(op: Op) -> Outputs:
     table: list[Dim | None] = list(op.shape())
     if op.dtype() == DataType.UINT8:  # Its last axis holds several numbers in each byte.
@@ -91,20 +83,20 @@ def _quantized_lookup(op: Op) -> Outputs:
     return [(op.dtype(2), [*table[:axis], *op.shape(1), *table[axis + 1 :]])]
 
 
-@_rule("Attention QAttention")
+@_RULES.register("Attention QAttention")
 def _attention(op: Op) -> Outputs:
     (batch, length, _), (_, widths) = op.shape(), op.shape(1)
     width = op.attr("qkv_hidden_sizes")[2] if op.attr("qkv_hidden_sizes") else dims.divide(widths, 3)
     return [(op.dtype(2 if op.type == "QAttention" else 0), [batch, length, width])]
 
 
-@_rule("MultiHeadAttention")
+@_RULES.register("MultiHeadAttention")
 def _multi_head_attention(op: Op) -> Outputs:
     (batch, length, _), values = op.shape(), op.shape(2)
     return [(op.dtype(), [batch, length, values[2] if len(values) == 3 else values[1] * values[3]])]
 
 
-@_rule("GroupQueryAttention")
+@_RULES.register("GroupQueryAttention")
 def _group_query_attention(op: Op) -> Outputs:
     batch, length, width = op.shape()
     if op.get(1) is not None:

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from tracefold.shapes.dims import Dim, InvalidNodeError, Shape
 from tracefold.shapes.facts import Facts, Op, UnknownError, known, normal_axis
-from tracefold.shapes.fallback import Declared
-from tracefold.weights.datatypes import DataType
+from tracefold.shapes.fallback import Declared, OutputType
 
 CONTROL_FLOW = frozenset(["If", "Loop", "Scan"])
 _OLDEST_SCAN = 9  # Before this opset, a Scan had a batch axis.
-
-
-class Output(NamedTuple):
-    dtype: DataType = DataType.UNDEFINED
-    sizes: Sequence[Dim | None] | None = None
-    container: bytes | None = None
 
 
 def body_input_sizes(op: Op, index: int, declared: Declared) -> Shape | None:
@@ -36,24 +26,26 @@ def body_input_sizes(op: Op, index: int, declared: Declared) -> Shape | None:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def control_flow_outputs(op: Op) -> list[Output]:
+def control_flow_outputs(op: Op) -> list[OutputType]:
     if op.type == "If":
         first, second = op.node.subgraphs
         return list(map(_either, map(op.facts_of, first.outputs), map(op.facts_of, second.outputs)))
     results = list(map(op.facts_of, op.attr("body").outputs))
     if op.type == "Loop":  # Its body gives the condition first.
-        return [Output(facts.dtype, None, facts.container) for facts in results[1:]]
-    return [Output(facts.dtype, _scan_output(op, index, facts), facts.container) for index, facts in enumerate(results)]
+        return [OutputType(facts.dtype, None, facts.container) for facts in results[1:]]
+    return [
+        OutputType(facts.dtype, _scan_output(op, index, facts), facts.container) for index, facts in enumerate(results)
+    ]
 
 
-def _either(first: Facts, second: Facts) -> Output:
+def _either(first: Facts, second: Facts) -> OutputType:
     """Return what holds whichever branch of an If is taken."""
     if first.container != second.container:
-        return Output()
+        return OutputType()
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
-        return Output(first.dtype, None, first.container)
+        return OutputType(first.dtype, None, first.container)
     sizes = [size if size == other else None for size, other in zip(first.shape, second.shape, strict=True)]
-    return Output(first.dtype, sizes, first.container)
+    return OutputType(first.dtype, sizes, first.container)
 
 
 def _state_count(scan: Op) -> int:

@@ -37,6 +37,14 @@ class Declared(NamedTuple):
     container: bytes | None = None
 
 
+class OutputType(NamedTuple):
+    """The inferred type of a node's output, with None for each size that is unknown."""
+
+    dtype: DataType = DataType.UNDEFINED
+    sizes: Sequence[Dim | None] | None = None
+    container: bytes | None = None
+
+
 class _Input(NamedTuple):
     """What the onnx package is told about one input."""
 
@@ -49,10 +57,7 @@ def read_type(proto: onnx.TypeProto) -> Declared:
     if not proto.HasField("tensor_type"):
         return Declared(container=_without_shapes(proto).SerializeToString() or None)
     tensor = proto.tensor_type
-    try:
-        dtype = DataType(tensor.elem_type)
-    except ValueError:
-        dtype = DataType.UNDEFINED
+    dtype = DataType.of(tensor.elem_type)
     if not tensor.HasField("shape"):
         return Declared(dtype)
     return Declared(dtype, tuple(map(_read_size, tensor.shape.dim)))
@@ -87,7 +92,7 @@ def _without_shapes(proto: onnx.TypeProto) -> onnx.TypeProto:
     return copy
 
 
-def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim | None] | None]]:
+def infer_with_onnx(op: Op, version: int) -> list[OutputType]:
     """Return each output's type, and its sizes as far as they can be trusted; an empty list if onnx cannot tell."""
     labels: dict[Dim, str] = {}
     inputs: list[_Input | None] = []
@@ -100,12 +105,12 @@ def infer_with_onnx(op: Op, version: int) -> list[tuple[Declared, Sequence[Dim |
             return []
         declared = Declared(facts.dtype, _labelled(facts.shape, labels), facts.container)
         inputs.append(_Input(declared, _small_data(op.constant_of(value))))
-    results = _ask(_anonymous(op.node).SerializeToString(), version, tuple(inputs))
+    results = _ask(anonymous_proto(op.node).SerializeToString(), version, tuple(inputs))
     sizes = {label: size for size, label in labels.items()}
-    return [(result, _trusted_sizes(op.node, result, sizes)) for result in results]
+    return [OutputType(result.dtype, _trusted_sizes(op.node, result, sizes), result.container) for result in results]
 
 
-def _anonymous(node: Node) -> onnx.NodeProto:
+def anonymous_proto(node: Node) -> onnx.NodeProto:
     """Return a node with its values named by position, so that equal nodes share one cached answer."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend(f"i{index}" if value else "" for index, value in enumerate(node.inputs))

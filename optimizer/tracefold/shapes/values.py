@@ -41,18 +41,6 @@ def _less_or_equal(a: Dim, b: Dim) -> Item:
     return _boolean(at_most(a, b), at_most(b + 1, a))
 
 
-def _greater(a: Dim, b: Dim) -> Item:
-    return _less(b, a)
-
-
-def _greater_or_equal(a: Dim, b: Dim) -> Item:
-    return _less_or_equal(b, a)
-
-
-def _not(a: Dim) -> Item:
-    return 1 - a
-
-
 def _is_nonzero(item: Item) -> Item:
     if item is None:
         return None
@@ -118,10 +106,10 @@ _ELEMENTWISE: dict[str, Callable[..., Item]] = {
     "Max": partial(_extreme, dims.maximum),
     "Equal": _equal,
     "Less": _less,
-    "Greater": _greater,
+    "Greater": lambda a, b: _less(b, a),
     "LessOrEqual": _less_or_equal,
-    "GreaterOrEqual": _greater_or_equal,
-    "Not": _not,
+    "GreaterOrEqual": lambda a, b: _less_or_equal(b, a),
+    "Not": lambda a: 1 - a,
     "And": operator.and_,
     "Or": operator.or_,
 }
@@ -152,7 +140,7 @@ def _output_items(op: Op, dtype: DataType, sizes: tuple[int, ...]) -> Sequence[I
         raise UnknownError
     if op.type == "Cast" and dtype == DataType.BOOL:
         return list(map(_is_nonzero, _input_items(op, 0)))
-    if op.type in traits.VIEWS or op.type in ("Identity", "Cast"):
+    if op.type in traits.KEEPS_ORDER or op.type == "Cast":
         return _input_items(op, 0)
     if op.type in MOVERS:
         moved = MOVERS[op.type](op, partial(_input_array, op), sizes).ravel().tolist()

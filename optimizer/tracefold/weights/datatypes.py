@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from enum import IntEnum
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import onnx
 
 
 class DataType(IntEnum):
@@ -41,6 +43,11 @@ class DataType(IntEnum):
     INT2 = 26
     FLOAT6E2M3 = 27
     FLOAT6E3M2 = 28
+
+    @staticmethod
+    def of(number: int) -> DataType:
+        """Return the type that a number in a file stands for, or UNDEFINED if there is none."""
+        return _BY_NUMBER.get(number, DataType.UNDEFINED)
 
     @staticmethod
     def from_numpy(dtype: np.dtype[Any]) -> DataType:
@@ -79,37 +86,11 @@ class DataType(IntEnum):
         return self.name
 
 
-_NUMPY_AND_BITS: dict[DataType, tuple[Any, int]] = {
-    DataType.BOOL: (np.bool_, 8),
-    DataType.INT2: (ml_dtypes.int2, 2),
-    DataType.INT4: (ml_dtypes.int4, 4),
-    DataType.INT8: (np.int8, 8),
-    DataType.INT16: (np.int16, 16),
-    DataType.INT32: (np.int32, 32),
-    DataType.INT64: (np.int64, 64),
-    DataType.UINT2: (ml_dtypes.uint2, 2),
-    DataType.UINT4: (ml_dtypes.uint4, 4),
-    DataType.UINT8: (np.uint8, 8),
-    DataType.UINT16: (np.uint16, 16),
-    DataType.UINT32: (np.uint32, 32),
-    DataType.UINT64: (np.uint64, 64),
-    DataType.FLOAT4E2M1: (ml_dtypes.float4_e2m1fn, 4),
-    DataType.FLOAT6E2M3: (ml_dtypes.float6_e2m3fn, 6),
-    DataType.FLOAT6E3M2: (ml_dtypes.float6_e3m2fn, 6),
-    DataType.FLOAT8E4M3FN: (ml_dtypes.float8_e4m3fn, 8),
-    DataType.FLOAT8E4M3FNUZ: (ml_dtypes.float8_e4m3fnuz, 8),
-    DataType.FLOAT8E5M2: (ml_dtypes.float8_e5m2, 8),
-    DataType.FLOAT8E5M2FNUZ: (ml_dtypes.float8_e5m2fnuz, 8),
-    DataType.FLOAT8E8M0: (ml_dtypes.float8_e8m0fnu, 8),
-    DataType.BFLOAT16: (ml_dtypes.bfloat16, 16),
-    DataType.FLOAT16: (np.float16, 16),
-    DataType.FLOAT: (np.float32, 32),
-    DataType.DOUBLE: (np.float64, 64),
-    DataType.COMPLEX64: (np.complex64, 64),
-    DataType.COMPLEX128: (np.complex128, 128),
-}
-_BITS = {dtype: bits for dtype, (_, bits) in _NUMPY_AND_BITS.items()}
-_FROM_NUMPY = {np.dtype(scalar): dtype for dtype, (scalar, _) in _NUMPY_AND_BITS.items()}
-_TO_NUMPY = {dtype: held_as for held_as, dtype in _FROM_NUMPY.items()} | {DataType.STRING: np.dtype(object)}
+_BY_NUMBER = {dtype.value: dtype for dtype in DataType}
+_TO_NUMPY = {dtype: onnx.helper.tensor_dtype_to_np_dtype(dtype) for dtype in DataType if dtype != DataType.UNDEFINED}
+_FROM_NUMPY = {held_as: dtype for dtype, held_as in _TO_NUMPY.items()}
+# numpy gives each element a whole byte, so a type's width is the first number in its name.
+_BITS = {dtype: int(number[0]) for dtype in DataType if (number := re.search(r"\d+", dtype.name))}
+_BITS |= {DataType.BOOL: 8, DataType.FLOAT: 32, DataType.DOUBLE: 64}
 _INTEGERS = frozenset(dtype for dtype in DataType if "INT" in dtype.name)
 _FLOATING = frozenset(dtype for dtype in DataType if "FLOAT" in dtype.name or dtype == DataType.DOUBLE)

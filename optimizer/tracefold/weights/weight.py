@@ -40,7 +40,9 @@ class Weight:
 
     @staticmethod
     def from_proto(proto: onnx.TensorProto, payloads: list[Payload]) -> Weight:
-        dtype, dims = _element_type(proto), tuple(proto.dims)
+        dtype, dims = DataType.of(proto.data_type), tuple(proto.dims)
+        if dtype == DataType.UNDEFINED:
+            raise _damaged(proto, f"has the unknown element type {proto.data_type}")
         if min(dims, default=0) < 0:
             raise _damaged(proto, f"has the impossible shape {list(dims)}")
         if proto.data_location == proto.EXTERNAL:
@@ -187,16 +189,6 @@ def store_array(graph: onnx.GraphProto, name: str, array: npt.ArrayLike) -> None
 
 def tensor_bytes(dtype: DataType, size: int) -> int:
     return (size * dtype.bitwidth + 7) // 8
-
-
-def _element_type(proto: onnx.TensorProto) -> DataType:
-    try:
-        dtype = DataType(proto.data_type)
-    except ValueError:
-        dtype = DataType.UNDEFINED
-    if dtype == DataType.UNDEFINED:
-        raise _damaged(proto, f"has the unknown element type {proto.data_type}")
-    return dtype
 
 
 def _encoded(item: object) -> bytes:

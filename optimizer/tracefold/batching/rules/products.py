@@ -53,7 +53,7 @@ def gemm(op: Op, b: BatchBuilder) -> Result:
 
 @batch_rule("Einsum")
 def einsum(op: Op, b: BatchBuilder) -> Result:
-    operands, output = axis_labels(op.attr("equation"), list(map(op.rank, op.inputs)))
+    operands, output = axis_labels(op)
     first = next(index for index, value in enumerate(op.inputs) if value in b.places)
     place = b.clear_of(op, [axis for axis, label in enumerate(operands[first]) if label not in output], first)
     label = operands[first][place.axis]

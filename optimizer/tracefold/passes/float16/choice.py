@@ -103,15 +103,10 @@ class Choice:
         values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
         if any(not self._shapes[value].dtype or value in self._shapes.model.pinned for value in values):
             return False
-        schema = signature.schema
-        takes_half = {
-            each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs
-        }
         inputs = node.inputs[:1] if node.op_type in ONLY_FIRST_INPUT else node.inputs
         for index, value in enumerate(inputs):
-            formal = schema.inputs[min(index, len(schema.inputs) - 1)]
-            if value is not None and self._is_float(value) and formal.type_str not in takes_half:
+            if value is not None and self._is_float(value) and not signature.accepts(index, DataType.FLOAT16):
                 return False
-        tied = [signature.output_types[min(index, len(schema.outputs) - 1)] for index in range(len(node.outputs))]
+        tied = map(signature.output_type, range(len(node.outputs)))
         floats = [kind for kind, value in zip(tied, node.outputs, strict=True) if value.name and self._is_float(value)]
         return node.op_type == "RMSNormalization" or all(type(kind) is int for kind in floats)

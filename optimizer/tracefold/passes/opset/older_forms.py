@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import onnx
-
 from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer
 from tracefold.ir.graph import Node, Value
+from tracefold.ir.semantics import signature
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import Op, UnknownError, known
@@ -31,17 +30,14 @@ def put_into_older_form(shapes: ShapeAnalysis, node: Node, target: int) -> bool:
     op = shapes.op(node)
     if op is None or target < _ONLY_EXTENDED_SINCE.get(op.type, shapes.opset):
         return False
-    schema = onnx.defs.get_schema(op.type, target)
-    if op.type == "Split" and "num_outputs" in node.attributes and "num_outputs" not in schema.attributes:
+    older = known(signature(op.type, "", target))
+    if op.type == "Split" and "num_outputs" in node.attributes and "num_outputs" not in older.attribute_kinds:
         _spell_out_parts(shapes, op)
-    newer = [name for name in node.attributes if name not in schema.attributes]
-    if not all(_is_neutral(op, name) for name in newer) or len(op.node.inputs) > schema.max_input:
+    newer = [name for name in node.attributes if name not in older.attribute_kinds]
+    if not all(_is_neutral(op, name) for name in newer) or len(op.node.inputs) > older.most_inputs:
         return False
-    formals = schema.inputs
-    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     for index, value in enumerate(node.inputs):
-        formal, dtype = formals[min(index, len(formals) - 1)].type_str, value and shapes[value].dtype
-        if dtype and f"tensor({dtype.name.lower()})" not in allowed.get(formal, [formal]):
+        if value is not None and shapes[value].dtype and not older.accepts(index, shapes[value].dtype):
             return False
     for name in newer:
         node.remove_attribute(name)

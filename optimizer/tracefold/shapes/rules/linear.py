@@ -31,7 +31,7 @@ def gemm(op: Op) -> list[Sizes]:
 
 @shape_rule("Einsum")
 def einsum(op: Op) -> list[Sizes]:
-    return [einsum_shape(op.attr("equation"), list(map(op.shape, op.inputs)))]
+    return [einsum_shape(op)]
 
 
 @shape_rule("Attention")

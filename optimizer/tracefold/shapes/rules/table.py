@@ -6,23 +6,15 @@ A rule raises `UnknownError` if it cannot even tell a rank, `InvalidNodeError` i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from tracefold.ir.traits import names
+from tracefold.ir.traits import OpTable
 from tracefold.shapes.dims import Dim, InvalidNodeError, MismatchError
 from tracefold.shapes.facts import Op, known
 
 Sizes = Sequence[Dim | None]
-Rule = Callable[[Op], list[Sizes]]
-RULES: dict[str, Rule] = {}
-
-
-def shape_rule(ops: str | Iterable[str]) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names(ops), rule))
-        return rule
-
-    return register
+RULES = OpTable[Callable[[Op], list[Sizes]]]()
+shape_rule = RULES.register
 
 
 def listed_sizes(op: Op, index: int) -> list[Dim | None]:

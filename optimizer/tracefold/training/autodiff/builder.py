@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -67,11 +68,11 @@ class GradientBuilder(Editor):
             return value
         return self.ReduceSum(value, list(axes), keepdims=int(keep))
 
+    def sum_per_channel(self, value: Value, rank: int) -> Value:
+        return self.sum(self.sum(value, range(2, rank), keep=False), [0], keep=False)
+
     def add_all(self, values: Sequence[Value]) -> Value:
-        result = values[0]
-        for value in values[1:]:
-            result = self.Add(result, value)
-        return result
+        return reduce(self.Add, values)
 
     def unbroadcast(self, g: Value, like: Value, shape: dims.Shape | None) -> Value:
         """Sum a gradient of the given shape down to the shape of `like`.
@@ -138,7 +139,7 @@ class GradientBuilder(Editor):
 
     def extra_output(self, node: Node, index: int) -> Value:
         """Return an output of a forward node, adding it if the model left it out."""
-        node.extend_outputs(max(len(node.outputs), index + 1))
+        node.extend_outputs(index + 1)
         value = node.outputs[index]
         if not value.name:
             value.name = self.model.fresh_name(f"{node.op_type.lower()}.saved")

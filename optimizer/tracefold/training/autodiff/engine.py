@@ -8,10 +8,7 @@ from tracefold.ir.graph import Node, Value
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import NoGradientError, attributed_to
-from tracefold.training.autodiff.registry import (
-    NODE_RULES,
-    RULES,
-)
+from tracefold.training.autodiff.registry import NODE_RULES, RULES, has_rule
 from tracefold.training.autodiff.singularities import is_singular
 
 
@@ -37,7 +34,7 @@ def backpropagate(
     b.varying = varying
     for node in flow.backward_order(nodes, varying, terms):
         first_new = len(b.nodes)
-        incoming = [_take_gradient(b, terms, value) for value in node.outputs]
+        incoming = [b.add_all(terms.pop(value)) if value in terms else None for value in node.outputs]
         if not any(incoming):
             continue
         b.may_be_infinite = not maybe_infinite.isdisjoint(node.outputs)
@@ -47,21 +44,11 @@ def backpropagate(
         if b.may_be_infinite or is_singular(b.shapes, node):
             maybe_infinite.update(flow.data_inputs(node))
         if label is not None:
-            _name_nodes(b.nodes[first_new:], label(node))
+            prefix = f"grad/{label(node)}"
+            for index, new in enumerate(b.nodes[first_new:]):
+                new.name = f"{prefix}/{index}"
     b.may_be_infinite = False
     return {value: b.add_all(terms[value]) for value in sources if value in terms}
-
-
-def _take_gradient(b: GradientBuilder, terms: dict[Value, list[Value]], value: Value) -> Value | None:
-    """Remove a value's terms and return their sum, or None if no gradient reaches it."""
-    if value not in terms:
-        return None
-    return b.add_all(terms.pop(value))
-
-
-def _name_nodes(nodes: Sequence[Node], label: str) -> None:
-    for index, node in enumerate(nodes):
-        node.name = f"grad/{label}/{index}"
 
 
 def _differentiate(
@@ -69,7 +56,7 @@ def _differentiate(
 ) -> list[tuple[Value, Value]]:
     """Return the node's varying inputs, each with a term of its gradient."""
     op = b.shapes.contrib_op(node) if node.op_type == "MatMulNBits" else b.shapes.op(node)
-    if op is None or (op.type not in RULES and op.type not in NODE_RULES):
+    if op is None or not has_rule(op.type):
         raise NoGradientError("tracefold has no rule for that op")
     operands = [value for value in dict.fromkeys(flow.data_inputs(node)) if value in varying]
     if op.type in NODE_RULES:

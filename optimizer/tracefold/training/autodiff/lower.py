@@ -12,17 +12,13 @@ from tracefold.ir.graph import Value
 from tracefold.ir.model import all_nodes
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, known
+from tracefold.shapes.fallback import anonymous_proto
 from tracefold.storage.decode import decode
-from tracefold.storage.encode import write_attribute
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import attributed_to
-from tracefold.training.autodiff.registry import (
-    LOWERINGS,
-    NODE_RULES,
-    RULES,
-)
+from tracefold.training.autodiff.registry import LOWERINGS, has_rule
 
 
 def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str, str]) -> bool:
@@ -34,7 +30,7 @@ def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str
     nodes, changed = list(graph), False
     for node in flow.backward_order(nodes, flow.varying_values(shapes, nodes, parameters), graph.outputs):
         op = shapes.op(node)
-        if op is None or not _needs_lowering(op):
+        if op is None or (has_rule(op.type) and op.type not in LOWERINGS):
             continue
         b = GradientBuilder(shapes)
         with attributed_to(node):
@@ -46,11 +42,6 @@ def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str
         b.substitute(node, results)
         changed = True
     return changed
-
-
-def _needs_lowering(op: Op) -> bool:
-    has_rule = op.type in RULES or op.type in NODE_RULES
-    return op.type in LOWERINGS or not has_rule
 
 
 def _label_new_values(b: GradientBuilder, label: str, labels: dict[str, str]) -> None:
@@ -107,19 +98,11 @@ def _context_dependent_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
         return None
     types = [_type_proto(op, value).SerializeToString() for value in op.node.inputs]
     serialized = schema.get_context_dependent_function_with_opset_version(
-        max(versions), _node_proto(op).SerializeToString(), types
+        max(versions), anonymous_proto(op.node).SerializeToString(), types
     )
     if not serialized:
         return None
     return onnx.FunctionProto.FromString(serialized)
-
-
-def _node_proto(op: Op) -> onnx.NodeProto:
-    node = onnx.NodeProto(op_type=op.type, output=[value.name for value in op.node.outputs])
-    node.input.extend("" if value is None else value.name for value in op.node.inputs)
-    for attribute in op.node.attributes.values():
-        write_attribute(attribute, node.attribute.add(), None)
-    return node
 
 
 def _type_proto(op: Op, value: Value | None) -> onnx.TypeProto:

@@ -12,15 +12,16 @@ from tracefold.training.autodiff.builder import GradientBuilder
 
 # (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
 Rule = Callable[[Op, GradientBuilder, Value, int], Value | None]
-# For ops with several outputs: (op, builder, gradient of each output, values that vary) -> their gradients
+# For all inputs at once: (op, builder, gradient of each output, values that vary) -> their gradients
 NodeRule = Callable[[Op, GradientBuilder, Sequence[Value | None], Sequence[Value]], Iterable[tuple[Value, Value]]]
 # Rewrites an op as others that have gradients: (op, builder) -> its outputs, or None if it is fine as it is
 Lowering = Callable[[Op, GradientBuilder], Sequence[Value | None] | None]
 _Rule = TypeVar("_Rule", bound=Rule)
 
 RULES: dict[str, tuple[Rule, Sequence[int]]] = {}  # op -> its rule, and the inputs that the rule covers
-NODE_RULES: dict[str, NodeRule] = {}
-LOWERINGS: dict[str, Lowering] = {}
+NODE_RULES = traits.OpTable[NodeRule]()
+LOWERINGS = traits.OpTable[Lowering]()
+node_gradient, lowering = NODE_RULES.register, LOWERINGS.register
 EVERY_INPUT = range(2**31)
 
 
@@ -34,21 +35,5 @@ def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable
     return register
 
 
-def node_gradient(ops: str) -> Callable[[NodeRule], NodeRule]:
-    """Register a rule that gives the gradients of all inputs at once."""
-
-    def register(rule: NodeRule) -> NodeRule:
-        NODE_RULES.update(dict.fromkeys(traits.names(ops), rule))
-        return rule
-
-    return register
-
-
-def lowering(ops: str) -> Callable[[Lowering], Lowering]:
-    """Register a function that rewrites some ops as others that have gradients."""
-
-    def register(rule: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(traits.names(ops), rule))
-        return rule
-
-    return register
+def has_rule(op_type: str) -> bool:
+    return op_type in RULES or op_type in NODE_RULES

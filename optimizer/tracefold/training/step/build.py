@@ -8,7 +8,7 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
 from tracefold.ir.semantics import OpSemantics
-from tracefold.ir.traits import QUANTIZERS
+from tracefold.ir.traits import PIECEWISE_CONSTANT, QUANTIZERS
 from tracefold.passes.contract import PassContext, TrainingPlan
 from tracefold.passes.fold import chosen_rules, fold
 from tracefold.passes.opset.conversion import converted, inline_functions
@@ -24,7 +24,6 @@ from tracefold.training.autodiff.advice import blocking_node, freezing_advice
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.engine import backpropagate
 from tracefold.training.autodiff.errors import NoGradientError
-from tracefold.training.autodiff.gradients.elementwise import STAIRCASES
 from tracefold.training.autodiff.lower import lower
 from tracefold.training.step.frozen_part import cut_at, frozen_results
 from tracefold.training.step.interface import StepInterface
@@ -198,7 +197,7 @@ def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
     varying = flow.varying_values(shapes, nodes, parameters)
     for node in nodes:
         if not varying.isdisjoint(flow.data_inputs(node)):
-            rounds = node.op_type in STAIRCASES or node.op_type in QUANTIZERS or node.op_type == "Mod"
+            rounds = node.op_type in PIECEWISE_CONSTANT or node.op_type in QUANTIZERS or node.op_type == "Mod"
             if rounds or any(value.use_count and value not in varying for value in node.outputs):
                 return False
     return True

@@ -1,6 +1,6 @@
-"""The gradient rules, one file for each family."""
+"""The gradient rules, one file for each family. Importing a file registers its rules."""
 
-from tracefold.training.autodiff.gradients import (
+from tracefold.training.autodiff.gradients import (  # noqa: F401
     activations,
     convolution,
     elementwise,
@@ -16,20 +16,3 @@ from tracefold.training.autodiff.gradients import (
     scan,
     unary,
 )
-
-__all__ = [
-    "activations",
-    "convolution",
-    "elementwise",
-    "indexing",
-    "layout",
-    "normalization",
-    "pooling",
-    "products",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "resize",
-    "scan",
-    "unary",
-]

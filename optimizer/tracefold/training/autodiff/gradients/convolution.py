@@ -14,9 +14,7 @@ from tracefold.shapes.arguments import TO_THE_END, Window
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.windows import WindowGeometry
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 
 _MOST_TAPS = 49  # for which the taps are sliced out one by one
 _FEW_CHANNELS = 64  # Below this many input channels, the product for one tap is too narrow to be fast.
@@ -26,7 +24,7 @@ _MOST_OVERLAP = 16  # windows that hold one element
 @gradient("Conv", (0, 1, 2))
 def convolution(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 2:
-        return _bias_gradient(op, b, g)
+        return b.sum_per_channel(g, op.rank(1))
     geometry = WindowGeometry(op, b)
     if i == 0:
         return geometry.spread(g, op[1])
@@ -36,15 +34,11 @@ def convolution(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 @gradient("ConvTranspose", (0, 1, 2))
 def transposed_convolution(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 2:
-        return _bias_gradient(op, b, g)
+        return b.sum_per_channel(g, op.rank(1))
     geometry = WindowGeometry(op, b)
     if i == 0:
         return geometry.convolve(g, op[1])
     return _WeightGradient(geometry, op.dims(1)).build(large=g, small=op[0])
-
-
-def _bias_gradient(op: Op, b: GradientBuilder, g: Value) -> Value:
-    return b.sum(b.sum(g, range(2, op.rank(1)), keep=False), [0], keep=False)
 
 
 class _WeightGradient:

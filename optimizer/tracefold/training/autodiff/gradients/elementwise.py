@@ -6,13 +6,8 @@ from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    EVERY_INPUT,
-    gradient,
-)
+from tracefold.training.autodiff.registry import EVERY_INPUT, gradient
 from tracefold.training.autodiff.singularities import is_never_zero
-
-STAIRCASES = traits.names("Ceil Floor Hardmax Round Sign")  # They are piecewise constant.
 
 
 def _unbroadcast(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
@@ -22,8 +17,8 @@ def _unbroadcast(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     return b.unbroadcast(g, op[i], op.facts_of(op.out).shape)
 
 
-@gradient(STAIRCASES)
-def staircase(op: Op, b: GradientBuilder, g: Value, i: int) -> None:
+@gradient(traits.PIECEWISE_CONSTANT)
+def piecewise_constant(op: Op, b: GradientBuilder, g: Value, i: int) -> None:
     """Zero almost everywhere. A parameter that has no other way to the loss is reported."""
 
 

@@ -9,9 +9,7 @@ from tracefold.shapes import arguments
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import NoGradientError
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 from tracefold.weights.datatypes import DataType
 
 _SMALL_TABLE = 64  # Up to this many rows, a product with a one-hot matrix beats scattering.

@@ -10,11 +10,7 @@ from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    gradient,
-    lowering,
-    node_gradient,
-)
+from tracefold.training.autodiff.registry import gradient, lowering, node_gradient
 
 
 @gradient(traits.VIEWS)

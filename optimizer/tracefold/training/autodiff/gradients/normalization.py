@@ -8,10 +8,7 @@ from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import NoGradientError
-from tracefold.training.autodiff.registry import (
-    gradient,
-    lowering,
-)
+from tracefold.training.autodiff.registry import gradient, lowering
 
 
 def _per_channel(op: Op, b: GradientBuilder, vector: Value) -> Value:
@@ -19,10 +16,6 @@ def _per_channel(op: Op, b: GradientBuilder, vector: Value) -> Value:
     if op.rank() <= 2:
         return vector
     return b.Reshape(vector, [-1] + [1] * (op.rank() - 2))
-
-
-def _sum_per_channel(op: Op, b: GradientBuilder, value: Value) -> Value:
-    return b.sum(b.sum(value, range(2, op.rank()), keep=False), [0], keep=False)
 
 
 def _normalized(op: Op, b: GradientBuilder, axes: list[int], centre: bool) -> tuple[Value, Value]:
@@ -63,7 +56,7 @@ def instance_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 1:
         normalized, _ = _normalized(op, b, axes, centre=True)
         g = b.Mul(g, b.cast(normalized, g))
-    return _sum_per_channel(op, b, g)
+    return b.sum_per_channel(g, op.rank())
 
 
 @gradient("BatchNormalization", (0, 1, 2, 3, 4))
@@ -75,12 +68,12 @@ def batch_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     if i == 0:
         return b.Mul(g, _per_channel(op, b, b.Mul(scale, factor)))
     if i in (2, 3):  # the bias and the mean
-        result = _sum_per_channel(op, b, g)
+        result = b.sum_per_channel(g, op.rank())
         if i == 3:
             result = b.Mul(result, b.Neg(b.Mul(scale, factor)))
     else:  # the scale and the variance
         centred = b.Sub(op[0], _per_channel(op, b, mean))
-        result = b.Mul(_sum_per_channel(op, b, b.Mul(g, centred)), factor)
+        result = b.Mul(b.sum_per_channel(b.Mul(g, centred), op.rank()), factor)
         if i == 4:
             result = b.Mul(result, b.Mul(b.Mul(scale, b.Mul(factor, factor)), -0.5))
     return b.cast(result, op[i])

@@ -15,9 +15,7 @@ from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.gradients.reductions import norm_gradient
 from tracefold.training.autodiff.gradients.windows import WindowGeometry, same_pool_padding
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 
 
 def _is_tiling(op: Op) -> bool:

@@ -8,12 +8,10 @@ from string import ascii_letters
 
 from tracefold.ir.graph import Value
 from tracefold.shapes import dims
+from tracefold.shapes.einsum import axis_labels, label_sizes
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    EVERY_INPUT,
-    gradient,
-)
+from tracefold.training.autodiff.registry import EVERY_INPUT, gradient
 
 
 def _matrix_transpose(b: GradientBuilder, value: Value, rank: int) -> Value:
@@ -67,31 +65,12 @@ def _scaled_product(op: Op, b: GradientBuilder, left: Value, right: Value, **fla
 
 def _subscripts(op: Op) -> tuple[list[str], str, Iterator[str]]:
     """Return the letters of each input and of the output, without ellipses, and the letters still free."""
-    equation = op.attr("equation").replace(" ", "")
-    inputs, arrow, output = equation.partition("->")
-    if not arrow:
-        output = _implicit_output(inputs)
-    terms = inputs.split(",")
-    free = (letter for letter in ascii_letters if letter not in equation)
-    ranks = [_ellipsis_rank(op, index, term) for index, term in enumerate(terms)]
-    ellipsis = "".join(next(free) for _ in range(max(ranks)))
-    terms = [term.replace("...", ellipsis[len(ellipsis) - rank :]) for term, rank in zip(terms, ranks, strict=True)]
-    return terms, output.replace("...", ellipsis), free
-
-
-def _implicit_output(inputs: str) -> str:
-    """Without an arrow, the output has the ellipsis and then the letters that occur once, in alphabetical order."""
-    letters = "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
-    if "..." in inputs:
-        return "..." + letters
-    return letters
-
-
-def _ellipsis_rank(op: Op, index: int, term: str) -> int:
-    """Return the number of axes that the ellipsis of an input stands for."""
-    if "..." not in term:
-        return 0
-    return op.rank(index) - len(term.replace("...", ""))
+    terms, output = axis_labels(op)
+    free = (letter for letter in ascii_letters if letter not in op.attr("equation"))
+    in_ellipsis = sorted({label for term in terms for label in term if not label.isalpha()}, key=int)
+    letters = {label: next(free) for label in in_ellipsis}
+    *inputs, result = ("".join(letters.get(label, label) for label in term) for term in (*terms, output))
+    return inputs, result, free
 
 
 @gradient("Einsum", EVERY_INPUT)
@@ -120,15 +99,5 @@ def _einsum_operand(op: Op, b: GradientBuilder, i: int, g: Value) -> Value:
             operands.append((letter, b.Expand(b.like(g, 1), size)))
     equation = ",".join(term for term, _ in operands) + "->" + letters
     result = b.Einsum(*(value for _, value in operands), equation=equation)
-    shape = tuple(_broadcast_size(op, terms, letter) for letter in terms[i])
+    shape = tuple(label_sizes(op, terms)[letter] for letter in terms[i])
     return b.unbroadcast(b.Expand(result, b.Shape(op[i])), op[i], shape)
-
-
-def _broadcast_size(op: Op, terms: list[str], letter: str) -> dims.Dim:
-    """Return the size that all the axes with a letter broadcast to."""
-    shapes = []
-    for index, term in enumerate(terms):
-        for axis_letter, size in zip(term, op.shape(index), strict=True):
-            if axis_letter == letter:
-                shapes.append((size,))
-    return dims.broadcast_shapes(*shapes)[0]

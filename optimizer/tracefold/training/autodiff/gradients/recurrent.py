@@ -11,9 +11,7 @@ from tracefold.ir.graph import Value
 from tracefold.shapes import dims
 from tracefold.shapes.facts import Op, known
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    lowering,
-)
+from tracefold.training.autodiff.registry import lowering
 from tracefold.weights.datatypes import DataType
 
 # The indexes of the inputs, which the ONNX standard calls X, W, R, B, sequence_lens, initial_h, initial_c and P.

@@ -11,9 +11,7 @@ from tracefold.ir.graph import Value
 from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalMaxPool")
 

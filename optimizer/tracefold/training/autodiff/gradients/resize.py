@@ -10,9 +10,7 @@ from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op, normal_axes
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.errors import NoGradientError
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 
 
 @gradient("Resize")

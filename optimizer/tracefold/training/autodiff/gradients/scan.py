@@ -16,9 +16,7 @@ from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.engine import backpropagate
 from tracefold.training.autodiff.errors import NoGradientError
 from tracefold.training.autodiff.flow import carries_gradient
-from tracefold.training.autodiff.registry import (
-    node_gradient,
-)
+from tracefold.training.autodiff.registry import node_gradient
 from tracefold.training.autodiff.singularities import is_singular
 
 

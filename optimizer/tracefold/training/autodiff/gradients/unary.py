@@ -7,9 +7,7 @@ import math
 from tracefold.ir.graph import Value
 from tracefold.shapes.facts import Op
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.registry import (
-    gradient,
-)
+from tracefold.training.autodiff.registry import gradient
 
 
 @gradient("Abs")
