@@ -1,19 +1,16 @@
-"""Reads the values of --bake."""
+"""Reads the arguments of --bake."""
 
 from __future__ import annotations
 
-import ast
 import os
-import re
 
 import click
 
 from tracefold_cli import paths
 
-_WORDS = {"true": "True", "false": "False", "inf": "1e999", "infinity": "1e999"}
-
 
 def values_or_files(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[object]:
+    """Return a path for each FILE, and a mapping for each NAME=VALUE."""
     sources: list[object] = []
     for text in texts:
         name, sign, value = text.partition("=")
@@ -22,16 +19,7 @@ def values_or_files(ctx: click.Context, param: click.Parameter, texts: tuple[str
         elif not name.strip() or not value.strip():
             raise click.BadParameter(f"{text!r} is not like NAME=16000, NAME=[1,2] or FILE.npz.")
         else:
-            sources.append({name.strip(): _read_value(value.strip())})
+            from tracefold.passes.cleanup.bake import Unparsed  # It loads onnx, which --help does without.
+
+            sources.append({name.strip(): Unparsed(value)})
     return sources
-
-
-def _read_value(text: str) -> object:
-    """Anything but numbers, truth values and lists of them is text."""
-    literal = (
-        text if text[0] in "'\"" else re.sub(r"[A-Za-z]+", lambda word: _WORDS.get(word[0].lower(), word[0]), text)
-    )
-    try:
-        return ast.literal_eval(literal)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text

@@ -6,6 +6,7 @@ import pytest
 
 import tracefold
 from support import assert_same, entry, floats, parse, run, save
+from tracefold.batching.builder import BatchBuilder
 from tracefold.batching.place import Place
 from tracefold.batching.rules import RULES
 
@@ -49,12 +50,43 @@ def test_another_axis_and_a_shared_input():
     np.testing.assert_allclose(run(result.model, {"x": x, "gain": gain})[0], x.sum(0) * gain, 1e-5)
 
 
-def test_a_renamed_axis_is_fixed_first():
-    model = classifier()
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
-    assert "changed nothing" in entry(tracefold.optimize(model, dynamic_batch=True))["notes"][0]
-    result = tracefold.optimize(model, dynamic_batch=True, dim={"N": 2}, verify=True)
-    assert run(result.model, {"x": floats(3, 3, 4)})[0].shape == (3, 5)
+@pytest.mark.parametrize("traced", [1, 2, 4])
+@pytest.mark.parametrize("name", ["batch", "N", ""])
+def test_a_batch_that_is_dynamic_in_name_only_is_freed(traced, name):
+    model = classifier(traced)
+    for info in (*model.graph.input, *model.graph.output):
+        info.type.tensor_type.shape.dim[0].dim_param = name
+    result = tracefold.optimize(model, dynamic_batch=True, verify=True)
+    assert "agree with the original's slices" in entry(result)["verification"]
+    assert result.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+    x = {"x": floats(3, 3, 4)}
+    assert_same(run(classifier(3), x), run(result.model, x), 1e-6)
+
+
+def test_a_traced_batch_is_found_beside_a_dynamic_length():
+    text = "(float[N,T,4] x) => (float[N,T,4] y) { r = Reshape(x, k) s = Softmax(r) y = Add(x, s) }"
+    result = tracefold.optimize(parse(text, k=[1, -1, 4]), dynamic_batch=True, verify=True)
+    x = {"x": floats(3, 5, 4)}
+    assert_same(run(parse(text, k=[3, -1, 4]), x), run(result.model, x), 1e-6)
+
+
+def test_a_batch_that_is_dynamic_already_stays():
+    model = parse("(float[N,3] x) => (float[N,3] y) { y = Softmax<axis=0>(x) }")
+    result = tracefold.optimize(model, dynamic_batch=True)
+    assert "changed nothing" in entry(result)["notes"][0]
+    assert result.model.graph.input == model.graph.input
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_result_that_is_still_tied_to_its_batch_fails(monkeypatch, batch, is_given):
+    def reshape(b, value, shape):
+        return b.Reshape(value, [size if isinstance(size, int) else batch for size in shape])
+
+    monkeypatch.setattr(BatchBuilder, "reshape", reshape)
+    options = {"inputs": {"x": floats(batch, 3, 4)}} if is_given else {}
+    with pytest.raises(tracefold.CheckError, match="with a dynamic batch, the result does not run"):
+        tracefold.optimize(classifier(batch), dynamic_batch=True, **options)
 
 
 @pytest.mark.parametrize(("axes", "message"), [({"z": 0}, "names no input"), ({"x": 3}, "has 3 declared axes")])

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tracefold
-from support import assert_same, counts, entry, floats, layer, ops, parse, run, save, weights
+from support import FUNCTION, assert_same, counts, entry, floats, layer, ops, parse, run, save, weights
 from tracefold import TracefoldError
 from tracefold.compiler import checking
 from tracefold.verify.verdict import FAILED, Verdict
@@ -72,6 +72,57 @@ def test_baking_feeds_undoes_promotion(cli, report, output):
     cli("optimize", "promoted.onnx", "--bake", "promoted.feeds.npz", "--verify", "-o", output)
     assert_same(run(layer(w=2), {"x": X}), run(output, {"x": X}))
     assert report(output.replace(".onnx", ".report.json"))["models"][0]["feeds"] is None
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("outputs", ["float[N] y, float[M] kept", "float[N] p, float[M] y"])
+def test_a_baked_branch_keeps_the_names_of_the_outputs(outputs, verify):
+    first, second = (each.split()[1] for each in outputs.split(","))
+    text = f"""(float[N] x, bool c) => (float[N] y, float[M] kept) {{ y, kept = If(c) <
+        then_branch = t () => ({outputs}) {{ {second} = Constant<value = float[2] {{1, 2}}>() {first} = Relu(x) }},
+        else_branch = e () => (float[N] a, float[M] b) {{ a = Neg(x) b = Tanh(x) }}> }}"""
+    result = tracefold.optimize(parse(text), bake={"c": True}, verify=verify).model
+    assert (names(result.graph.output), ops(result)) == (["y", "kept"], counts("Relu"))
+    assert_same([np.float32([0, 3]), np.float32([1, 2])], run(result, {"x": np.float32([-3, 3])}))
+
+
+def test_a_constant_is_baked_in_every_branch_that_has_it():
+    text = """(float[1] x, bool c) => (float[1] y) { y = If(c) <
+        then_branch = t () => (float[1] a) { k = Constant<value = float {2}>() a = Mul(x, k) },
+        else_branch = e () => (float[1] b) { k = Constant<value = float {2}>() b = Div(k, x) }> }"""
+    result = optimize(parse(text), bake={"k": 10}).model
+    assert [run(result, {"x": np.float32([1]), "c": np.array(c)})[0].item() for c in (True, False)] == [10, 10]
+
+
+@pytest.mark.parametrize(
+    ("typed", "texts"),
+    [
+        *((text, [text]) for text in ("1.10", "+49", "007", "1_0", "true", "inf", "None", "1,2", "[CLS]", " a", "'a'")),
+        ("[1.10, 'true', -0]", ["1.10", "true", "-0"]),
+    ],
+)
+def test_text_is_baked_as_it_was_typed(cli, typed, texts):
+    path = save(parse("(string[N] s) => (string[N] t) { t = Identity(s) }"), "m.onnx")
+    cli("optimize", path, "--bake", f"s={typed}", "-o", "out.onnx")
+    assert run("out.onnx")[0].tolist() == texts
+
+
+@pytest.mark.parametrize(("flag", "side"), [("keep_output", "output"), ("cut_input", "input")])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """r = If(c) <then_branch = t () => (float[] a) { a = local.f(x) },
+            else_branch = e () => (float[] b) { b = Relu(x) }>""",
+        """r = Loop(n, , x) <body = b (int64 i, bool go, float[] v) => (bool on, float[] w) {
+            on = Identity(go) w = Sin(v) }>""",
+    ],
+)
+def test_a_cut_where_inference_knows_no_rank_gives_a_valid_model(nodes, flag, side):
+    text = f"(float[N,8] x, bool c) => (float[N,8] y) {{ {nodes} y = Neg(r) }} {FUNCTION} f (a) => (b) {{ b = Abs(a) }}"
+    result = optimize(parse(text, domains=["local"], n=2), **{flag: "r"}).model
+    onnx.checker.check_model(result, full_check=True)
+    [info] = getattr(result.graph, side)
+    assert (info.name, len(info.type.tensor_type.shape.dim)) == ("r", 2)
 
 
 def test_a_training_state_is_written_back():

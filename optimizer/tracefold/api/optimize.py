@@ -28,8 +28,7 @@ from tracefold.runtime import sandbox
 from tracefold.storage.annotations import layout_digest
 from tracefold.storage.destination import check_output
 from tracefold.storage.reader import ModelLike
-from tracefold.verify.request import Request
-from tracefold.verify.requests import Requests, check_fits_fixed_sizes
+from tracefold.verify.request import Request, Requests, check_fits_fixed_sizes
 from tracefold.weights.blocks import Array
 
 _OTHER_BYTES = (

@@ -9,9 +9,8 @@ from tracefold.runtime.feeds import conform, required
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
-from tracefold.verify.interface import refused_size
 from tracefold.verify.models import verify_models
-from tracefold.verify.requests import Requests
+from tracefold.verify.request import Requests, refused_size
 from tracefold.verify.verdict import FAILED, Verdict
 
 

@@ -18,6 +18,37 @@ from tracefold.rules import CONTROL_FLOW_RULES, STATIC_SIZE_RULES
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.fallback import read_type
+from tracefold.storage.encode import encode
+from tracefold.storage.reader import ModelFile
+from tracefold.verify.sampling import only_size_taken
+
+
+@compiler_pass("TracedBatchPass", when=lambda options: options.dynamic_batch, edits=True)
+def fix_traced_batch(context: PassContext) -> list[Changed]:
+    size = declare_traced_batch(context.model, context.options.batch_axis)
+    return [] if size is None else [Changed(f"batch axis that only takes the size {size}", 1)]
+
+
+def declare_traced_batch(model: Model, named: Mapping[str, int]) -> int | None:
+    """Declare a batch axis as fixed if it is dynamic in name only, so that it can be freed. Return its size, if so."""
+    axes = _candidate_axes(model, named)
+    labels = {value: _sizes(model, value)[axis] for value, axis in axes.items()}
+    label = next(iter(labels.values()), 0)
+    if isinstance(label, int):
+        return None
+    batch = {value: axis for value, axis in axes.items() if labels[value] == label}
+    size = only_size_taken(ModelFile(encode(model), model.label), [(value.name, axis) for value, axis in batch.items()])
+    if size is None:
+        return None
+    for value in list(model.declared):
+        for axis, each in enumerate(_sizes(model, value)):
+            if batch.get(value) == axis or (label is not None and each == label):
+                dim = model.edit_declaration(value).type.tensor_type.shape.dim[axis]
+                if value.is_graph_input:
+                    dim.dim_value = size
+                else:
+                    dim.Clear()
+    return size
 
 
 @compiler_pass("DynamicBatchPass", when=lambda options: options.dynamic_batch, edits=True)
@@ -27,7 +58,7 @@ def free_batch_axis(context: PassContext) -> list[Changed]:
     model = context.model
     axes, fixed = _batch_axes(model, context.options.batch_axis)
     if not axes:
-        context.notes.append("--dynamic-batch changed nothing, as no input has a fixed batch size")
+        context.notes.append("--dynamic-batch changed nothing, as the batch size is not fixed; to fix it, add --dim")
         return []
     if others := [value.name for value in _required(model) if value not in axes and _sizes(model, value)]:
         context.notes.append(f"all examples share {some(others)}; if that has a batch axis, pass --batch-axis")
@@ -46,11 +77,8 @@ def _sizes(model: Model, value: Value) -> tuple[int | str | None, ...]:
     return read_type(model.declared[value].type).shape or ()
 
 
-def _batch_axes(model: Model, named: Mapping[str, int]) -> tuple[dict[Value, int], int]:
-    """Return the inputs that hold examples, with their axis, and the batch size.
-
-    That is the size of the first axis that the user names, or else of the first input's first axis.
-    """
+def _candidate_axes(model: Model, named: Mapping[str, int]) -> dict[Value, int]:
+    """Return the axis of each input that may be the batch: those that the user names, then the others' first."""
     inputs = {value.name: value for value in _required(model)}
     axes = {}
     for name, axis in named.items():
@@ -61,14 +89,19 @@ def _batch_axes(model: Model, named: Mapping[str, int]) -> tuple[dict[Value, int
             cause = f"--batch-axis {name}={axis}: that input has {rank} declared axes"
             raise TracefoldError(cause, file=model.label, hint="Count the axes from 0.")
         axes[inputs[name]] = axis % rank
-    axes |= {value: 0 for value in inputs.values() if value not in axes and _sizes(model, value)}
+    return axes | {value: 0 for value in inputs.values() if value not in axes and _sizes(model, value)}
+
+
+def _batch_axes(model: Model, named: Mapping[str, int]) -> tuple[dict[Value, int], int]:
+    """Return the inputs that hold examples, with their axis, and the batch size, which the first candidate gives."""
+    axes = _candidate_axes(model, named)
     sizes = {value: _sizes(model, value)[axis] for value, axis in axes.items()}
     fixed = next(iter(sizes.values()), None)
     if not isinstance(fixed, int) or fixed < 1:
         return {}, 0
-    for name in named:
-        if sizes[inputs[name]] != fixed:
-            cause = f"--batch-axis names axes of the sizes {fixed} and {sizes[inputs[name]]}"
+    for value, size in sizes.items():
+        if value.name in named and size != fixed:
+            cause = f"--batch-axis names axes of the sizes {fixed} and {size}"
             raise TracefoldError(cause, file=model.label, hint="Name the batch axis of each input.")
     return {value: axis for value, axis in axes.items() if sizes[value] == fixed}, fixed
 

@@ -18,8 +18,7 @@ from tracefold.storage.arrays import load_feeds
 from tracefold.storage.lazy_proto import LazyProto, tensors
 from tracefold.storage.reader import ModelFile, read_model
 from tracefold.verify.models import verify_models
-from tracefold.verify.request import Request
-from tracefold.verify.requests import fitting_part
+from tracefold.verify.request import Request, fitting_part
 from tracefold.verify.rewritten import RewriteCheck
 from tracefold.verify.slices import verify_by_slices
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict

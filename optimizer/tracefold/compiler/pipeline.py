@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracefold.batching.free_batch import free_batch_axis
+from tracefold.batching.free_batch import fix_traced_batch, free_batch_axis
 from tracefold.compiler.precision import convert_to_float16
 from tracefold.options import Options
 from tracefold.passes.canonicalize import canonicalize
@@ -39,6 +39,7 @@ _PREPARATION = [
     bake_defaults,
     convert_opset,
     fix_input_shapes,
+    fix_traced_batch,
     add_head,
     free_batch_axis,
     add_adapters,

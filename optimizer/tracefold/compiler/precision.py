@@ -11,7 +11,7 @@ from tracefold.passes.float16.choice import Choice
 from tracefold.passes.float16.conversion import halve
 from tracefold.storage.encode import encode
 from tracefold.verify.ranges import largest_magnitudes
-from tracefold.verify.requests import Requests
+from tracefold.verify.request import Requests
 
 _UNMEASURED = "--float16 judged only the weights, as the model was not run, so other values may overflow"
 

@@ -28,7 +28,10 @@ def take_over(model: Model, old: Value, new: Value) -> None:
     if graph is not None and old.is_initializer:
         graph.remove_initializer(old)
     if new.graph is not None and new.is_initializer and name in new.graph.initializers:
-        name = model.fresh_name(name)
+        if old.is_graph_output:  # Its name is part of the interface, so the other constant gives way.
+            new.graph.initializers[name].rename(model.fresh_name(name))
+        else:
+            name = model.fresh_name(name)
     new.rename(name)
     if old in model.declared:
         model.declared[new] = model.declared.pop(old)

@@ -10,7 +10,6 @@ import onnx
 from tracefold.dump.text import type_text
 from tracefold.ir.model import Model
 from tracefold.shapes.fallback import fits, read_type
-from tracefold.verify.request import Request
 
 _IF_MEANT = "if that is meant, name the sizes with --test-dim or --test-shape"
 
@@ -60,24 +59,6 @@ def narrow_inputs(original: Model, result: Model) -> list[str]:
             original.declared[value] = info
             narrowed.append(f"{value.name!r} as {type_text(info.type)}")
     return narrowed
-
-
-def refused_size(request: Request, original: onnx.GraphProto, result: onnx.GraphProto) -> str | None:
-    """Return a size that the user wants tried, and that an input of the result is fixed against."""
-    theirs = {info.name: info.type for info in result.input}
-    for info in original.input:
-        if info.name not in theirs:
-            continue
-        fixed = read_type(theirs[info.name]).shape or ()
-        for index, (axis, size) in enumerate(zip(read_type(info.type).shape or (), fixed, strict=False)):
-            wanted = {
-                *request.test_dims.get(str(axis), ()),
-                *(s[index] for s in request.test_shapes.get(info.name, ())),
-            }
-            if isinstance(size, int) and (others := wanted - {size, -1}):
-                taken = type_text(theirs[info.name])
-                return f"the input {info.name!r} is {taken}, so it cannot be tried at the size {min(others)}"
-    return None
 
 
 def misdeclared_output(original: onnx.GraphProto, result: onnx.GraphProto, outputs: Mapping[str, Any]) -> str | None:

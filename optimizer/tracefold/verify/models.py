@@ -23,6 +23,7 @@ from tracefold.verify.probes.maker import Probe, ProbeMaker
 from tracefold.verify.probes.values import CannotGuessError
 from tracefold.verify.program import Program
 from tracefold.verify.request import Request
+from tracefold.verify.sampling import first_run
 from tracefold.verify.stand_ins import is_custom
 from tracefold.verify.trial import Trial
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
@@ -117,9 +118,9 @@ def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str])
     elif pair.is_seeded:
         remarks.append("random nodes seeded alike")
     probe, outputs = expected[0]
-    first_run = None if pair.setup.custom_ops else (probe.feed, outputs)
+    run = None if pair.setup.custom_ops else (probe.feed, outputs)
     steady = not pair.is_seeded and not random
-    return Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, steady, notes, agreement.max_error)
+    return Verdict(PASSED, "; ".join(filter(None, remarks)), run, steady, notes, agreement.max_error)
 
 
 def _when_none_ran(pair: ModelPair, trial: Trial, narrowed: list[str]) -> Verdict:
@@ -137,8 +138,5 @@ def _when_none_ran(pair: ModelPair, trial: Trial, narrowed: list[str]) -> Verdic
 
 def _runs_at_some_size(pair: ModelPair) -> bool:
     with suppress(CannotGuessError, RunError), opened(pair.original, pair.setup) as session:
-        for feed in generate(pair.original.lazy):
-            with suppress(RunError):
-                session.run(feed)
-                return True
+        return first_run(session, generate(pair.original.lazy)) is not None
     return False

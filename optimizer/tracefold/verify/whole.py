@@ -12,7 +12,7 @@ from tracefold.runtime.comparison import Tolerance, compare, is_float_tensor
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup, opened
 from tracefold.storage.reader import ModelFile
-from tracefold.verify.parting import first_difference
+from tracefold.verify.first_mismatch import first_mismatch
 from tracefold.verify.probes.maker import Probe
 from tracefold.verify.seeding import may_be_random, seed_alike
 from tracefold.verify.tally import Fault, Tally, tolerance_for
@@ -109,7 +109,7 @@ class ModelPair:
         text = "; ".join(problems[:3]) + circumstances(probe)
         tolerance = tolerance_for(probe, self._tolerance)
         if locate and (
-            where := first_difference(self.original, self.result, probe.feed, self._feeds, tolerance, self.setup)
+            where := first_mismatch(self.original, self.result, probe.feed, self._feeds, tolerance, self.setup)
         ):
             return f"{text}; {where}"
         return text

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,9 @@ from tracefold.errors import TracefoldError, suggest
 from tracefold.ir.edit import lift_constant
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, all_values
-from tracefold.options import Options
+from tracefold.options.values import ArraysLike
 from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.runtime.conversion import convert_value
-from tracefold.shapes.facts import known
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.arrays import as_array, read_arrays
 from tracefold.weights.datatypes import DataType
@@ -25,9 +26,42 @@ from tracefold.weights.weight import Weight
 
 # What a training step keeps beside the parameters. A name gets a suffix if the model has it already.
 _OPTIMIZER_ENTRY = re.compile(r"(step|(?P<parameter>.+)\.(m|v|momentum))(_\d+)?")
+_WORDS = {"true": "True", "false": "False", "inf": "1e999", "infinity": "1e999"}
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """A value as it was typed on a command line. The type of the tensor that takes it decides how it is read."""
+
+    text: str
+
+    def parse(self, dtype: DataType) -> object:
+        """Return a number, a truth value or a list of them; for a tensor of strings, text or a list of texts."""
+        text = self.text.strip()
+        if dtype != DataType.STRING:
+            text = re.sub(r"[A-Za-z]+", lambda word: _WORDS.get(word[0].lower(), word[0]), text)
+        try:
+            expression = ast.parse(text, mode="eval").body
+            value = ast.literal_eval(expression)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return self.text
+        if dtype != DataType.STRING:
+            return value
+        return _texts(expression, text) if isinstance(expression, ast.List) else self.text
+
+
+def _texts(item: ast.expr, source: str) -> object:
+    """Return the items of a list as text. A number keeps its spelling."""
+    if isinstance(item, ast.List):
+        return [_texts(each, source) for each in item.elts]
+    if isinstance(item, ast.Constant) and isinstance(item.value, str):
+        return item.value
+    return ast.get_source_segment(source, item)
 
 
 class _Given(NamedTuple):
+    """One value to bake."""
+
     name: str
     value: Any
     file: object  # that it came from
@@ -35,23 +69,35 @@ class _Given(NamedTuple):
 
 @compiler_pass("BakingPass", when=lambda options: options.bake, edits=True)
 def bake_values(context: PassContext) -> list[Changed]:
-    model = context.model
-    targets = {value.name: value for value in all_values(model.graph) if value.weight is not None}
-    targets |= {value.name: value for value in model.graph.inputs}
-    given = list(_given_values(context.options, targets))
-    for name, value, file in given:
+    return [Changed("values baked", bake(context.model, context.options.bake_sources))]
+
+
+def bake(model: Model, sources: Sequence[ArraysLike]) -> int:
+    """Give each named input or constant its value, and return how many values were given.
+
+    Subgraphs may each have a constant of one name. All of those are replaced.
+    """
+    targets: dict[str, list[Value]] = {}
+    for value in dict.fromkeys(all_values(model.graph)):
+        if value.weight is not None:
+            targets.setdefault(value.name, []).append(value)
+    targets |= {value.name: [value] for value in model.graph.inputs}
+    given = list(_given_values(sources, targets))
+    for name, array, file in given:
         try:
             if name not in targets:
                 raise TracefoldError(f"--bake {name!r} names no input or constant", hint=suggest(name, targets))
-            _bake(model, targets[name], _fitted(model, targets[name], value))
+            for target in targets[name]:
+                _bake(model, target, _fitted(model, target, array))
         except TracefoldError as error:
             error.file = file or model.label
             raise
-    return [Changed("values baked", len(given))]
+    return len(given)
 
 
-def _given_values(options: Options, targets: Mapping[str, Value]) -> Iterator[_Given]:
-    for source in options.bake_sources:
+def _given_values(sources: Sequence[ArraysLike], targets: Container[str]) -> Iterator[_Given]:
+    """Yield the values of all sources, without the optimizer's entries of a training state."""
+    for source in sources:
         if isinstance(source, Mapping):
             arrays, file = source, None
         else:
@@ -64,19 +110,17 @@ def _given_values(options: Options, targets: Mapping[str, Value]) -> Iterator[_G
 
 
 def _fitted(model: Model, target: Value, value: Any) -> Weight:
-    """A single number also suits a tensor with one element, and text a number that is typed for a string."""
-    if target.is_graph_input:
+    """Return a value with the target's type and shape. A single number also suits a tensor with one element."""
+    if target.weight is None or target.is_graph_input:
         declared = model.declared[target].type
     else:
-        declared = onnx.helper.make_tensor_type_proto(known(target.weight).dtype, known(target.weight).dims)
+        declared = onnx.helper.make_tensor_type_proto(target.weight.dtype, target.weight.dims)
     dtype, shape, _ = read_type(declared)
     if not dtype:
         raise TracefoldError(f"--bake {target.name!r}: that input is not a tensor", hint="Name another input.")
-    array = as_array(value, target.name)
+    array = as_array(value.parse(dtype) if isinstance(value, Unparsed) else value, target.name)
     if array.size == 1 and shape is not None and all(size == 1 or not isinstance(size, int) for size in shape):
         array = array.reshape([1] * len(shape))
-    if dtype == DataType.STRING and array.dtype.kind in "iuf":
-        array = array.astype(str)
     return Weight.from_array(np.asarray(convert_value(array, target.name, declared)), model.spill)
 
 

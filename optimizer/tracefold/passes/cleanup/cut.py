@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import onnx
+
 from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError, some, suggest
 from tracefold.ir.edit import lift_constant, remove_node, replace_with_input
@@ -15,13 +17,23 @@ from tracefold.options import listed
 from tracefold.passes.cleanup.shapes import declare_as_inferred
 from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.fallback import read_type
+from tracefold.storage.encode import encode
+from tracefold.verify.sampling import measure_ranks
 
 
 @compiler_pass("CutPass", when=lambda options: options.keep_output or options.cut_input, edits=True)
 def cut_graph(context: PassContext) -> list[Changed]:
-    shapes, graph = context.shapes(), context.model.graph
-    outputs = _named(shapes, "--keep-output", listed(context.options.keep_output)) or list(graph.outputs)
-    inputs = _named(shapes, "--cut-input", listed(context.options.cut_input))
+    options = context.options
+    return [Changed("nodes cut off", cut(context.shapes(), listed(options.keep_output), listed(options.cut_input)))]
+
+
+def cut(shapes: ShapeAnalysis, keep_outputs: Sequence[str], cut_inputs: Sequence[str]) -> int:
+    """Keep only the part of the main graph between the named values. Return the number of nodes removed."""
+    graph = shapes.model.graph
+    outputs = _named(shapes, "--keep-output", keep_outputs) or list(graph.outputs)
+    inputs = _named(shapes, "--cut-input", cut_inputs)
+    _declare_ranks(shapes, [value for value in (*inputs, *outputs) if value.producer and not value.is_graph_output])
     cut_off = _inputs_behind(inputs).difference(inputs)
     fed = {value: _as_input(shapes, value) for value in inputs}
     graph.set_outputs([fed.get(value, value) for value in outputs])
@@ -33,8 +45,8 @@ def cut_graph(context: PassContext) -> list[Changed]:
     graph.set_inputs([value for value in graph.inputs if value.use_count])
     for value in [value for value in graph.initializers.values() if not value.use_count]:
         graph.remove_initializer(value)
-    context.model.pinned.intersection_update(all_values(graph))
-    return [Changed("nodes cut off", before - len(graph))]
+    shapes.model.pinned.intersection_update(all_values(graph))
+    return before - len(graph)
 
 
 def _named(shapes: ShapeAnalysis, flag: str, names: Sequence[str]) -> list[Value]:
@@ -51,6 +63,31 @@ def _named(shapes: ShapeAnalysis, flag: str, names: Sequence[str]) -> list[Value
             hint = "Name a value before or after it."
             raise TracefoldError(f"{flag} {name!r}: its type is not known", file=model.label, hint=hint)
     return [values[name] for name in dict.fromkeys(names)]
+
+
+def _declare_ranks(shapes: ShapeAnalysis, values: Sequence[Value]) -> None:
+    """Declare the ranks that are missing, which ONNX requires of inputs and outputs.
+
+    They come from a run, or from the onnx package's inference if the model does not run.
+    """
+    model = shapes.model
+    declared = {value: shapes.declared(value) for value in values}
+    missing = {value.name: value for value, each in declared.items() if each.dtype and each.shape is None}
+    if not missing:
+        return
+    lazy = encode(model)
+    ranks = measure_ranks(lazy, missing) or _inferred_ranks(lazy.proto)
+    for name, value in missing.items():
+        if name in ranks:
+            model.declare(value, declared[value].dtype, [None] * ranks[name])
+
+
+def _inferred_ranks(model: onnx.ModelProto) -> dict[str, int]:
+    try:
+        infos = onnx.shape_inference.infer_shapes(model).graph.value_info
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}
+    return {info.name: len(shape) for info in infos if (shape := read_type(info.type).shape) is not None}
 
 
 def _advice(shapes: ShapeAnalysis, name: str, values: dict[str, Value]) -> str:
@@ -74,7 +111,7 @@ def _as_input(shapes: ShapeAnalysis, value: Value) -> Value:
 
 
 def _check_inputs(shapes: ShapeAnalysis, named: Sequence[Value], cut_off: set[Value]) -> None:
-    """An input that lies before the cut must not be needed after it, unless it is named too."""
+    """Refuse a cut input that nothing reads, and an input from before the cut that is needed and not named."""
     graph, label = shapes.model.graph, shapes.model.label
     for value in named:
         if not value.use_count:

@@ -13,7 +13,7 @@ from tracefold.shapes.dims import Atom, Dim
 from tracefold.verify.probes.clues import Clues, SizePair
 from tracefold.verify.probes.polynomials import evaluate, solutions, substitute
 
-Place = tuple[str, int]  # an input's name, and one of its axes
+InputAxis = tuple[str, int]  # an input's name, and one of its axes
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 
 
@@ -59,7 +59,9 @@ def _namesakes(axes: Sequence[Axis]) -> Iterator[SizePair]:
 class AxisSystem:
     """Equations between axes are taken in the order of their weight. One that contradicts the earlier is dropped."""
 
-    def __init__(self, clues: Clues, axes: Sequence[Axis], fixed: Mapping[Place, int], ties: Ties = Ties.ALL) -> None:
+    def __init__(
+        self, clues: Clues, axes: Sequence[Axis], fixed: Mapping[InputAxis, int], ties: Ties = Ties.ALL
+    ) -> None:
         self.axes = axes
         self._clues, self._fixed = clues, fixed
         self._unknowns = {atom for axis in axes for atom in dims.unknowns(axis.size)}
@@ -147,5 +149,5 @@ class AxisSystem:
         """Evaluate any size of the model. An unknown that the inputs' sizes do not decide counts as `otherwise`."""
         return evaluate(self._reduced(size), lambda atom: free_sizes.get(atom, otherwise))
 
-    def sizes(self, free_sizes: Mapping[Atom, int]) -> dict[Place, int]:
+    def sizes(self, free_sizes: Mapping[Atom, int]) -> dict[InputAxis, int]:
         return {(axis.value.name, axis.index): self.size(axis.size, free_sizes) for axis in self.axes} | {**self._fixed}

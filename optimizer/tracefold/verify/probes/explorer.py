@@ -8,14 +8,14 @@ from itertools import chain
 from typing import get_args
 
 from tracefold.runtime.feeds import Feed
-from tracefold.verify.probes.axes import Place, Role
+from tracefold.verify.probes.axes import InputAxis, Role
 from tracefold.verify.probes.ladder import ladder
-from tracefold.verify.probes.maker import Choice, Probe, ProbeMaker
+from tracefold.verify.probes.maker import Probe, ProbeMaker, ProbeSizes
 from tracefold.verify.probes.values import CannotGuessError, Numbers, Style
 from tracefold.verify.request import Request
 
 Attempt = Callable[[Probe], bool]  # runs a probe, and returns whether the original took it
-Plan = Iterator[tuple[Choice, Style]]
+Candidates = Iterator[tuple[ProbeSizes, Style]]
 _LONG = (2048, 1024, 512, 256, 128, 96, 64, 48, 32, 24, 16)
 _LONG_AUDIO = (64_000, 16_000)
 _LONGEST_TABLE = 8192
@@ -57,7 +57,7 @@ class Explorer:
         needed = {value.name for value in self._maker.required}
         given = self._request.given
         self._outcome.is_only_given = bool(given) and all(needed <= feed.keys() for feed in given)
-        starts = [self._start(_places_of(feed), feed, "the inputs from --inputs") for feed in given]
+        starts = [self._start(_sizes_of(feed), feed, "the inputs from --inputs") for feed in given]
         if not given:
             starts.append(self._start({}, {}, ""))
         for fixed, flags in self._requested_sizes():
@@ -73,11 +73,11 @@ class Explorer:
         self._try_all(self._rare_sizes(choice), style)
         return self._outcome
 
-    def _requested_sizes(self) -> Iterator[tuple[dict[Place, int], str]]:
+    def _requested_sizes(self) -> Iterator[tuple[dict[InputAxis, int], str]]:
         """The first size given for each name goes with the first of the others, and so on. A last one is kept."""
         shapes, named = self._request.test_shapes, self._request.test_dims
         for turn in range(max(map(len, [*shapes.values(), *named.values()]), default=0)):
-            fixed: dict[Place, int] = {}
+            fixed: dict[InputAxis, int] = {}
             flags = []
             for name, sizes in named.items():
                 size = sizes[min(turn, len(sizes) - 1)]
@@ -89,7 +89,7 @@ class Explorer:
                 flags.append(f"--test-shape {name}={','.join(map(str, shape))}")
             yield fixed, " ".join(flags)
 
-    def _start(self, fixed: Mapping[Place, int], given: Feed, asked_as: str) -> tuple[Choice, Style] | None:
+    def _start(self, fixed: Mapping[InputAxis, int], given: Feed, asked_as: str) -> tuple[ProbeSizes, Style] | None:
         """Climb the ladder until the original runs."""
         is_complete = bool(given) and all(value.name in given for value in self._maker.required)
         for rung, (choice, style) in enumerate(ladder(self._maker, self._maker.system(fixed))):
@@ -112,15 +112,15 @@ class Explorer:
             self._outcome.unchecked.append(f"the original does not run with {asked_as}, so that was not checked")
         return None
 
-    def _try_all(self, plan: Plan, safe_style: Style | None) -> None:
+    def _try_all(self, candidates: Candidates, safe_style: Style | None) -> None:
         """If the original refuses a probe, its sizes get another try with the values that it is known to take."""
-        for choice, style in plan:
+        for choice, style in candidates:
             if self._maker.cost(choice) > self._work_left:
                 self._outcome.unaffordable += 1
             elif not self._try(choice, style) and safe_style is not None:
                 self._try(choice, safe_style)
 
-    def _try(self, choice: Choice, style: Style) -> bool:
+    def _try(self, choice: ProbeSizes, style: Style) -> bool:
         key = _key(choice, style)
         if key in self._tried:
             return True
@@ -134,7 +134,7 @@ class Explorer:
         self._work_left -= probe.cost
         return True
 
-    def _edge_sizes(self, start: Choice) -> Plan:
+    def _edge_sizes(self, start: ProbeSizes) -> Candidates:
         system = start.system
         is_small = start.length < 16
         yield replace(start, batch=1), Style("positive", ("left",), turn=1, optionals=self._maker.has_optionals())
@@ -149,7 +149,7 @@ class Explorer:
             size = 1 if is_small else 2 * start.length
             yield replace(start, batch=4, exceptions={atom: size}), Style(paddings=("none",), turn=4 + 2 * turn)
 
-    def _try_long(self, start: Choice, style: Style) -> None:
+    def _try_long(self, start: ProbeSizes, style: Style) -> None:
         """Try the longest length that half of the budget allows and the original takes, at a batch of 1."""
         allowance = self._work_left / 2
         lengths = [length for length in self._long_lengths() if length > start.length]
@@ -177,7 +177,7 @@ class Explorer:
         tables = [length for length in lengths[1:] if length in self._table_lengths()]
         return sorted({*lengths[::_STRIDE], *tables[:_MOST_TABLES_TRIED]}, reverse=True)
 
-    def _thresholds(self, start: Choice, style: Style) -> Plan:
+    def _thresholds(self, start: ProbeSizes, style: Style) -> Candidates:
         """Try both sides of each constant that a size or a value is compared with."""
         clues = self._maker.clues
         free = [*start.system.roles][:_MOST_AXES_ALONE]
@@ -191,36 +191,36 @@ class Explorer:
                 for fill in (number, number + margin, number - margin):
                     yield start, replace(style, filled=(name, fill))
 
-    def _extremes(self, start: Choice, style: Style) -> Plan:
+    def _extremes(self, start: ProbeSizes, style: Style) -> Candidates:
         tables, shapes = self._maker.clues.table_sizes, self._maker.clues.shapes
         inputs = [value for value in self._maker.required if "mask" not in value.name.lower()]
         if any(value.name not in tables and shapes[value].dtype.name != "BOOL" for value in inputs):
             for numbers in get_args(Numbers)[2:]:
                 yield start, replace(style, numbers=numbers)
 
-    def _rare_sizes(self, start: Choice) -> Plan:
+    def _rare_sizes(self, start: ProbeSizes) -> Candidates:
         if start.system.free(Role.BATCH):
             yield replace(start, batch=_LARGE_BATCH), Style(turn=5)
         if start.system.free(Role.LENGTH):  # even and equal lengths, then consecutive ones
             yield replace(start, length=start.length + 3, step=0), Style("positive", turn=6)
             yield replace(start, length=start.length + 4, step=1), Style("positive", turn=7)
-        loose = self._maker.system(_places_of(start.given), self._maker.fewest_ties)
+        loose = self._maker.system(_sizes_of(start.given), self._maker.fewest_ties)
         if len(loose.roles) > len(start.system.roles):
             yield replace(start, system=loose, step=1), Style()
             last = [*loose.roles][-1]
             yield replace(start, system=loose, step=0, exceptions={last: 1}), Style()
 
 
-def _key(choice: Choice, style: Style) -> object:
+def _key(choice: ProbeSizes, style: Style) -> object:
     return tuple(choice.system.sizes(choice.free_sizes()).values()), style
 
 
-def _places_of(feed: Feed) -> dict[Place, int]:
+def _sizes_of(feed: Feed) -> dict[InputAxis, int]:
     shapes = {name: getattr(value, "shape", ()) for name, value in feed.items()}
     return {(name, index): size for name, shape in shapes.items() for index, size in enumerate(shape)}
 
 
-def _lengthened(start: Choice, role: Role, total: int) -> Choice:
+def _lengthened(start: ProbeSizes, role: Role, total: int) -> ProbeSizes:
     """The past and the new tokens together make up the total."""
     if role is Role.PAST:
         return replace(start, batch=1, step=0, length=1, past=total - 1)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tracefold.runtime.feeds import Feed, check_passable
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.decode import decode
 from tracefold.storage.lazy_proto import LazyProto
-from tracefold.verify.probes.axes import AxisSystem
+from tracefold.verify.probes.axes import AxisSystem, InputAxis
 from tracefold.verify.probes.clues import Clues
-from tracefold.verify.probes.maker import Choice, ProbeMaker
+from tracefold.verify.probes.maker import ProbeMaker, ProbeSizes
 from tracefold.verify.probes.values import Style
 
 # A batch, a length and the step to each further length. The later ones are for models that want equal, large or
@@ -19,19 +19,21 @@ _RUNGS = [(2, 5, 2), (3, 11, 1), (2, 8, 0), (2, 32, 0), (2, 64, 0), (1, 224, 0),
 _AUDIO_RUNGS = [(2, 512, 0), (2, 4000, 0), (1, 16000, 0)]  # A waveform may have to fill windows of many samples.
 
 
-def ladder(maker: ProbeMaker, system: AxisSystem) -> Iterator[tuple[Choice, Style]]:
+def ladder(maker: ProbeMaker, system: AxisSystem) -> Iterator[tuple[ProbeSizes, Style]]:
     """Yield what to try, in order. A model without inputs gets one try."""
     rungs = list(_RUNGS) if maker.required else _RUNGS[:1]
     if maker.has_waveform():
         rungs += _AUDIO_RUNGS
     for turn, (batch, length, step) in enumerate(rungs):
-        yield Choice(system, batch, length, step), Style("positive" if turn % 2 else "normal", turn=turn)
+        yield ProbeSizes(system, batch, length, step), Style("positive" if turn % 2 else "normal", turn=turn)
 
 
-def generate(lazy: LazyProto, left_out: Collection[str] = ()) -> Iterator[Feed]:
-    """Yield seeded inputs at one set of sizes after another, but for the names that are `left_out`."""
+def generate(
+    lazy: LazyProto, left_out: Collection[str] = (), fixed: Mapping[InputAxis, int] | None = None
+) -> Iterator[Feed]:
+    """Yield seeded inputs at one set of sizes after another, except for the names that are `left_out`."""
     check_passable(lazy.proto.graph)
     maker = ProbeMaker(Clues(ShapeAnalysis(decode(lazy)).infer_all()), left_out)
-    for choice, style in ladder(maker, maker.system({})):
+    for choice, style in ladder(maker, maker.system(fixed or {})):
         if probe := maker.make(choice, style):
             yield probe.feed

@@ -9,14 +9,14 @@ from tracefold.ir.graph import Value
 from tracefold.runtime.feeds import Feed
 from tracefold.shapes.dims import Atom
 from tracefold.shapes.facts import FLOATS, PLAIN
-from tracefold.verify.probes.axes import AxisSystem, Place, Role, Ties, dynamic_axes
+from tracefold.verify.probes.axes import AxisSystem, InputAxis, Role, Ties, dynamic_axes
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.cost import CostModel
 from tracefold.verify.probes.values import Sizes, Style, ValueMaker
 
 
 @dataclass(frozen=True)
-class Choice:
+class ProbeSizes:
     """The sizes of a probe, by the roles of its free axes."""
 
     system: AxisSystem
@@ -58,7 +58,7 @@ class ProbeMaker:
         self.costs = CostModel(clues.shapes)
         self._made = 0
 
-    def system(self, fixed: Mapping[Place, int], ties: Ties = Ties.ALL) -> AxisSystem:
+    def system(self, fixed: Mapping[InputAxis, int], ties: Ties = Ties.ALL) -> AxisSystem:
         return AxisSystem(self.clues, self.axes, fixed, ties)
 
     def has_waveform(self) -> bool:
@@ -75,19 +75,19 @@ class ProbeMaker:
         declared = self.clues.shapes.model.declared
         return bool(self.defaults) or any(declared[value].type.HasField("optional_type") for value in self.required)
 
-    def cost(self, choice: Choice) -> int:
+    def cost(self, choice: ProbeSizes) -> int:
         free = choice.free_sizes()
         return self.costs.of_run(
             lambda size: choice.system.size(size, free, choice.length), choice.batch, choice.length
         )
 
-    def make(self, choice: Choice, style: Style) -> Probe | None:
+    def make(self, choice: ProbeSizes, style: Style) -> Probe | None:
         """Return None if an axis that follows from the others would be negative."""
-        by_place = choice.system.sizes(choice.free_sizes())
-        if min(by_place.values(), default=0) < 0:
+        by_axis = choice.system.sizes(choice.free_sizes())
+        if min(by_axis.values(), default=0) < 0:
             return None
-        lengths = [size for (_, index), size in by_place.items() if index == 1]
-        sizes = Sizes(by_place, choice.batch, min(lengths, default=choice.length))
+        lengths = [size for (_, index), size in by_axis.items() if index == 1]
+        sizes = Sizes(by_axis, choice.batch, min(lengths, default=choice.length))
         maker = ValueMaker(self.clues, sizes, style, seed=self._made)
         self._made += 1
         declared, feed = self.clues.shapes.model.declared, dict(choice.given)
@@ -97,5 +97,5 @@ class ProbeMaker:
         for value in self.defaults:
             if style.optionals and value.weight is not None:
                 feed.setdefault(value.name, maker.override(value.name, value.weight.numpy()))
-        labelled = {label: by_place[axis.value.name, axis.index] for label, axis in choice.system.shown_axes().items()}
+        labelled = {label: by_axis[axis.value.name, axis.index] for label, axis in choice.system.shown_axes().items()}
         return Probe(self._made, feed, labelled, style, self.cost(choice), is_given=bool(choice.given))

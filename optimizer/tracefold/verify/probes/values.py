@@ -14,7 +14,7 @@ import onnx
 from tracefold.dump.text import type_text
 from tracefold.limits import GENERATED_BYTES
 from tracefold.shapes.fallback import read_type
-from tracefold.verify.probes.axes import Place
+from tracefold.verify.probes.axes import InputAxis
 from tracefold.verify.probes.clues import Clues
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
@@ -54,7 +54,7 @@ class Style:
 
 @dataclass(frozen=True)
 class Sizes:
-    by_place: Mapping[Place, int]
+    by_axis: Mapping[InputAxis, int]
     rows: int  # `rows` and `length` are for inputs that are no plain tensors, or that declare no rank
     length: int
 
@@ -108,12 +108,12 @@ class ValueMaker:
     def _shape(self, name: str, declared: Sequence[int | str | None] | None) -> list[int]:
         sizes = self._sizes
         if declared is None:
-            rank = sum(owner == name for owner, _ in sizes.by_place) or _RANKS[self._style.turn % len(_RANKS)]
+            rank = sum(owner == name for owner, _ in sizes.by_axis) or _RANKS[self._style.turn % len(_RANKS)]
             declared = (None,) * rank
         shape = []
         for axis, size in enumerate(declared):
             usual = sizes.length if axis else sizes.rows
-            shape.append(size if isinstance(size, int) else sizes.by_place.get((name, axis), usual))
+            shape.append(sizes.by_axis.get((name, axis), size if isinstance(size, int) else usual))
         return shape
 
     def _values(self, name: str, dtype: DataType, shape: list[int]) -> Any:

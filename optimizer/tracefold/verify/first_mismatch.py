@@ -18,7 +18,7 @@ from tracefold.verify.program import Program
 _MOST_BYTES = 8 * MIB  # of one value that is compared
 
 
-def first_difference(
+def first_mismatch(
     original: ModelFile, result: ModelFile, feed: Feed, feeds: Feed, tolerance: Tolerance, setup: Setup
 ) -> str | None:
     """Compare the values that bear the same name in both, in the order in which the original computes them."""
