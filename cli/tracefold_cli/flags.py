@@ -52,6 +52,7 @@ def choice(literal: object) -> click.Choice[str]:
 models = click.argument(
     "models", nargs=-1, required=True, type=PATH, metavar="MODEL...", callback=paths.expand_patterns
 )
+keep_metadata = click.option("--keep-metadata", is_flag=True, help="Keep stack traces and source paths in the model.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="Print only errors and warnings.")
 report = click.option("--report", type=PATH, metavar="FILE", help="Where the report goes; .md gives Markdown.")
 promote_input = globs("--promote-input", "Make inputs of the constants with these names.")

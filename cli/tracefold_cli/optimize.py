@@ -51,7 +51,8 @@ _CLEANUP = [
     click.option("--bake-defaults", is_flag=True, help="Make constants of the weights that are listed as inputs."),
     click.option("--opset", type=int, metavar="N", help="Convert to this opset, then fold with its ops."),
     click.option("--float16", is_flag=True, help="Compute in float16 where the values fit; the interface stays."),
-    click.option("--strip-metadata", is_flag=True, help="Drop stack traces and other notes on nodes and values."),
+    flags.keep_metadata,
+    click.option("--strip-metadata", is_flag=True, help="Drop all notes on nodes and values, module names too."),
     click.option("--write-shapes", is_flag=True, help="Declare the type and the shape of every inner value."),
     click.option(
         "--external-data/--no-external-data",

@@ -27,6 +27,7 @@ _OUTPUT = [
         "-o", "--output", required=True, type=flags.PATH, metavar="TUNED.onnx", help="Where the tuned model goes."
     ),
     flags.report,
+    flags.keep_metadata,
     click.option("--checkpoint", type=flags.PATH, metavar="FILE", help="Save here after each epoch, and on Ctrl-C."),
     flags.quiet,
 ]

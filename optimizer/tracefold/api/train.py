@@ -50,6 +50,7 @@ def train(
     promote: bool = True,
     keep_tied: Patterns = (),
     insert_constants: bool = True,
+    keep_metadata: bool = False,
     threads: int | None = None,
     provider: str | None = None,
     verify: bool = True,
@@ -77,7 +78,14 @@ def train(
         provider=provider,
     )
     given = vars(TrainingOptions(seed=seed, lr=None if callable(lr) else lr, **training))
-    options = Options(train=True, keep_tied=keep_tied, insert_constants=insert_constants, verify=bool(verify), **given)
+    options = Options(
+        train=True,
+        keep_tied=keep_tied,
+        insert_constants=insert_constants,
+        verify=bool(verify),
+        keep_metadata=keep_metadata,
+        **given,
+    )
     run = TrainingRun(options, loop, data, validation, StartingPoint.find(checkpoint, output, resume))
     return TrainResult(*run.train(model, output, report, on_step))
 

@@ -23,7 +23,10 @@ from tracefold.runtime import sandbox
 from tracefold.runtime.sessions import resolve_providers
 from tracefold.shapes.facts import known
 from tracefold.shapes.fallback import read_type
+from tracefold.storage.annotations import drop_stack_traces
+from tracefold.storage.decode import decode
 from tracefold.storage.destination import check_output
+from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile, ModelLike
 from tracefold.storage.staging import Staging
@@ -171,7 +174,7 @@ class TrainingRun:
         if self.options.lora is None:
             tuned = with_trained_weights(build.compiled.lazy, loop.trained_weights())
         else:
-            tuned = self._merged(build, with_trained_weights(build.source.reference.lazy, loop.trained_weights()))
+            tuned = self._merged(build, with_trained_weights(self._unfolded(build), loop.trained_weights()))
         if writer is None:
             return TrainOutcome(tuned, self._report(build, loop, seconds, None))
         staged = writer.stage(build.source, replace(build.compiled, lazy=tuned, step=None))
@@ -179,6 +182,14 @@ class TrainingRun:
         report = self._report(build, loop, seconds, staged.paths.model)
         writer.commit(report)
         return TrainOutcome(tuned, report)
+
+    def _unfolded(self, build: Build) -> LazyProto:
+        """Return the model as it came, with its factors, and without its stack traces unless they are to be kept."""
+        if self.options.keep_metadata:
+            return build.source.reference.lazy
+        model = decode(build.source.reference.lazy)
+        drop_stack_traces(model)
+        return encode(model)
 
     def _merged(self, build: Build, with_factors: LazyProto) -> LazyProto:
         """The model is not folded, so that it differs from its base in nothing but its weights."""

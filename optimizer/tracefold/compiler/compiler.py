@@ -23,7 +23,6 @@ from tracefold.passes.fold import chosen_rules
 from tracefold.promotion.policy import Decision, PromotionPolicy
 from tracefold.rewrite.record import Site
 from tracefold.rules import STANDARD_RULES
-from tracefold.storage.annotations import strip_annotations
 from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelFile, ModelLike, read_model
 from tracefold.training.parameters.summary import trained_parameters
@@ -225,9 +224,7 @@ class Compiler:
     def _encode(self, source: SourceModel, context: PassContext) -> CompiledModel:
         lazy, step = encode(context.model), self._step(context)
         for proto in [lazy.proto, *([step.lazy.proto] if step else [])]:
-            if self.options.strip_metadata or self.options.history is not None:
-                strip_annotations(proto)
-            if self.options.history is not None:  # Neither a stack trace nor a new exporter may change the file.
+            if self.options.history is not None:  # A new exporter may not change the file.
                 proto.ClearField("producer_version")
         return CompiledModel(
             lazy=lazy,

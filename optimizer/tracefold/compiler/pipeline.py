@@ -8,6 +8,7 @@ from tracefold.options import Options
 from tracefold.passes.canonicalize import canonicalize
 from tracefold.passes.cleanup.bake import bake_defaults, bake_values
 from tracefold.passes.cleanup.cut import cut_graph
+from tracefold.passes.cleanup.metadata import drop_metadata
 from tracefold.passes.cleanup.opset import convert_opset
 from tracefold.passes.cleanup.shapes import write_shapes
 from tracefold.passes.cleanup.storage import choose_storage
@@ -66,6 +67,7 @@ _OPTIMIZATION = [
     judge_run_cost,
     give_defaults,
     write_shapes,
+    drop_metadata,
     choose_storage,
 ]
 

@@ -27,7 +27,7 @@ def suggestions(builds: Sequence[Build], options: Options) -> list[str]:
             f"{counted(count, 'weight')} listed as inputs could not be folded; --bake-defaults makes constants"
         )
     if size := _many_annotation_bytes(builds[0]):
-        found.append(f"--strip-metadata would save {size:,} bytes of stack traces and other notes")
+        found.append(f"--strip-metadata would save {size:,} bytes of notes on nodes and values")
     if not options.promote_shapes and not options.train and (count := _compiles_for_sizes(builds)):
         found.append(f"--promote-shapes would save {counted(count, 'compile')}")
     return list(dict.fromkeys(found))

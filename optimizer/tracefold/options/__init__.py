@@ -66,6 +66,7 @@ class Options(TrainingOptions, VerifyOptions, CleanupOptions):
     def __post_init__(self) -> None:
         TrainingOptions.__post_init__(self)
         VerifyOptions.__post_init__(self)
+        CleanupOptions.__post_init__(self)
         check(self.fold_policy in get_args(Policy), "--fold-policy must be fuse or pool")
         check_range("max_growth", self.growth_limit, 0)
         check_range("max_compiles", self.max_compiles, 0)

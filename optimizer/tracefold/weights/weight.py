@@ -92,6 +92,11 @@ class Weight:
         return Weight(dtype, array.shape, spill.add(raw_blocks(array)))
 
     @property
+    def kept_proto(self) -> onnx.TensorProto | None:
+        """What is kept of the tensor's proto, for reading only: its typed fields and its notes."""
+        return self._proto
+
+    @property
     def nbytes(self) -> int:
         if self.dtype == DataType.STRING:
             return self.stored_bytes
