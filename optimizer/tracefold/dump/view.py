@@ -16,7 +16,7 @@ from tracefold.shapes.facts import Facts
 
 @dataclass
 class TrainingView:
-    """What training adds to a graph."""
+    """The loss, the backward order and the parameters that training adds to a dump."""
 
     loss: Node | None = None  # It follows the graph's nodes without being one of them.
     backward: list[Node] = field(default_factory=list)
@@ -25,6 +25,8 @@ class TrainingView:
 
 
 class View:
+    """A model as the dumps show it, with numbers for its values and nodes, and facts on demand."""
+
     def __init__(
         self, model: Model, numbering: Numbering, verbose: bool = False, training: TrainingView | None = None
     ) -> None:

@@ -13,9 +13,10 @@ from tracefold.ir.query import is_constant_node
 
 
 class Cloner:
-    """`values` maps what is copied to its copy; `arguments` resolves references to a function's attributes.
+    """Copies nodes and subgraphs, from `source` if that is another model.
 
-    Copies keep their names. Those that clash get a suffix when the model is written.
+    `values` maps each original to its copy, and `arguments` resolves references to a function's attributes. Copies keep
+    their names. Those that clash get a suffix when the model is written.
     """
 
     def __init__(

@@ -65,6 +65,7 @@ def _forget_calls(nodes: Iterable[Node], calls_of: dict[OpId, Calls]) -> None:
 
 
 def depth(nodes: Iterable[Node]) -> int:
+    """Return how deeply subgraphs are nested under some nodes."""
     return max((1 + depth(graph) for node in nodes for graph in node.subgraphs), default=0)
 
 
@@ -111,7 +112,7 @@ def inline(model: Model, identifier: OpId, calls_of: dict[OpId, Calls]) -> None:
 
 
 def _inline_call(model: Model, function: Function, call: Node) -> list[Node]:
-    """Return the nodes that stand for the call."""
+    """Replace one call with a copy of the function's body, and return the new nodes."""
     graph, body = call.graph, function.graph
     assert graph is not None
     values = dict(zip(body.inputs, chain(call.inputs, repeat(None)), strict=False))

@@ -39,7 +39,10 @@ class AttributeType(IntEnum):
 
 
 class Attr(NamedTuple):
-    """A list is a tuple, and a tensor is a `Weight`. The rarer kinds are UNDEFINED, with their proto as the value."""
+    """A node's attribute.
+
+    A list is a tuple, and a tensor is a `Weight`. The rarer kinds are UNDEFINED, with their proto as the value.
+    """
 
     name: str
     type: AttributeType
@@ -140,9 +143,10 @@ class Value:
 
 
 class Node:
-    """`proto` is what the node was read from, and is written back with whatever no pass understands.
+    """One op in a graph.
 
-    A proto without an op type lends only its doc string and metadata.
+    `proto` is what the node was read from, and is written back with whatever no pass understands. A proto without an op
+    type lends only its doc string and metadata.
     """
 
     __slots__ = (
@@ -228,7 +232,7 @@ class Node:
             self.proto = None
 
     def stop_reading(self) -> None:
-        """Leave the readers of the inputs. `inputs` stays, so that a removed node still tells what it computed."""
+        """Remove this node from its inputs' readers. `inputs` stays, so a removed node tells what it computed."""
         if self._is_reading:
             self._is_reading = False
             for value in self.inputs:
@@ -375,6 +379,8 @@ class Graph:
 
 @dataclass(eq=False)
 class Function:
+    """A function that a model defines, with its body in `graph`."""
+
     domain: str
     name: str
     overload: str

@@ -14,7 +14,10 @@ from tracefold.weights.spans import Payload, Spill, spill_for_model
 
 @dataclass(eq=False)
 class Model:
-    """Graphs are always in topological order. The weights of IR version 3 are not among the graph's inputs."""
+    """An ONNX model.
+
+    Graphs are always in topological order. The weights of IR version 3 are not among the graph's inputs.
+    """
 
     header: onnx.ModelProto  # every field but the graph and the functions
     opsets: dict[str, int]
@@ -71,7 +74,7 @@ class Model:
 
 
 def plain_domain(domain: str) -> str:
-    """The default domain has two spellings."""
+    """Return a domain's name, with "" for both spellings of the default domain."""
     if domain == "ai.onnx":
         return ""
     return domain

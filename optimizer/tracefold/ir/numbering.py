@@ -10,7 +10,10 @@ from tracefold.ir.model import Model
 
 
 class Numbering:
-    """Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number."""
+    """The numbers of a model's values and nodes.
+
+    Numbers never change. Subgraphs follow the whole main graph, and whatever is new takes the next number.
+    """
 
     def __init__(self, model: Model, inputs_first: bool = True) -> None:
         self._values: dict[Value, int] = defaultdict(count().__next__)

@@ -83,7 +83,7 @@ def _subgraphs_by_name(node: Node) -> list[Graph]:
 
 
 def _canonical_reads(node: Node) -> list[Value]:
-    """Like `reads`, in an order that does not depend on how the nodes of subgraphs are listed."""
+    """Return what `reads` does, in an order that does not depend on how the nodes of subgraphs are listed."""
     values = [value for value in node.inputs if value is not None]
     for graph in _subgraphs_by_name(node):
         seen: set[Node] = set()

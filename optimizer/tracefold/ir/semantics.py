@@ -30,6 +30,8 @@ _FLAGS = frozenset(
 
 
 class OpSignature(NamedTuple):
+    """What an op's schema demands of a node, in a form that is quick to check."""
+
     schema: OpSchema
     required: tuple[int, ...]  # inputs that may not be left out
     most_inputs: int
@@ -101,14 +103,14 @@ def _is_understood(schema: OpSchema, opset: int) -> bool:
 
 
 class _FunctionEffects(NamedTuple):
-    """What holds for all that a call of a function runs."""
+    """Whether all the ops that a call of a function runs are removable, and pure."""
 
     is_removable: bool
     is_pure: bool
 
 
 class OpSemantics:
-    """Judges the nodes of one root graph, whose opsets may differ from the model's."""
+    """Tells which nodes of one root graph are valid, pure or removable. Its opsets may differ from the model's."""
 
     def __init__(self, model: Model, root: Graph | None = None) -> None:
         self.model = model
@@ -154,7 +156,7 @@ class OpSemantics:
         return node.op_type in RANDOM
 
     def is_pure(self, node: Node) -> bool:
-        """Return whether a node may be computed ahead of time, or merged with its twin."""
+        """Return whether a node may be computed ahead of time, or merged with a duplicate."""
         if self.model.functions and node.op_id in self.model.functions:
             has_references = any(attribute.ref_attr_name for attribute in node.attributes.values())
             return not has_references and not node.subgraphs and self._effects(node.op_id).is_pure

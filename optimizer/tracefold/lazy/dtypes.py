@@ -37,7 +37,7 @@ def as_float(operand: Operand) -> LazyValue:
 
 
 def widened(value: LazyValue) -> LazyValue:
-    """onnxruntime has few kernels for booleans and for small or unsigned integers."""
+    """Cast booleans and small or unsigned integers to int64, as onnxruntime has few kernels for them."""
     if value.dtype.kind == "f" or value.dtype in (np.int32, np.uint64):
         return value
     return cast(value, INT64)
@@ -65,7 +65,10 @@ def in_common_type(left: Operand, right: Operand, needs_float: bool = False) -> 
 
 
 def _common_type(first: np.dtype[Any], second: np.dtype[Any], second_is_untyped: bool) -> np.dtype[Any]:
-    """Python numbers take the tensor's type. Floats win over integers without getting wider."""
+    """Return the type of a binary op.
+
+    Python numbers take the tensor's, and floats win over integers without widening.
+    """
     if first == second or (first.kind == "f" and (second_is_untyped or second.kind != "f")):
         return first
     if second.kind == "f" and first.kind != "f":

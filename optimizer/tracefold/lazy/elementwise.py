@@ -80,7 +80,7 @@ def floor_divide(left: Operand, right: Operand) -> LazyValue:
 
 
 def _nonzero(divisor: LazyValue) -> LazyValue:
-    """An integer divided by zero is 0 in numpy, and an error in onnxruntime."""
+    """Return a divisor with 1 for each 0. An integer divided by zero is 0 in numpy, and an error in onnxruntime."""
     return where(equal(divisor, 0), 1, divisor)
 
 
@@ -97,7 +97,7 @@ def _of_floats(op_type: str) -> Unary:
 
 
 def _of_narrow_floats(op_type: str, ufunc: np.ufunc) -> Unary:
-    """onnxruntime has no float64 kernel for these, so numpy computes that type at once."""
+    """Return the recorder of an op that has no float64 kernel in onnxruntime. numpy computes that type at once."""
 
     def function(operand: Operand) -> LazyValue:
         value = as_float(operand)

@@ -56,13 +56,15 @@ class Operation:
 
 @dataclass(eq=False, slots=True)
 class LazyNode:
+    """A recorded use of an `Operation`."""
+
     operation: Operation
     inputs: Sequence[LazyValue | None]
     outputs: list[LazyValue]
 
 
 def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> LazyValue:
-    """Copy a value. Python floats become float32."""
+    """Return a constant that holds a copy of a value. Python floats become float32."""
     array = np.array(value, dtype)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -116,7 +118,7 @@ def record(
 
 
 def _attribute_key(value: Any) -> Hashable:
-    """Anything but numbers and text is equal to nothing."""
+    """Return a cache key for an attribute. Anything but numbers, text and types gets a key that equals no other."""
     if isinstance(value, list | tuple):
         return tuple(map(_attribute_key, value))
     if isinstance(value, int | float | str | type | np.dtype | np.generic):

@@ -96,7 +96,7 @@ def _masked(value: LazyValue, axis: int, mask: LazyValue) -> tuple[LazyValue, La
 
 
 def _checked(indices: LazyValue, axis: int, size: int) -> LazyValue:
-    """Indices that are not known yet are checked by onnxruntime."""
+    """Return indices as int64, after a bounds check if they are constants. onnxruntime checks the others."""
     if indices.kind == CONSTANT and indices.array is not None:
         wrong = indices.array[(indices.array < -size) | (indices.array >= size)]
         if wrong.size:
@@ -105,7 +105,7 @@ def _checked(indices: LazyValue, axis: int, size: int) -> LazyValue:
 
 
 def _gathered_together(value: LazyValue, arrays: dict[int, LazyValue], stays_in_place: bool) -> LazyValue:
-    """Several arrays are broadcast together. Their axes come first, unless the arrays stand side by side."""
+    """Index by several arrays, broadcast together. Their axes come first, unless the arrays stand side by side."""
     try:
         common = np.broadcast_shapes(*map(shape_of, arrays.values()))
     except ValueError as error:

@@ -42,7 +42,10 @@ def _type_parameters(op_type: str, count: int) -> list[str]:
 
 
 def _operand(operand: Any, dtype: npt.DTypeLike | None) -> LazyValue | None:
-    """A Python number or list takes `dtype`, unless that would cut off fractions."""
+    """Return an input of `op` as a value.
+
+    A Python number or list takes `dtype`, unless that would cut off fractions.
+    """
     if operand is None:
         return None
     if isinstance(operand, Tensor):

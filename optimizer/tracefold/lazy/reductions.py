@@ -28,7 +28,10 @@ def _count(a: LazyValue, axis: Axis) -> int:
 
 
 def _reduce(op_type: str, ufunc: np.ufunc, a: LazyValue, axis: Axis, keepdims: bool) -> LazyValue:
-    """numpy reduces at once what onnxruntime cannot: empty tensors, uint64, and products of integers."""
+    """Record a reduction.
+
+    numpy at once computes what onnxruntime cannot: empty tensors, uint64 and integer products.
+    """
     axes = _axes(a, axis)
     if not axes:
         return a

@@ -36,7 +36,7 @@ def no_promotion() -> Iterator[None]:
 
 
 class Run(NamedTuple):
-    """How some values were computed."""
+    """The trace that computed some values, and the constants of it that were promoted."""
 
     trace: Trace
     promoted: dict[int, str]
@@ -51,6 +51,7 @@ class _Shortcut(NamedTuple):
     baked: dict[int, Array]
 
     def suits(self, arrays: Sequence[Array]) -> bool:
+        """Return whether these arrays equal those that are baked into the session."""
         for index, baked in self.baked.items():
             if arrays[index] is not baked and arrays[index].tobytes() != baked.tobytes():
                 return False
@@ -94,7 +95,7 @@ def array_of(value: LazyValue) -> Array:
 
 
 def shape_of(value: LazyValue) -> tuple[int, ...]:
-    """A value whose shape depends on its contents is computed."""
+    """Return a value's shape. If that depends on its contents, the value is computed."""
     sizes = [size for size in value.shape or () if size is not None]
     if value.shape is None or len(sizes) < len(value.shape):
         return array_of(value).shape
@@ -102,7 +103,10 @@ def shape_of(value: LazyValue) -> tuple[int, ...]:
 
 
 def trace_text(trace: Trace, promoted: dict[int, str] | None) -> str:
-    """Without `promoted`, the cache decides, and so counts the trace as seen."""
+    """Return a trace as text.
+
+    With `promoted=None` the cache decides what is promoted, and records the trace as seen.
+    """
     source = _sessions.compiler.read(trace.model())
     if promoted is None:
         source, decision = _sessions.decide(source, _promoting.get())

@@ -46,7 +46,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    """An array, or the promise of one. Python floats become float32 and Python integers int64."""
+    """An array that is computed only when its value is needed. Python floats become float32 and integers int64."""
 
     def __init__(self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> None:
         self._value = constant(value, dtype)
@@ -58,7 +58,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
-        """None stands for what is not known until the tensor is computed."""
+        """The sizes of the axes. None stands for what is not known until the tensor is computed."""
         return self._value.shape
 
     @property
@@ -214,7 +214,7 @@ def _lazy_value(tensor: Tensor) -> LazyValue:
 
 
 def _read_only(tensor: Tensor) -> Array:
-    """A function that writes into its argument then fails, and does not write into a copy unnoticed."""
+    """Return a read-only view of a tensor's value, so that a function that writes into it fails visibly."""
     view = tensor._array().view()
     view.flags.writeable = False
     return view

@@ -1,4 +1,4 @@
-"""What has to run for some lazy values, and its form as a model."""
+"""The trace of some lazy values, and its form as an ONNX model."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _operands(node: LazyNode) -> Iterable[LazyValue]:
 
 
 class Trace:
-    """Random results are outputs too, so that each is drawn only once."""
+    """The ops and arrays that compute some lazy values. Random results are outputs too, so each is drawn only once."""
 
     def __init__(self, values: Sequence[LazyValue]) -> None:
         self.arrays: list[Array] = []
@@ -60,7 +60,7 @@ class Trace:
         return -len(self.arrays)
 
     def key(self) -> Hashable:
-        """Traces with equal keys differ only in the contents of their arrays."""
+        """Return a cache key. Traces with equal keys differ only in the contents of their arrays."""
         return (*self._steps, *self._leaves, self._results)
 
     def array_names(self) -> list[str]:
@@ -77,7 +77,7 @@ class Trace:
         return list(names)
 
     def model(self, for_export: bool = False) -> onnx.ModelProto:
-        """In a model for export, the results of earlier traces are constants."""
+        """Return the trace as a model. In one `for_export`, the results of earlier traces are constants."""
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
         graph = model.graph
         graph.name = "lazy"

@@ -123,7 +123,7 @@ _LOWERINGS: dict[str, Callable[[_Lowering], Sequence[Value]]] = {
 
 
 def feed_attribute_weights(context: PassContext, fingerprint: Fingerprint, places: Sequence[int]) -> list[Changed]:
-    """`places` count nodes in the fingerprint's order."""
+    """Lower some nodes to standard ops whose weights are fed. `places` index the fingerprint's nodes."""
     model = context.model
     if model.opset < _OLDEST_OPSET and all(node.domain for node in all_nodes(model.graph)):
         model.opsets[""] = _OPSET_IF_FREE

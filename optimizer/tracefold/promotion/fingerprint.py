@@ -120,7 +120,7 @@ class Fingerprint:
 
     @cached_property
     def roles(self) -> list[str]:
-        """For each constant, FREE or the reason why it cannot be promoted."""
+        """The role of each constant: FREE, or the reason why it cannot be promoted."""
         deciders = shape_deciders(self.model)
         roles = []
         for slot, (value, weight) in enumerate(zip(self.values, self.weights, strict=True)):
@@ -148,7 +148,7 @@ class Fingerprint:
         return {domain: version for domain, version in sorted(self.model.opsets.items()) if domain in used}
 
     def _digest(self, hashes_values: list[bool]) -> str:
-        """`hashes_values` says for each constant whether its values count, or only its type and shape."""
+        """Hash the model. `hashes_values` says for each constant whether its values count, or only type and shape."""
         constants = []
         for weight, is_hashed in zip(self.weights, hashes_values, strict=True):
             content = weight.digest() if is_hashed else None

@@ -1,4 +1,4 @@
-"""What is remembered of a model: enough to tell what changed since, and none of its weights."""
+"""A model's outline, which a history stores: enough to tell what changed since, and none of its weights."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ WHY_FIXED = {
 
 
 class Constant(NamedTuple):
+    """The outline of one constant."""
+
     name: str
     dtype: str
     dims: list[int]
@@ -27,6 +29,8 @@ class Constant(NamedTuple):
 
 
 class NodeOutline(NamedTuple):
+    """The outline of one node, with its attributes as text."""
+
     label: str
     op: str
     attributes: dict[str, str]
@@ -34,7 +38,10 @@ class NodeOutline(NamedTuple):
 
 @dataclass
 class Outline:
-    """Constants and nodes are in canonical order, so two outlines of one frame line up entry by entry."""
+    """A model's digests, interface, constants and nodes. The names of its fields are a stored format.
+
+    Constants and nodes are in canonical order, so two outlines with the same `frame` line up entry by entry.
+    """
 
     structure: str  # the fingerprint
     frame: str  # a digest of the ops and their wiring alone

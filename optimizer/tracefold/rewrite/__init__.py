@@ -1,1 +1,1 @@
-"""The worklist driver, the size budget, and what a rule is. It knows no rule by name."""
+"""The rewrite engine: the kinds of rule, the worklist driver and the size budget. It knows no rule by name."""

@@ -61,7 +61,7 @@ def graph_bytes(graph: Graph) -> int:
 
 @dataclass
 class Released:
-    """What nothing would read any more."""
+    """The nodes and constants that a change leaves dead."""
 
     nodes: dict[Node, None] = field(default_factory=dict)
     constants: list[Value] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Released:
 
 
 def released(semantics: OpSemantics, replaced: Iterable[Value], kept: Collection[Value] = ()) -> Released:
-    """Work out what would go if `replaced` lost all their readers, and `kept` stayed whatever happens."""
+    """Return what would be dead if `replaced` lost all their readers, and `kept` stayed whatever happens."""
     pinned = semantics.model.pinned
     result = Released()
     uses_left = dict.fromkeys(replaced, 0)
@@ -101,7 +101,7 @@ def released(semantics: OpSemantics, replaced: Iterable[Value], kept: Collection
 
 
 class SizeBudget:
-    """How many bytes folding has added to the file so far, and how many it may add."""
+    """A count of the bytes that folding has added to the file, and its limit."""
 
     def __init__(self, model: Model, max_growth: int) -> None:
         self.max_growth = max_growth

@@ -1,4 +1,4 @@
-"""What a rule has to look at a graph and to build its replacement."""
+"""The builder with which a rule inspects a graph and builds its replacement."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Rewrite(Builder):
         return self.view(node)
 
     def source(self, value: Value, op_types: Container[str], reader: Op | None = None) -> Op:
-        """Like `find`, but the rule declines if there is no such op."""
+        """Return the op that `find` does, and decline if there is none."""
         return known(self.find(value, op_types, reader))
 
     def fill(self, value: Value) -> Array | None:

@@ -145,6 +145,7 @@ class _Driver:
         return False
 
     def _guarded(self, rule: GraphRule, call: Callable[[_Arguments], bool], argument: _Arguments) -> bool:
+        """Call a graph rule's method. If it fails, report that and return False."""
         try:
             return call(argument)
         except Exception as error:

@@ -1,8 +1,8 @@
-"""Whether a change moves the places where onnxruntime rounds to float16.
+"""Checks whether a rewrite moves the places where onnxruntime rounds to float16.
 
 Its CPU provider has few float16 kernels. It runs the other nodes in float32, and does not round what passes between
-them. A node that has a kernel, such as a Reshape, is run in float32 too unless a neighbour also has one. So taking
-away one of two Reshapes, or a Shape that reads one, can take a rounding away, and storing a constant adds one.
+them. A node that has a kernel, such as a Reshape, is run in float32 too unless a neighbour also has one. So taking away
+one of two Reshapes, or a Shape that reads one, can take a rounding away, and storing a constant adds one.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _WITHOUT_KERNEL = traits.names("Add Conv Div Gemm MatMul Mul Relu Softmax Sub Wh
 
 
 class Float16Change:
-    """Some nodes that are about to take the place of others."""
+    """Judges what replacing the `removed` nodes with the `added` ones does to float16 rounding."""
 
     def __init__(self, shapes: ShapeAnalysis, removed: Collection[Node], added: Collection[Node]) -> None:
         self.shapes = shapes

@@ -14,7 +14,7 @@ _LATEST = 10
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """Where a rule applied, by names that are the same whenever a model is compiled."""
+    """A place where a rule applied, given by names that are the same whenever a model is compiled."""
 
     rule: str
     value: str
@@ -35,7 +35,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Restraint:
-    """The rewrites that are not to be made, since one has failed verification."""
+    """The rewrites that are disabled after a failed verification."""
 
     blocked: frozenset[Site] = frozenset()
     most_rewrites: float = math.inf  # Stopping early shows whether the wrong one is among the first so many.
@@ -47,6 +47,8 @@ class RuleBugError(Exception):
 
 @dataclass
 class RewriteRecord:
+    """The counts, the latest sites and the notes of the rewrites in one model."""
+
     count: int = 0
     hits: Counter[str] = field(default_factory=Counter)  # by rule
     sites: deque[Site] = field(default_factory=lambda: deque(maxlen=_LATEST))  # A large graph has too many to keep.

@@ -1,4 +1,4 @@
-"""What a rule is. There are three kinds, for one op, for a whole graph and for a whole model."""
+"""The three kinds of rewrite rule: for one op, for a whole graph and for a whole model."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class OpRule:
-    """A pattern around one op. It declines in one way, by `UnknownError`: see `require`."""
+    """A rule for a pattern around one op. It declines in one way, by `UnknownError`: see `require`."""
 
     apply: Apply
     ops: frozenset[str]

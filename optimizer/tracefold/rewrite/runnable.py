@@ -1,7 +1,7 @@
-"""Whether onnxruntime can still load a graph after a change.
+"""Checks that onnxruntime can still load a graph after a change.
 
-Folding does not import onnxruntime, which is slow to load. So the types of its CPU kernels are listed here, for the
-ops that rules introduce, and the tests compare the list with real runs.
+Folding does not import onnxruntime, which is slow to load. So the types of its CPU kernels are listed here, for the ops
+that rules introduce, and the tests compare the list with real runs.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ WeightIndex = dict[Hashable, dict[str | None, Value]]
 
 
 class NodeIndex:
-    """Nodes by a key. A node's key may change and the node may go, so entries are checked when they are used."""
+    """An index of nodes by a key. A key may change and a node may go, so entries are checked when they are used."""
 
     def __init__(self, queue: Worklist, key_of: Callable[[Node], Hashable]) -> None:
         self.key_of = key_of

@@ -17,8 +17,9 @@ _WIDE = 64
 
 
 class Worklist:
+    """A queue of nodes in execution order. `owners` maps each subgraph to the node that it belongs to."""
+
     def __init__(self, root: Graph, owners: Mapping[Graph, Node]) -> None:
-        """`owners` has the node that each subgraph belongs to."""
         self.position: dict[Node, Position] = {node: (i, math.inf) for i, node in enumerate(all_nodes(root))}
         self._owners = owners
         self._unseen = list(reversed(self.position))  # the first last
@@ -46,6 +47,7 @@ class Worklist:
         return None
 
     def push(self, node: Node, disturbed: bool = True) -> None:
+        """Queue a node. `disturbed` is false if nothing near it has changed, so that only late rules need to look."""
         if node in self._queued:
             self._queued[node] |= disturbed
         elif node in self.position:
@@ -80,6 +82,7 @@ class Worklist:
         self._queued.pop(node, None)
 
     def encloses(self, outer: Graph | None, graph: Graph | None) -> bool:
+        """Return whether `graph` is `outer` or is nested in it."""
         while graph is not outer and graph is not None and graph in self._owners:
             graph = self._owners[graph].graph
         return graph is outer

@@ -36,6 +36,8 @@ from tracefold.weights.datatypes import DataType
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that rules and the driver obey."""
+
     pool: bool = False  # whether fills and broadcasts are stored
     max_growth: int = 4096
     skip_ops: frozenset[str] = frozenset()
@@ -44,7 +46,7 @@ class Settings:
 
 @dataclass
 class ModelRewrite:
-    """What all graphs of a model share while rules run on them."""
+    """The state that all graphs of a model share while rules run on them."""
 
     model: Model
     settings: Settings = field(default_factory=Settings)
@@ -57,7 +59,7 @@ class ModelRewrite:
 
 
 class Workspace:
-    """One root graph with its subgraphs."""
+    """One root graph and its subgraphs under rewriting, with their facts and their worklist."""
 
     def __init__(self, rewrite: ModelRewrite, root: Graph) -> None:
         self.model, self.root, self.settings = rewrite.model, root, rewrite.settings
@@ -82,7 +84,11 @@ class Workspace:
         return constant.is_initializer and self.queue.encloses(self.root, constant.graph)
 
     def may_round(self, node: Node, dtype: DataType) -> bool:
-        """A quantizer turns one last bit into a whole step, and a wider output would show it as an error."""
+        """Return whether a rewrite may change how a node's result is rounded.
+
+        It may not before a quantizer, which turns one last bit into a whole step, or where a wider output would show it
+        as an error.
+        """
         if dtype not in FLOATS or dtype.bitwidth < self._widest_output:
             return False
         return self.queue.position[node] > self._last_quantizer
@@ -93,7 +99,7 @@ class Workspace:
         return [node for node in nodes if node.outputs[0].weight and node.outputs[0] not in self.model.pinned]
 
     def lift_constant_nodes(self) -> None:
-        """Make initializers of them, so that rules meet one kind of constant."""
+        """Turn Constant nodes into initializers, so that rules meet one kind of constant."""
         for node in filter(self.build.view, self.constant_nodes()):
             value = node.outputs[0]
             self.budget.growth -= node_bytes(node)
@@ -137,7 +143,7 @@ class Workspace:
         return origins
 
     def merge_constant(self, rule: str, old: Value, new: Value) -> None:
-        """A quicker `replace` for one constant that is no output. Exporters write small ones by the thousand."""
+        """Replace a constant that is no output, faster than `replace`. Exporters write small ones by the thousand."""
         node, graph = old.producer, old.graph
         growth = respelling_bytes(old, new) - (node_bytes(node) if node else constant_bytes(old))
         site = Site.of(rule, old)
@@ -243,7 +249,7 @@ class Workspace:
         build.nodes, build.constants = [], []
 
     def _store_constants(self, plan: Mapping[Value, Value], graph: Graph) -> None:
-        """A constant goes to the graph of the value that it replaces, or else to that of the new nodes."""
+        """Add each new constant to the graph of the value that it replaces, or else to that of the new nodes."""
         constants = self.build.constants
         for old, new in plan.items():
             if new in constants and not new.is_initializer and old.graph is not None:
@@ -291,7 +297,7 @@ def _complexity(nodes: Iterable[Node]) -> tuple[int, int]:
 
 
 def _renaming_bytes(plan: Mapping[Value, Value], renamed: set[Value]) -> int:
-    """Every reader of a value spells out its name."""
+    """Return how much the file grows by the names that change, since every reader spells a name out."""
     growth = 0
     for old, new in plan.items():
         if old in renamed:

@@ -42,10 +42,9 @@ class Conflict(NamedTuple):
 
 
 class ShapeAnalysis:
-    """The facts of one root graph and its subgraphs."""
+    """The facts of one root graph and its subgraphs. The elements that the `opaque` ops give count as unknown."""
 
     def __init__(self, model: Model, root: Graph | None = None, opaque: Collection[str] = ()) -> None:
-        """The contents of what the `opaque` ops give are taken to be unknown."""
         self.model = model
         self.opaque = opaque
         self.root = model.graph if root is None else root
@@ -63,6 +62,7 @@ class ShapeAnalysis:
             self.adopt(node)
 
     def adopt(self, node: Node) -> None:
+        """Note a node as the owner of its subgraphs."""
         for graph in node.subgraphs:
             self.owners[graph] = node
 
@@ -195,7 +195,10 @@ class ShapeAnalysis:
         return [self._axis(size, declared.shape) for size in declared.shape]
 
     def _axis(self, size: int | str | None, shape: Sequence[int | str | None]) -> Dim | None:
-        """Nothing makes axes of one name equal when a model runs, so each is an unknown of its own."""
+        """Return the size of an input's axis.
+
+        Nothing makes axes of one name equal when a model runs, so each is an unknown of its own.
+        """
         if not isinstance(size, str):
             return size
         if shape.count(size) > 1:
@@ -270,7 +273,10 @@ class ShapeAnalysis:
         return results
 
     def _from_rule(self, node: Node, signature: OpSignature) -> tuple[list[Facts], bool]:
-        """Also return whether the result rests on the inputs' facts alone: no constant read, and no new unknown."""
+        """Return the outputs' facts by the op's shape rule, and whether they may be cached.
+
+        They may if they rest on the inputs' facts alone: no constant was read, and no unknown is new.
+        """
         constants_read: list[Value] = []
 
         def constant_of(value: Value) -> Weight | None:
@@ -296,7 +302,7 @@ class ShapeAnalysis:
         return results, not (constants_read or has_new_unknown or node in self._invalid)
 
     def _shapes_by_rule(self, op: Op) -> Sequence[Sizes]:
-        """Return no shapes if the rule cannot tell them, and note a node that it finds invalid."""
+        """Return the output shapes, or none if the rule cannot tell. Note a node that the rule finds invalid."""
         try:
             return RULES[op.type](op)
         except UnknownError:

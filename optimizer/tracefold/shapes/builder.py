@@ -23,7 +23,7 @@ _AXES_ARE_INPUT_SINCE = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}  # The
 
 
 class Builder:
-    """`b.Add(x, 1)` adds a node and returns its output.
+    """Builds nodes by their op's name: `b.Add(x, 1)` adds a node and returns its output.
 
     A number takes the element type of the node's last value operand, and a list becomes an int64 constant.
     """

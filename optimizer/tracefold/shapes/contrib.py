@@ -1,4 +1,4 @@
-"""The outputs of onnxruntime's own ops that its optimizer and its quantizer leave in models."""
+"""Shape rules for onnxruntime's own ops, which its optimizer and its quantizer leave in models."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ class InvalidNodeError(ValueError):
 
 
 class MismatchError(InvalidNodeError):
-    """Sizes that do not fit together, so that onnxruntime is sure to refuse the node."""
+    """A node's sizes do not fit together, so that onnxruntime is sure to refuse it."""
 
 
 class Atom:
@@ -310,7 +310,7 @@ def may_vanish_with(dim: Dim, zero: Dim) -> bool:
 
 
 def _origins(dim: Dim) -> set[Atom | str]:
-    """Axes of one name need not be equal, but they are often empty together."""
+    """Return a size's unknowns, by name if they have one. Axes of one name may differ, but are often empty together."""
     return {atom if atom.kind == NAMELESS else atom.kind for atom in unknowns(dim)}
 
 

@@ -1,4 +1,4 @@
-"""A builder for opset 18 and later that computes sizes at run time, and puts what it built in a node's place."""
+"""Builds the nodes that replace another, at opset 18 and later."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from tracefold.weights.datatypes import DataType
 
 
 class Editor(Builder):
+    """A `Builder` with helpers for run-time sizes, Scan bodies and replacing a node."""
+
     def dtype(self, value: Value) -> DataType:
         dtype = self.shapes[value].dtype
         if dtype == DataType.UNDEFINED:

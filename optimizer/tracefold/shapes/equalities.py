@@ -9,6 +9,8 @@ from tracefold.shapes.dims import Atom, Dim, Sym
 
 
 class Equalities:
+    """Substitutions that rewrite each size as the simplest one that is known to equal it."""
+
     def __init__(self) -> None:
         self._replacements: dict[Atom, Dim] = {}
         self._simplified: dict[Sym, Dim] = {}
@@ -53,7 +55,7 @@ class Equalities:
         return self._replacements.get(rebuilt, size)
 
     def _without_absorbed(self, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:
-        """Where broadcast(a, b) is known to be a, broadcast(a, b, c) is broadcast(a, c)."""
+        """Simplify a broadcast's arguments: if broadcast(a, b) is a, then broadcast(a, b, c) is broadcast(a, c)."""
         for atom, simple in self._replacements.items():
             if atom.kind == "broadcast" and atom.args and set(atom.args) <= set(sizes):
                 sizes = (simple, *(size for size in sizes if size not in atom.args))
@@ -61,12 +63,12 @@ class Equalities:
 
 
 def _without_common_factor(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """Only a number is cancelled: n * a == n * b says nothing where n is 0."""
+    """Divide two sizes by their common number. No unknown is cancelled: n * a == n * b says nothing where n is 0."""
     common = math.gcd(*dims.coefficients(a), *dims.coefficients(b))
     return dims.floor_divide(a, common), dims.floor_divide(b, common)
 
 
 def _complexity(size: Dim) -> tuple[list[tuple[bool, int]], int]:
-    """Numbers are simplest, then what is made of named input axes, then of the earliest other unknowns."""
+    """Return a sort key: numbers first, then what is made of named input axes, then of the earliest other unknowns."""
     ages = sorted(((atom.kind == dims.NAMELESS, atom.serial) for atom in dims.unknowns(size)), reverse=True)
     return ages, max((atom.depth for atom in dims.atoms(size)), default=0)

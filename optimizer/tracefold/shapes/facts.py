@@ -26,6 +26,8 @@ class UnknownError(Exception):
 
 
 class Facts(NamedTuple):
+    """What is known about a value: its type, its shape and, for a small integer tensor, its elements."""
+
     dtype: DataType = DataType.UNDEFINED
     shape: Shape | None = None
     values: tuple[Dim | None, ...] | None = None  # of a small integer tensor, flattened
@@ -40,14 +42,14 @@ class Facts(NamedTuple):
 
 
 def facts_of_weight(weight: Weight, fixed: bool = True) -> Facts:
-    """The contents count only if they are `fixed`."""
+    """Return the facts of a constant. They include its elements only if those are `fixed`."""
     if fixed and weight.dtype in TRACKED and weight.size <= MOST_VALUES:
         return Facts(weight.dtype, weight.dims, tuple(map(int, weight.numpy().ravel().tolist())))
     return Facts(weight.dtype, weight.dims)
 
 
 class Op:
-    """A standard node. Asking for what is not known raises `UnknownError`."""
+    """A standard node with the facts of its values. Asking for what is not known raises `UnknownError`."""
 
     __slots__ = ("constant_of", "facts_of", "node", "opset", "type")
 
@@ -154,7 +156,7 @@ class Op:
         return [None] * length
 
     def ints(self, index: int, name: str = "") -> tuple[int, ...] | None:
-        """Like `vector`, for lists that must be static."""
+        """Return a list as `vector` does, but only if all its items are static."""
         vector = self.vector(index, name)
         if vector is None:
             return None
@@ -165,6 +167,7 @@ class Op:
 
 
 def known(fact: _T | None) -> _T:
+    """Return a fact, or raise `UnknownError` if it is None, which makes the calling rule decline."""
     if fact is None:
         raise UnknownError
     return fact

@@ -1,4 +1,4 @@
-"""Asks the onnx package about one node, for ops that have no rule here."""
+"""Reads declared types, and asks the onnx package to infer the ops that have no shape rule here."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ RANK_TRUSTED = names("CenterCropPad DFT MaxUnpool QLinearConv STFT StringNormali
 
 
 class Declared(NamedTuple):
+    """A type as a model declares it. `container` is the serialized type of a sequence, optional or map."""
+
     dtype: DataType = DataType.UNDEFINED
     shape: tuple[int | str | None, ...] | None = None
     container: bytes | None = None

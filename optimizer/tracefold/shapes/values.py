@@ -56,7 +56,7 @@ def _abs(a: Dim) -> Item:
 
 
 def _divide(a: Dim, b: Dim) -> Item:
-    """Integer Div truncates."""
+    """Return a / b, truncated as an integer Div does."""
     if isinstance(a, int) and isinstance(b, int) and b != 0:
         quotient = abs(a) // abs(b)
         if (a < 0) != (b < 0):
@@ -199,7 +199,7 @@ def _is_safe(item: Item, dtype: DataType) -> bool:
 
 
 def _fits_int32(size: Sym) -> bool:
-    """A size fits, and so does the number of elements in a tensor, but not a multiple or a square of them."""
+    """Return whether a size is taken to fit int32. A tensor's element count does, but not its multiple or square."""
     for monomial, factor in size.terms.items():
         if abs(factor) >= 2**16:
             return False
@@ -209,7 +209,7 @@ def _fits_int32(size: Sym) -> bool:
 
 
 def _fits_int64(size: Sym) -> bool:
-    """There is room for modest multiples, and for one squared size in each term."""
+    """Return whether a size is taken to fit int64. Modest multiples do, with one squared size in each term."""
     for monomial, factor in size.terms.items():
         repeats = len(monomial) - len(set(monomial))
         if abs(factor) >= 2**24 or repeats > 1:

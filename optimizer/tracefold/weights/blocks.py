@@ -1,4 +1,4 @@
-"""An array's bytes in C order, a block at a time, so that there is never a second whole copy of it."""
+"""Reads an array's bytes in C order, a block at a time, so that there is never a second whole copy of it."""
 
 from __future__ import annotations
 

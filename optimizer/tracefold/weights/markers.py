@@ -1,4 +1,7 @@
-"""A marker stands for a large tensor's bytes inside a proto. It indexes a list of payloads that travels beside it."""
+"""Markers: short placeholders for large tensors' bytes inside a proto.
+
+A marker indexes a list of payloads that travels beside the proto.
+"""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class Source:
         self._stamp = (status.st_size, status.st_mtime_ns)
 
     def _open(self) -> io.RawIOBase:
-        """The caller holds the lock, or another thread could close the file at once."""
+        """Return the file, opened. The caller holds the lock, or another thread could close it at once."""
         if self._file is None:
             close_sources(keep=_most_open() - 1)
             self._file = io.FileIO(self.path)
@@ -99,7 +99,7 @@ class Source:
         return data
 
     def digest(self, offset: int, length: int) -> str:
-        """One small buffer serves for the whole range, so that it stays in the processor's cache."""
+        """Hash a range of bytes. One small buffer serves for all of it, and so stays in the processor's cache."""
         state, buffer = _hasher(), np.empty(min(length, _HASHED_AT_ONCE), np.uint8).data
         with self.opened() as file:
             file.seek(offset)
@@ -185,6 +185,8 @@ def spill_for_model() -> Spill:
 
 @dataclass(slots=True, unsafe_hash=True)
 class Span:
+    """A range of bytes in a file."""
+
     source: Source
     offset: int
     length: int
@@ -253,7 +255,7 @@ def chunks(payload: Payload) -> Iterator[Bytes]:
 
 
 def hashed_chunks(payload: Span | Transposed) -> Iterator[Bytes]:
-    """Like `chunks`, and at their end the payload's digest is known."""
+    """Yield a payload's chunks, and set its digest after the last."""
     state = _hasher()
     for chunk in payload.chunks():
         state.update(chunk)

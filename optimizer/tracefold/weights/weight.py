@@ -104,7 +104,7 @@ class Weight:
 
     @property
     def stored_bytes(self) -> int:
-        """About how many bytes the data takes in a file."""
+        """Return about how many bytes the data takes in a file."""
         if self.payload is not None:
             return len(self.payload)
         assert self._proto is not None

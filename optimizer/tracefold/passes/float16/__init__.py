@@ -1,1 +1,1 @@
-"""--float16: which values can be halved, and halving them."""
+"""--float16: chooses the nodes that can compute in float16, and converts them."""

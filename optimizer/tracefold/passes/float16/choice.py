@@ -27,7 +27,7 @@ _AFTER_EPSILON = traits.VIEWS | traits.names("Sqrt Reciprocal Expand Pow Log")
 
 
 def largest_magnitude(weight: Weight) -> float:
-    """Infinities do not count, as float16 has them too."""
+    """Return the largest finite magnitude in a float32 weight. Infinities do not count, as float16 has them too."""
     largest = 0.0
     for chunk in spans.chunks(weight.raw()):
         magnitudes = np.abs(np.frombuffer(chunk, np.float32))
@@ -36,13 +36,17 @@ def largest_magnitude(weight: Weight) -> float:
 
 
 def fault_of(magnitude: float, headroom: float = 1) -> str | None:
+    """Return OVERFLOWS or VANISHES if a magnitude is outside float16's normal range, narrowed by `headroom`."""
     if magnitude * headroom > _LARGEST:
         return OVERFLOWS
     return VANISHES if 0 < magnitude < _SMALLEST * headroom else None
 
 
 class Choice:
-    """`measured` has the largest magnitude of the values that were run."""
+    """The nodes that can compute in float16, and why others cannot.
+
+    `measured` has the largest magnitude of each value that was run.
+    """
 
     def __init__(self, shapes: ShapeAnalysis, measured: Mapping[Value, float]) -> None:
         self.halved: set[Node] = set()
@@ -66,7 +70,7 @@ class Choice:
             self.faults[value] = fault
 
     def _judge(self, node: Node, is_measured: bool) -> None:
-        """Floats that are computed from sizes, positions and masks alone stay exact."""
+        """Decide whether a node is converted. Floats computed from sizes, positions and masks alone stay exact."""
         operands = reads(node)
         faults = [self.faults[value] for value in operands if value in self.faults]
         if OVERFLOWS in faults and not is_measured and node.op_type not in _BOUNDED:
@@ -85,13 +89,13 @@ class Choice:
             self.halved.add(node)
 
     def _passes_epsilon_on(self, node: Node) -> bool:
-        """A divisor that an epsilon keeps from zero must stay wide until it has divided."""
+        """Return whether a node's result holds an epsilon. Such a divisor must stay float32 until it has divided."""
         if node.op_type in ("Add", "Max", "Clip"):
             return any(value in self.faults and self._shapes[value].nbytes == 4 for value in reads(node))
         return node.op_type in _AFTER_EPSILON
 
     def _reads_a_weight(self, node: Node) -> bool:
-        """A lookup in an embedding brings floats into a model whose inputs are integers."""
+        """Return whether a node may bring in floats without a float input, as a lookup in an embedding does."""
         weights = [value.weight for value in reads(node) if value.weight and self._is_float(value)]
         has_table = node.op_type == "Gather" or any(weight.size > MOST_VALUES for weight in weights)
         return (bool(weights) and has_table) or node.op_type in traits.QUANTIZATION or bool(node.domain)

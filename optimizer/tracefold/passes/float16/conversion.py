@@ -20,6 +20,7 @@ _LEAST_STORED_HALVED = 4 * KIB  # A weight of this size is stored in float16 eve
 
 
 def halve(shapes: ShapeAnalysis, choice: Choice) -> None:
+    """Convert the chosen nodes and their weights to float16. The model's inputs and outputs keep their types."""
     model, graph = shapes.model, shapes.model.graph
     converter = _Converter(shapes, choice)
     for node in list(graph):
@@ -34,6 +35,8 @@ def halve(shapes: ShapeAnalysis, choice: Choice) -> None:
 
 
 class _Converter:
+    """Retypes weights and node inputs, with at most one Cast for each value."""
+
     def __init__(self, shapes: ShapeAnalysis, choice: Choice) -> None:
         self._shapes, self._model, self._choice = shapes, shapes.model, choice
         self.halves: set[Value] = set()  # the values that have changed their type
@@ -81,7 +84,7 @@ class _Converter:
 
 
 def _halved(weight: Weight, model: Model) -> Weight:
-    """A large weight is converted a chunk at a time, into a temporary file."""
+    """Return a weight in float16. A large one is converted a chunk at a time, into a temporary file."""
     if weight.nbytes < _LEAST_STORED_HALVED:
         return Weight.from_array(weight.numpy().astype(np.float16))
     chunks = (

@@ -32,7 +32,7 @@ _ASIDE = "tracefold.aside"
 
 
 def converted(model: Model, target: int) -> Model:
-    """Return a new model that takes this one's place."""
+    """Return the model at another opset. The given model is changed, and must not be used again."""
     inline_functions(model)
     if model.functions:
         raise _refusal(model, target, "its functions are too large or too deeply nested")
@@ -64,18 +64,19 @@ def _require_op(model: Model, node: Node, target: int) -> None:
 
 
 def inline_functions(model: Model) -> None:
-    """onnxruntime reads a function's body at the model's opset, whichever the function names."""
+    """Inline all functions at the model's opset. onnxruntime reads a body at that, whichever the function names."""
     for function in model.functions.values():
         function.graph.opset_imports[""] = model.opset
     inline_all(model)
 
 
 def _is_beyond_standard(node: Node, opset: int) -> bool:
-    """onnxruntime has ops of its own in the default domain, such as SimplifiedLayerNormalization."""
+    """Return whether a node is onnxruntime's own op in the default domain, such as SimplifiedLayerNormalization."""
     return not node.domain and not onnx.defs.has(node.op_type, opset)
 
 
 def _set_aside(model: Model, nodes: list[Node]) -> None:
+    """Move nodes into a domain that onnx's converter skips."""
     model.opsets[_ASIDE] = 1
     for node in nodes:
         node.domain = _ASIDE
@@ -171,7 +172,7 @@ def _weight_declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto
 
 
 def _ir_version_for(opset: int) -> int:
-    """Before version 4, every weight had to be an input."""
+    """Return the IR version that an opset needs, and at least 4, before which every weight had to be an input."""
     return max(onnx.helper.find_min_ir_version_for(_imports({"": opset}), ignore_unknown=True), 4)
 
 
@@ -180,7 +181,7 @@ def _imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
 
 
 def _converted_graph(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> onnx.GraphProto:
-    """A subgraph is converted with the outer values that it reads as further inputs."""
+    """Return a graph as onnx's converter gives it. A subgraph gets the outer values that it reads as inputs."""
     proto = onnx.ModelProto(
         ir_version=max(_ir_version_for(target), _ir_version_for(opsets[""])), opset_import=_imports(opsets), graph=graph
     )
@@ -192,7 +193,7 @@ def _converted_graph(graph: onnx.GraphProto, opsets: dict[str, int], target: int
 
 
 def _convert_skipped_subgraphs(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> None:
-    """The converter does not look into the nodes of other domains."""
+    """Convert the subgraphs of nodes in other domains, which onnx's converter does not look into."""
     for node in graph.node:
         for inner in _subgraphs(node):
             if node.domain in ("", "ai.onnx"):

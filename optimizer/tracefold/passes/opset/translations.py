@@ -1,4 +1,4 @@
-"""What onnxruntime computes for some ops of old opsets, written in current ones.
+"""Rewrites ops of old opsets as current ones that compute what onnxruntime did.
 
 These are the ops that onnx's version converter refuses, or gives another meaning.
 """
@@ -41,7 +41,7 @@ def translation(ops: str, before: int) -> Callable[[Translation], Translation]:
 
 @translation("Softmax LogSoftmax Hardmax", before=13)
 def softmax(op: Op, b: Editor) -> list[Value]:
-    """Before opset 13 these ops flattened all axes from `axis` on into one."""
+    """Flatten all axes from `axis` on into one, as these ops did before opset 13."""
     axis, shape = op.attr("axis", 1), op.facts_of(op[0]).shape
     if axis == -1 or (shape is not None and axis == len(shape) - 1):
         return [b.op(op.type, op[0], axis=-1)]
@@ -65,7 +65,7 @@ def pad(op: Op, b: Editor) -> list[Value]:
 
 @translation("Dropout", before=12)
 def dropout(op: Op, b: Editor) -> list[Value]:
-    """onnxruntime left the mask all zeros, where it is now all true."""
+    """Pass the input through, with a mask of zeros as onnxruntime gave it. The mask is now all true."""
     mask = b.zeros(op[0])
     if op.opset >= 10:
         mask = b.Cast(mask, to=DataType.BOOL.value)
@@ -74,7 +74,7 @@ def dropout(op: Op, b: Editor) -> list[Value]:
 
 @translation("BatchNormalization", before=14)
 def batch_norm(op: Op, b: Editor) -> Sequence[Value]:
-    """Further outputs meant training mode, and `spatial=0` statistics for each element."""
+    """Spell out the old modes: further outputs meant training, and `spatial=0` statistics for each element."""
     x, scale, bias, mean, variance = op.inputs
     settings = attrs(op.node) | {"spatial": None}
     if len(op.node.outputs) > 1:
@@ -96,7 +96,7 @@ def _batch_statistics(op: Op, b: Editor) -> list[Value]:
 
 @translation("Resize Upsample", before=13)
 def resize(op: Op, b: Editor) -> list[Value] | None:
-    """Up to opset 10 they sampled from the corner. `nearest` rounded up on axes that shrank, and down on others."""
+    """Sample from the corner, as up to opset 10. `nearest` rounded up on axes that shrank, and down on others."""
     if op.opset > 10:
         return None  # The converter refuses `tf_half_pixel_for_nn`, which onnxruntime still runs.
     scales = op.get(1)
@@ -114,7 +114,7 @@ def resize(op: Op, b: Editor) -> list[Value] | None:
 
 
 def _nearest_by_axis(op: Op, b: Editor, scales: Value) -> Value:
-    """A current Resize rounds all axes the same way, so the pixels are looked up."""
+    """Resize by a Gather for each axis, since a current Resize rounds all axes the same way."""
     result, before = op[0], b.Shape(op[0])
     after = b.Cast(b.Mul(b.cast(before, scales), scales), to=DataType.INT64.value)
     # onnxruntime only copies a tensor whose shape does not change.
@@ -133,9 +133,9 @@ def _nearest_by_axis(op: Op, b: Editor, scales: Value) -> Value:
 
 @translation("Scan", before=9)
 def batched_scan(op: Op, b: Editor) -> Sequence[Value]:
-    """It ran once for each item of a batch, perhaps over a part of the steps, and filled up the outputs with zeros.
+    """Rewrite a Scan with a batch axis as a Scan over the batch, whose body holds a Scan over the steps.
 
-    That becomes a Scan over the batch, whose body holds a Scan over the steps.
+    It ran once for each item of the batch, perhaps over a part of the steps, and filled up the outputs with zeros.
     """
     inner = Editor(b.shapes)
     output_count, sequence_count = len(op.node.outputs), op.attr("num_scan_inputs")

@@ -43,7 +43,7 @@ def reduce(op: Op) -> list[Sizes]:
 
 @shape_rule("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
 def classification_loss(op: Op) -> list[Sizes]:
-    """onnxruntime takes fewer labels than there are scores, and gives a loss for each label."""
+    """Return the shapes of a loss. onnxruntime takes fewer labels than scores, and gives a loss for each label."""
     if op.attr("reduction") == "none":
         return [op.shape(1), op.shape(0)]
     return [(), op.shape(0)]

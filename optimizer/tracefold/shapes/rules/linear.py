@@ -36,7 +36,10 @@ def einsum(op: Op) -> list[Sizes]:
 
 @shape_rule("Attention")
 def attention(op: Op) -> list[Sizes]:
-    """The onnx package takes some dynamic sizes to be 0, so it is asked only about static ones."""
+    """Return the shapes of an Attention.
+
+    The onnx package takes some dynamic sizes to be 0, so it gets only static ones.
+    """
     if op.opset > 24:  # onnxruntime then runs the op's definition, in which a mask may stretch the result.
         return [[None] * op.rank()]
     if all(static(op.facts_of(value).shape) is not None for value in op.inputs):

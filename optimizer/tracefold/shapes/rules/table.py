@@ -1,4 +1,4 @@
-"""What a shape rule is. It returns the sizes of each output, with None for a size that is unknown.
+"""The table of shape rules. A rule returns the sizes of each output, with None for a size that is unknown.
 
 A rule raises `UnknownError` if it cannot even tell a rank, `InvalidNodeError` if the node cannot run, and
 `NotImplementedError` to leave the node to the onnx package.

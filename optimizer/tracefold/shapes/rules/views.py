@@ -48,10 +48,10 @@ def _target_size(axis: int, target: Sizes, given: Shape | None, allowzero: bool)
 
 
 def _zero_means_zero(axis: int, target: Sizes, given: Shape | None) -> bool:
-    """A computed size that turns out to be 0 copies the input's size. Return whether that makes no difference.
+    """Return whether a computed size in a Reshape's target can be taken as it is, although a 0 copies the input's size.
 
-    It makes none where the copied size is then 0 too, or where the Reshape must fail. This weighs one empty axis at
-    a time: two unrelated sizes are taken not to be 0 together.
+    It can where the copied size is then 0 too, or where the Reshape must fail. This weighs one empty axis at a time:
+    two unrelated sizes are taken not to be 0 together.
     """
     size = known(target[axis])
     if low(size) > 0:

@@ -28,7 +28,10 @@ def blocking_node(shapes: ShapeAnalysis, parameter: Value, loss: Value) -> Node 
 
 
 def freezing_advice(node: Node, parameters: Sequence[Value], aliases: Mapping[str, Sequence[str]]) -> str:
-    """`aliases` has, for each parameter, all the names by which a glob would reach it."""
+    """Return a hint with the flags that keep gradients away from a node.
+
+    `aliases` has, for each parameter, all the names by which a glob would reach it.
+    """
     upstream = set(flow.data_inputs(node))
     for ancestor in ancestors(flow.data_inputs(node), inputs=flow.data_inputs):
         upstream.update(flow.data_inputs(ancestor))

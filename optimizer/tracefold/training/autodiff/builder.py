@@ -122,12 +122,12 @@ class GradientBuilder(Editor):
         return self.sum(self.Reshape(g, self.Concat(rows, last, axis=0), allowzero=1), [0], keep=False)
 
     def _sum_by_position(self, g: Value, like: Value) -> Value:
-        """Without a rank there are no axes to name. Broadcasting each element's position shows where it went."""
+        """Undo a broadcast of unknown rank: broadcast the elements' indices, then scatter-add the gradient by them."""
         sources = self.Reshape(self.Expand(self.positions(like), self.Shape(g)), [-1])
         return self.reshape_like(self.scatter_add(self.Reshape(like, [-1]), sources, self.Reshape(g, [-1]), 0), like)
 
     def _column_sums(self, g: Value) -> Value:
-        """A bias's gradient. A product with ones is several times faster than ReduceSum over leading axes."""
+        """Sum over all axes but the last, as for a bias. A product with ones is several times faster than ReduceSum."""
         rows = self.Flatten(g, axis=-1)
         return self.MatMul(self.Expand(self.like(g, 1), self.size(rows, 0)), rows)
 

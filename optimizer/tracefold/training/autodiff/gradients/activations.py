@@ -99,7 +99,7 @@ def softsign(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient("Gelu")
 def gelu(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """Gelu is x times the normal distribution function, (erf + 1) / 2. A Tanh may approximate the erf."""
+    """Differentiate x times the normal distribution function, (erf + 1) / 2. A Tanh may approximate the erf."""
     x = b.widened(op[0])
     square = b.Mul(x, x)
     if op.attr("approximate") == "tanh":

@@ -68,13 +68,13 @@ class _WeightGradient:
         return self.b.Transpose(value, perm=[1, 0, *range(2, self.rank)])
 
     def _by_one_product(self, large: Value, small: Value) -> Value:
-        """One matrix product, with the taps of the kernel side by side."""
+        """Build one matrix product, with the taps of the kernel side by side."""
         b = self.b
         planes = [b.Unsqueeze(plane, [1]) for plane in _taps(b, self._channels_first(large), self.window, first_axis=2)]
         return b.Gemm(b.Flatten(self._channels_first(small)), b.Flatten(b.Concat(*planes, axis=1), axis=2), transB=1)
 
     def _by_product_per_tap(self, large: Value, small: Value) -> Value:
-        """A product for each tap, with channels last. That is wide enough already, and holds one tap at a time."""
+        """Build a product for each tap, with channels last. That is wide enough, and holds one tap at a time."""
         b = self.b
         large, small = (b.Transpose(value, perm=[0, *range(2, self.rank), 1]) for value in (large, small))
         rows = b.Flatten(small, axis=-1)
@@ -82,7 +82,7 @@ class _WeightGradient:
         return b.Concat(*(b.Unsqueeze(tap, [2]) for tap in taps), axis=2)
 
     def _by_convolution(self, large: Value, small: Value) -> Value:
-        """A convolution over the batch, with the small tensor as its kernel."""
+        """Build a convolution over the batch, with the small tensor as its kernel."""
         b, window, groups = self.b, self.window, self.groups
         sizes = b.Shape(large, start=2)
         by_group = b.Reshape(large, b.Concat([0, groups, self.shape[1]], sizes, axis=0))
@@ -93,7 +93,7 @@ class _WeightGradient:
         return self._channels_first(result)
 
     def _by_gathered_windows(self, large: Value, small: Value) -> Value:
-        """One product with a copy of every window, for large kernels that hardly overlap, such as image patches."""
+        """Build one product with a copy of every window, for large kernels that hardly overlap, as for patches."""
         b, window, count = self.b, self.window, self.rank - 2
         for index in reversed(range(count)):
             starts = b.Mul(b.arange(b.size(small, 2 + index)), window.strides[index])

@@ -19,7 +19,7 @@ def _unbroadcast(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient(traits.PIECEWISE_CONSTANT)
 def piecewise_constant(op: Op, b: GradientBuilder, g: Value, i: int) -> None:
-    """Zero almost everywhere. A parameter that has no other way to the loss is reported."""
+    """Return no gradient, as the slope is zero almost everywhere. A parameter with no other way is reported."""
 
 
 @gradient("Identity Cast CastLike")
@@ -80,7 +80,7 @@ def power(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient("Min Max", EVERY_INPUT)
 def extreme(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """Tied inputs share the gradient."""
+    """Pass the gradient to the input that was chosen. Tied inputs share it."""
     is_extreme = [b.Equal(value, op.out) for value in op.inputs]
     ties = b.add_all([b.cast(mask, g) for mask in is_extreme])
     return _unbroadcast(op, b, b.masked(b.Div(g, ties), is_extreme[i]), i)

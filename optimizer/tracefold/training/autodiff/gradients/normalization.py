@@ -98,7 +98,7 @@ def unit_norm(op: Op, b: GradientBuilder) -> list[Value]:
 
 @lowering("LRN")
 def local_response(op: Op, b: GradientBuilder) -> list[Value]:
-    """The mean square of neighbouring channels is an AveragePool, with the channels as its first spatial axis."""
+    """Lower LRN. The mean square of neighbouring channels is an AveragePool, with the channels as a spatial axis."""
     x, size = op[0], op.attr("size")
     spatial_rank = op.rank() - 2
     kernel = [size] + [1] * spatial_rank

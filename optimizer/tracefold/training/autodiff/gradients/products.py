@@ -82,7 +82,7 @@ def einsum(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 
 def _einsum_operand(op: Op, b: GradientBuilder, i: int, g: Value) -> Value:
-    """The gradient of an input is an Einsum of g and the other inputs, with that input's letters as its output."""
+    """Return an input's gradient: an Einsum of g and the other inputs, with that input's letters as its output."""
     terms, output, free = _subscripts(op)
     operands = [(output, g)]
     operands += [(term, op[index]) for index, term in enumerate(terms) if index != i]

@@ -1,4 +1,4 @@
-"""Gradients through quantized layers, for the factors of LoRA before them. Rounding is taken to change nothing."""
+"""Straight-through gradients of quantized layers, for the LoRA factors before them. Rounding counts as identity."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def dequantize(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient("QuantizeLinear")
 def quantize(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """It is zero where the value was cut off, which may be a Relu that the quantizer has absorbed."""
+    """Pass the gradient on, except where the value was clipped, perhaps by a Relu that the quantizer has absorbed."""
     scale = _scale(op, b)
     restored = b.DequantizeLinear(op.out, op[1], op.get(2), axis=op.attr("axis"))
     is_kept = b.LessOrEqual(b.Abs(b.Sub(op[0], restored)), b.Mul(scale, 0.501))
@@ -47,7 +47,7 @@ def quantize(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 def quantize_dynamically(
     op: Op, b: GradientBuilder, incoming: Sequence[Value | None], varying: Sequence[Value]
 ) -> Iterable[tuple[Value, Value]]:
-    """The scale counts as a constant, as its two effects cancel."""
+    """Divide the gradient by the scale. That counts as a constant, as its two effects cancel."""
     _require_lora(b)
     return [] if incoming[0] is None else [(op[0], b.Div(incoming[0], op.node.outputs[1]))]
 
@@ -67,7 +67,7 @@ def integer_product(
 
 @gradient("MatMulNBits")
 def packed_product(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """The op's product with an identity matrix is its own matrix, however that is packed."""
+    """Multiply g by the transposed matrix, which the op itself unpacks as its product with an identity matrix."""
     _require_lora(b)
     identity = b.identity_matrix(b.const([op.attr("K")], np.int64), g)
     settings = [make_attribute(name, value) for name, value in attrs(op.node).items() if name != "accuracy_level"]

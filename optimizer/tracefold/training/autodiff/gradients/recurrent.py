@@ -45,7 +45,7 @@ class _Activation:
 
 
 def _activations(op: Op, directions: int) -> list[_Activation]:
-    """Return those of all directions. Each takes the next alpha and beta from the op's lists, if it needs them."""
+    """Return the activations of all directions. Each takes the next alpha and beta from the op's lists, if needed."""
     by_lower_case = {name.lower(): name for name in _ARGUMENTS}
     alphas, betas = iter(op.attr("activation_alpha", ())), iter(op.attr("activation_beta", ()))
     activations = []

@@ -70,7 +70,7 @@ def _static_count(op: Op) -> int | None:
 
 @gradient("ReduceMax ReduceMin GlobalMaxPool")
 def reduce_extreme(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """Tied elements share the gradient."""
+    """Pass the gradient to the extreme element. Tied elements share it."""
     reduction = _Reduction(op, b, g)
     is_extreme = b.Equal(reduction.x, reduction.y)
     ties = reduction.apply("ReduceSum", b.cast(is_extreme, reduction.g))
@@ -79,7 +79,7 @@ def reduce_extreme(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
 
 @gradient("ReduceProd")
 def reduce_product(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """An element's slope is the product of the others, found here without dividing by a zero."""
+    """Multiply g by the product of the other elements, found without dividing by a zero."""
     reduction = _Reduction(op, b, g)
     is_zero = b.cast(b.Equal(reduction.x, 0), reduction.g)
     nonzero = b.Add(reduction.x, is_zero)  # x with ones in place of its zeros

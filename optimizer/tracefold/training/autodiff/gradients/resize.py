@@ -15,7 +15,7 @@ from tracefold.training.autodiff.registry import gradient
 
 @gradient("Resize")
 def resize(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    """Resizing is linear along each axis, and resizing an identity matrix gives that axis's map exactly."""
+    """Apply the transpose of each axis's linear map. Resizing an identity matrix gives that map exactly."""
     if op.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NoGradientError("it crops")
     if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
@@ -42,7 +42,7 @@ def _resized_back(op: Op, b: GradientBuilder, g: Value) -> Value:
 
 
 def is_given_sizes(op: Op) -> bool:
-    """A Resize takes either scales or the sizes of its output."""
+    """Return whether a Resize is given the sizes of its output, and not scales."""
     return op.get(3) is not None and op.facts_of(op[3]).shape != (0,)
 
 
@@ -63,7 +63,7 @@ def _axis_matrix(op: Op, b: GradientBuilder, g: Value, index: int, axis: int) ->
 
 
 def _scale_in_effect(op: Op, b: GradientBuilder, index: int) -> Value:
-    """Scales that are a little above 1 may change no size, and then onnxruntime ignores them."""
+    """Return the scale that onnxruntime applies: 1 if the scales are so little above 1 that they change no size."""
     scale, constant = b.Gather(op[2], [index]), op.constant_of(op[2])
     if constant is not None and not all(1 <= factor < 2 for factor in constant.numpy()):
         return scale

@@ -52,7 +52,7 @@ class WindowGeometry:
         return self.b.Conv(self.padded(large), weight, **self.settings)
 
     def spread(self, small: Value, weight: Value) -> Value:
-        """The adjoint of `convolve`: spread each element of the small tensor over its window."""
+        """Spread each element of the small tensor over its window. This is the adjoint of `convolve`."""
         b, window = self.b, self.window
         before, after = (dims.static(b.shapes[side].values) for side in (self.before, self.after))
         if before is None or after is None or not self._fits_output_padding(after):
@@ -65,7 +65,7 @@ class WindowGeometry:
         return b.ConvTranspose(small, weight, pads=pads, output_padding=output_padding, **self.settings)
 
     def _fits_output_padding(self, after: tuple[int, ...]) -> bool:
-        """Negative padding becomes a ConvTranspose's `output_padding`, which must be less than the stride."""
+        """Return whether negative padding can be a ConvTranspose's `output_padding`, which must be below the stride."""
         return all(-pad < stride for pad, stride in zip(after, self.window.strides, strict=True))
 
     def _flipped(self, weight: Value) -> Value:
