@@ -1,5 +1,6 @@
 """The graph keeps producers, readers and owners true through any edits."""
 
+import numpy as np
 import onnx
 import pytest
 from hypothesis import given
@@ -73,3 +74,9 @@ def test_the_enums_are_those_of_onnx(ours, theirs):
 def test_each_type_has_the_numpy_type_that_onnx_gives_it(number):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(number)
     assert (DataType(number).numpy(), DataType.from_numpy(dtype)) == (dtype, number)
+
+
+@pytest.mark.parametrize("dtype", sorted(set(DataType) - {DataType.UNDEFINED, DataType.STRING}), ids=str)
+def test_each_type_has_the_width_that_onnx_stores_it_in(dtype):
+    eight = onnx.numpy_helper.from_array(np.zeros(8, dtype.numpy()))
+    assert dtype.bitwidth == len(eight.raw_data)

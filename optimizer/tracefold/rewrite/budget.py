@@ -21,7 +21,7 @@ def name_bytes(value: Value | None) -> int:
     return 2 + len(value.name.encode())
 
 
-def respelling_bytes(old: Value, new: Value | None) -> int:
+def redirect_bytes(old: Value, new: Value | None) -> int:
     """Return what it adds if every reader of one value names another."""
     return (name_bytes(new) - name_bytes(old)) * old.use_count
 

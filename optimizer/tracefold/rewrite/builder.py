@@ -7,7 +7,7 @@ from collections.abc import Container
 import numpy as np
 
 from tracefold.ir.graph import Node, Value
-from tracefold.rewrite.twins import NodeIndex
+from tracefold.rewrite.duplicates import NodeIndex
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import PLAIN, Op, known

@@ -21,13 +21,13 @@ from tracefold.rewrite.budget import (
     constant_bytes,
     name_bytes,
     node_bytes,
+    redirect_bytes,
     released,
-    respelling_bytes,
 )
 from tracefold.rewrite.builder import Rewrite
-from tracefold.rewrite.float16 import Float16Change
+from tracefold.rewrite.duplicates import NodeIndex, WeightIndex, size_vector_key
 from tracefold.rewrite.record import Restraint, RewriteRecord, Site
-from tracefold.rewrite.twins import NodeIndex, WeightIndex, size_vector_key
+from tracefold.rewrite.rounding import RoundingCheck
 from tracefold.rewrite.worklist import FEW_READERS, Worklist
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
@@ -145,7 +145,7 @@ class Workspace:
     def merge_constant(self, rule: str, old: Value, new: Value) -> None:
         """Replace a constant that is no output, faster than `replace`. Exporters write small ones by the thousand."""
         node, graph = old.producer, old.graph
-        growth = respelling_bytes(old, new) - (node_bytes(node) if node else constant_bytes(old))
+        growth = redirect_bytes(old, new) - (node_bytes(node) if node else constant_bytes(old))
         site = Site.of(rule, old)
         if graph is None or not self.budget.affords(growth) or not self._allows(site):
             return
@@ -164,7 +164,7 @@ class Workspace:
     def drop(self, unused: Iterable[Value], rule: str | None = None) -> bool:
         """Remove values that nothing reads, and all that only they need. Return whether a node went."""
         going = released(self.semantics, unused)
-        if self._keeps_float16(going) and Float16Change(self.shapes, going.nodes, ()).may_affect_neighbours():
+        if self._keeps_float16(going) and RoundingCheck(self.shapes, going.nodes, ()).may_affect_neighbours():
             self.held_back.update(going.nodes)
             return False
         self.budget.growth -= going.bytes
@@ -193,7 +193,7 @@ class Workspace:
             weight = shapes.constant(new)
             if weight is not None and runnable.fails_as_constant(shapes, old, weight):
                 return "onnxruntime would not load a node that reads the result"
-        if self._keeps_float16(going) and Float16Change(shapes, going.nodes, set(build.nodes)).may_move_rounding():
+        if self._keeps_float16(going) and RoundingCheck(shapes, going.nodes, set(build.nodes)).may_move_rounding():
             self.held_back.update(going.nodes)
             return "it would round to float16 where onnxruntime does not"
         return ""
@@ -301,7 +301,7 @@ def _renaming_bytes(plan: Mapping[Value, Value], renamed: set[Value]) -> int:
     growth = 0
     for old, new in plan.items():
         if old in renamed:
-            growth += respelling_bytes(new, old) + name_bytes(old) - name_bytes(new)
+            growth += redirect_bytes(new, old) + name_bytes(old) - name_bytes(new)
         else:
-            growth += respelling_bytes(old, new)
+            growth += redirect_bytes(old, new)
     return growth

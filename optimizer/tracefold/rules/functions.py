@@ -6,7 +6,7 @@ from tracefold.ir import functions
 from tracefold.ir.graph import Function, Node
 from tracefold.ir.model import all_nodes
 from tracefold.limits import INLINED_NODES
-from tracefold.rewrite.budget import SLACK, attribute_bytes, graph_bytes, node_bytes, respelling_bytes
+from tracefold.rewrite.budget import SLACK, attribute_bytes, graph_bytes, node_bytes, redirect_bytes
 from tracefold.rewrite.record import Site
 from tracefold.rewrite.rule import ModelRule
 from tracefold.rewrite.workspace import ModelRewrite
@@ -55,7 +55,7 @@ def _inlining_growth(function: Function, calls: list[Node]) -> int:
     growth = -body_bytes
     for call in calls:
         pairs = [*zip(body.inputs, call.inputs, strict=False), *zip(body.outputs, call.outputs, strict=False)]
-        names = sum(respelling_bytes(formal, given) for formal, given in pairs)
+        names = sum(redirect_bytes(formal, given) for formal, given in pairs)
         arguments = {**function.attributes, **call.attributes}
         attributes = sum(attribute_bytes(arguments[name]) for name in referred if name in arguments)
         growth += body_bytes + suffixes + names + attributes - node_bytes(call)

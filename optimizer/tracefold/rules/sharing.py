@@ -9,8 +9,8 @@ from tracefold.ir.attributes import attribute_key
 from tracefold.ir.edit import move_initializer
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.rewrite.budget import name_bytes
+from tracefold.rewrite.duplicates import NodeIndex
 from tracefold.rewrite.rule import GraphRule
-from tracefold.rewrite.twins import NodeIndex
 from tracefold.rewrite.workspace import Workspace
 from tracefold.weights.weight import Weight
 
@@ -73,7 +73,7 @@ class SharedSize(GraphRule):
         key = index.key_of(node)
         if key is None:
             return False
-        twin = index.earlier_twin(node, key)
+        twin = index.earlier_duplicate(node, key)
         if twin is None:
             return False
         return self.work.replace(self.name, {node.outputs[0]: twin.outputs[0]})
@@ -91,7 +91,7 @@ class CommonSubexpression(GraphRule):
     def visit(self, node: Node) -> bool:
         if node.op_type in ("Identity", "Constant") or not self.work.semantics.is_pure(node):
             return False
-        twin = self._index.earlier_twin(node, _computation_key(node))
+        twin = self._index.earlier_duplicate(node, _computation_key(node))
         if twin is None:
             return False
         pairs = zip(node.outputs, twin.outputs, strict=True)

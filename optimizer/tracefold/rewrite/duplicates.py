@@ -28,8 +28,8 @@ class NodeIndex:
                 return other
         return None
 
-    def earlier_twin(self, node: Node, key: Hashable) -> Node | None:
-        """Return a twin that `node` can read, or else enter `node` and queue the twins that can read it."""
+    def earlier_duplicate(self, node: Node, key: Hashable) -> Node | None:
+        """Return a duplicate that `node` can read, or else enter `node` and queue the duplicates that can read it."""
         queue, slot = self._queue, hash(key)
         kept: list[Node] = []
         for other in self._nodes.get(slot, ()):

@@ -24,7 +24,7 @@ _WITH_KERNEL = _MOVERS | {"Shape"}
 _WITHOUT_KERNEL = traits.names("Add Conv Div Gemm MatMul Mul Relu Softmax Sub Where")
 
 
-class Float16Change:
+class RoundingCheck:
     """Judges what replacing the `removed` nodes with the `added` ones does to float16 rounding."""
 
     def __init__(self, shapes: ShapeAnalysis, removed: Collection[Node], added: Collection[Node]) -> None:
