@@ -92,7 +92,7 @@ def _schema_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
 
 
 def _context_dependent_body(op: Op, schema: Any) -> onnx.FunctionProto | None:
-    """Some bodies depend on the node's attributes and on the types of its inputs."""
+    """Return a body that depends on the node's attributes and on the types of its inputs, if the op has one."""
     versions = [version for version in schema.context_dependent_function_opset_versions if version <= op.opset]
     if not versions:
         return None
