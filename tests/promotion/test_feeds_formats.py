@@ -33,7 +33,7 @@ def test_each_format_is_read_back_and_verified(cli, report, paths, name):
         program, feeds = Path("out", entry["output"]), Path("out", entry["feeds"])
         assert_same(run(path, X), run(program, X | load_feeds(feeds)), 1e-6)
         cli("verify", path, program, "--feeds", feeds)
-    cli("verify", paths[0], program, "--feeds", feeds, status=3)
+    assert "differs from" in cli("verify", paths[0], program, "--feeds", feeds, status=3).stderr
 
 
 def test_the_safetensors_library_reads_the_feeds(cli, paths):

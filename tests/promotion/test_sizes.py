@@ -31,6 +31,19 @@ def causal(n, length, scale=1.0):
     return parse(text, bias=np.tile(scale * np.minimum(distance, 10), (n, 1, 1)).astype(np.float32))
 
 
+def scaled_causal(n, length):
+    return causal(n, length, 1 / length)
+
+
+def boxes(height, width, scale=None):
+    text = f"(float[1,4,{height},{width}] x) => (float[1,4] y) {{ p = GlobalMaxPool(x) f = Flatten(p) y = Mul(f, k) }}"
+    return parse(text, k=np.float32(scale or [width, height, width, height]))
+
+
+def per_pixel(height, width):
+    return boxes(height, width, [1 / (height * width), 1, 2, 3])
+
+
 def row_numbers(n, length):
     text = f"(float[{n},{length}] x) => (float[{n},{length}] y) {{ f = Reshape(x, flat) y = Gather(f, rows) }}"
     return parse(text, flat=[-1], rows=np.arange(n)[:, None] * length + np.arange(length))
@@ -108,7 +121,11 @@ def outcome(entry, model, folder="out"):
         (heads, [(1, 6), (2, 6), (3, 6), (2, 4), (3, 9)], {(4, 3): "right", (1, 31): "right"}),
         (causal, [(2, 5), (3, 5)], {(7, 5): "right"}),
         (causal, [(2, 5), (3, 8)], {(4, 3): "right", (1, 8): "right", (2, 14): "fails"}),
-        (lambda n, length: causal(n, length, 1 / length), [(2, 5), (3, 8)], {(4, 5): "right", (2, 8): "fails"}),
+        (scaled_causal, [(2, 5), (3, 8), (3, 5)], {(4, 5): "right", (2, 8): "fails"}),
+        (scaled_causal, [(2, 5), (3, 8)], {(4, 5): "guarded"}),
+        (boxes, [(6, 8), (12, 20), (12, 8)], {(10, 16): "guarded", (6, 16): "guarded"}),
+        (lambda h, w: boxes(h, w, [w, 1, w, 1]), [(6, 8), (12, 20), (12, 8)], {(9, 8): "right", (6, 9): "fails"}),
+        (per_pixel, [(6, 8), (8, 6), (9, 9)], {(6, 9): "guarded"}),
         (row_numbers, [(1, 5), (2, 5), (3, 8)], {(4, 11): "right"}),
         (mean_by_divisor, [(2,), (3,)], {(3,): "guarded", (5,): "guarded"}),
         (scaled_by_size, [(2,), (3,)], {(5,): "guarded"}),
@@ -139,7 +156,13 @@ def test_an_unrolled_loop_keeps_a_program_for_each_size(promoted):
 def test_sizes_and_weights_vary_together(promoted, flags):
     entries = promoted(heads(2, seed=0), heads(3, seed=1), flags=flags)
     assert entries[0]["output"] == entries[1]["output"]
-    assert [outcome(entry, heads(5, seed=seed)) for seed, entry in enumerate(entries)] == ["right", "right"]
+    assert [outcome(entries[1], heads(n, seed=1)) for n in (3, 5)] == ["right", "guarded"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--fold-feeds"]])
+def test_weights_are_free_of_a_size_once_one_variant_is_exported_at_two(promoted, flags):
+    entries = promoted(heads(2, seed=0), heads(3, seed=1), heads(3, seed=0), flags=flags)
+    assert [outcome(entries[seed], heads(5, seed=seed)) for seed in (0, 1)] == ["right", "right"]
 
 
 def test_the_summary_and_the_report(cli, report):

@@ -19,6 +19,18 @@ def pair():
 
 
 @pytest.fixture
+def difference(cli):
+    """Run `tracefold verify` on models that must be found to differ, and return its message."""
+
+    def verify(*arguments):
+        message = " ".join(cli("verify", *arguments, status=3).stderr.split())
+        assert "differs from" in message
+        return message
+
+    return verify
+
+
+@pytest.fixture
 def add_rule(monkeypatch):
     """Make folding use one more rule than the standard ones."""
     return lambda rule: use_rules(monkeypatch, STANDARD_RULES + RuleSet([rule]))

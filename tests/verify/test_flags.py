@@ -9,9 +9,9 @@ import tracefold
 from support import entry, floats, layer, save
 
 
-def test_tolerances_can_be_set(cli, pair):
+def test_tolerances_can_be_set(cli, difference, pair):
     paths = pair("y = Identity(x)", "y = Mul(x, k)", k=1.001)
-    cli("verify", *paths, status=3)
+    difference(*paths)
     cli("verify", *paths, "--rtol", 0.002)
     cli("verify", *paths, "--atol", 0.01)
 
@@ -45,10 +45,10 @@ def test_given_inputs_are_converted_and_used(cli, pair):
         ["--test-shape", "x=6,3", "--test-shape", "x=41,-1"],
     ],
 )
-def test_a_size_that_is_named_is_tried(cli, pair, flags):
+def test_a_size_that_is_named_is_tried(difference, pair, flags):
     second = "n = Shape<end=1>(x) f = Cast<to=1>(n) d = Sub(f, k) s = Sign(d) a = Abs(s) y = Mul(x, a)"
     paths = pair("y = Identity(x)", second, k=41.0)
-    assert "N=41" in cli("verify", *paths, *flags, status=3).stderr
+    assert "N=41" in difference(*paths, *flags)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_size_that_is_named_is_tried(cli, pair, flags):
 )
 def test_named_sizes_add_to_the_others_and_leave_the_model_dynamic(options):
     result = tracefold.optimize(layer(), **options)
-    assert "N 1 to 5000" in entry(result)["verification"]
+    assert "N 0 to 5000" in entry(result)["verification"]
     assert result.model.graph.input == layer().graph.input
 
 
@@ -101,21 +101,21 @@ def test_a_named_size_that_is_too_large_does_not_cost_the_whole_check():
     assert "--test-dim N=10000000000" in model["notes"][0]
 
 
-def test_inputs_that_a_file_lacks_are_generated_to_fit(cli, pair):
+def test_inputs_that_a_file_lacks_are_generated_to_fit(cli, difference, pair):
     interface = "(float[N,3] x, float[N,3] z) => (float[?,?] y)"
     np.savez("zeros.npz", x=np.zeros((19, 3)))
     np.savez("ones.npz", x=np.ones((19, 3)))
     paths = pair("y = Add(x, z)", "y = Sub(z, x)", interface)
     assert "on given and generated inputs" in cli("verify", *paths, "--inputs", "zeros.npz").stderr
-    cli("verify", *paths, "--inputs", "ones.npz", status=3)
+    difference(*paths, "--inputs", "ones.npz")
 
 
 @pytest.mark.parametrize("files", [("zeros.npz", "ones.npz"), ("ones.npz", "zeros.npz")])
-def test_every_file_of_inputs_is_run(cli, pair, files):
+def test_every_file_of_inputs_is_run(difference, pair, files):
     np.savez("zeros.npz", x=np.zeros((2, 3)))
     np.savez("ones.npz", x=np.ones((2, 3)))
     paths = pair("y = Sin(x)", "y = Tan(x)")
-    assert "on the given inputs" in cli("verify", *paths, "--inputs", files[0], "--inputs", files[1], status=3).stderr
+    assert "on the given inputs" in difference(*paths, "--inputs", files[0], "--inputs", files[1])
 
 
 def test_the_library_takes_a_list_of_inputs():

@@ -2,16 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import tracefold
 from support import entry, floats, parse, save
 
 
-def test_a_frozen_axis_shows_at_the_second_size(cli, pair):
-    assert (
-        "does not run" in cli("verify", *pair("y = Neg(x)", "r = Reshape(x, s) y = Neg(r)", s=[2, 3]), status=3).stderr
-    )
+def test_a_frozen_axis_shows_at_the_second_size(difference, pair):
+    assert "does not run" in difference(*pair("y = Neg(x)", "r = Reshape(x, s) y = Neg(r)", s=[2, 3]))
 
 
 def test_images_get_sizes_that_they_can_take():
@@ -26,42 +25,42 @@ def test_waveforms_get_lengths_that_they_can_take(shape):
     assert entry(result)["verified"] == "passed"
 
 
-def test_a_batch_of_one_is_tried(cli, pair):
+def test_a_batch_of_one_is_tried(difference, pair):
     paths = pair("y = Squeeze(x, axis)", "y = Squeeze(x)", "(float[N,1,3] x) => (float[?,?] y)", axis=[1])
-    assert "N=1" in cli("verify", *paths, status=3).stderr
+    assert "N=1" in difference(*paths)
 
 
-def test_axes_get_sizes_that_differ(cli, pair):
+def test_axes_get_sizes_that_differ(difference, pair):
     second = "t = Transpose(x) s = Shape(t) y = Reshape(x, s)"
-    cli("verify", *pair("y = Identity(x)", second, "(float[H,W] x) => (float[?,?] y)"), status=3)
+    difference(*pair("y = Identity(x)", second, "(float[H,W] x) => (float[?,?] y)"))
 
 
-def test_a_long_sequence_is_tried(cli, pair):
+def test_a_long_sequence_is_tried(difference, pair):
     interface = "(float[N,T] x) => (float[?,?] y)"
-    cli("verify", *pair("y = Identity(x)", "y = Slice(x, a, b, axis)", interface, a=[0], b=[100], axis=[1]), status=3)
+    difference(*pair("y = Identity(x)", "y = Slice(x, a, b, axis)", interface, a=[0], b=[100], axis=[1]))
 
 
-def test_a_position_table_is_read_to_its_end(cli, pair):
+def test_a_position_table_is_read_to_its_end(difference, pair):
     nodes = "n = Shape<start=1, end=2>(x) t = Squeeze(n) r = Range(zero, t, one) p = Gather({}, r) y = Add(x, p)"
     table = floats(77, 4)
     constants = {"zero": 0, "one": 1, "table": table, "short": table[:-1]}
     paths = pair(nodes.format("table"), nodes.format("short"), "(float[N,T,4] x) => (float[?,?,4] y)", **constants)
-    assert "T=77" in cli("verify", *paths, status=3).stderr
+    assert "T=77" in difference(*paths)
 
 
 @pytest.mark.parametrize("row", [0, -1])
-def test_the_first_and_last_rows_of_a_table_are_read(cli, pair, row):
+def test_the_first_and_last_rows_of_a_table_are_read(difference, pair, row):
     table = floats(30_000, 2)
     other = table.copy()
     other[row] = 0
     interface = "(int64[1,4] ids) => (float[1,4,2] y)"
-    cli("verify", *pair("y = Gather(t, ids)", "y = Gather(u, ids)", interface, t=table, u=other), status=3)
+    difference(*pair("y = Gather(t, ids)", "y = Gather(u, ids)", interface, t=table, u=other))
 
 
 def test_an_axis_that_is_the_sum_of_two_others_is_solved(cli, pair):
     nodes = "c = Concat<axis=1>(a, b) y = Add(c, d)"
     paths = pair(nodes, nodes, "(float[N,A] a, float[N,B] b, float[N,C] d) => (float[?,?] y)")
-    assert re.search(r"A 1 to \d+, B 1 to \d+", cli("verify", *paths).stderr)
+    assert re.search(r"A 0 to \d+, B 0 to \d+", cli("verify", *paths).stderr)
 
 
 @pytest.mark.parametrize(
@@ -74,11 +73,11 @@ def test_an_axis_that_is_the_sum_of_two_others_is_solved(cli, pair):
         pytest.param("r = ReduceMax(m, second) e = Sub(one, r) k = Add(m, e)", id="never all zeros"),
     ],
 )
-def test_masks_of_every_kind_are_tried(cli, pair, wrong_mask):
+def test_masks_of_every_kind_are_tried(difference, pair, wrong_mask):
     nodes = "m = Cast<to=1>(attention_mask) shape = Shape(m) {} y = Mul(x, k)"
     interface = "(float[N,T] x, int64[N,T] attention_mask) => (float[N,T] y)"
     constants = {"one": 1.0, "axis": 1, "first": [0], "second": [1]}
-    cli("verify", *pair(nodes.format("k = Identity(m)"), nodes.format(wrong_mask), interface, **constants), status=3)
+    difference(*pair(nodes.format("k = Identity(m)"), nodes.format(wrong_mask), interface, **constants))
 
 
 def decoder(path, join="Concat<axis=1>(past_key, new)", is_merged=False):
@@ -105,10 +104,10 @@ def test_a_decoder_with_a_cache_needs_no_inputs(is_merged):
 
 
 @pytest.mark.parametrize("is_merged", [False, True])
-def test_a_cache_that_is_joined_at_the_wrong_end_is_caught(cli, is_merged):
+def test_a_cache_that_is_joined_at_the_wrong_end_is_caught(difference, is_merged):
     right = decoder("a.onnx", is_merged=is_merged)
     wrong = decoder("b.onnx", "Concat<axis=1>(new, past_key)", is_merged)
-    assert "output 'present'" in cli("verify", right, wrong, status=3).stderr
+    assert "output 'present'" in difference(right, wrong)
 
 
 @pytest.mark.parametrize(("then", "otherwise"), [("Abs", "Sin"), ("Neg", "Cos")])
@@ -122,14 +121,14 @@ def test_a_cache_that_is_joined_at_the_wrong_end_is_caught(cli, is_merged):
         ("", "n = Shape<end=1>(x) c = Greater(n, limit)", 300),
     ],
 )
-def test_both_sides_of_an_if_are_tried(cli, pair, extra_input, condition, limit, then, otherwise):
+def test_both_sides_of_an_if_are_tried(difference, pair, extra_input, condition, limit, then, otherwise):
     def nodes(first, second):
         return f"""{condition} y = If(c) <then_branch = t () => (float[?,?] p) {{ p = {first}(x) }},
             else_branch = e () => (float[?,?] q) {{ q = {second}(x) }}>"""
 
     interface = f"(float[N,3] x{extra_input}) => (float[?,?] y)"
     paths = pair(nodes("Neg", "Sin"), nodes(then, otherwise), interface, limit=limit)
-    assert "output 'y'" in cli("verify", *paths, status=3).stderr
+    assert "output 'y'" in difference(*paths)
 
 
 @pytest.mark.parametrize(
@@ -140,30 +139,31 @@ def test_both_sides_of_an_if_are_tried(cli, pair, extra_input, condition, limit,
         "a = Abs(x) c = Less(a, near) y = Where(c, limit, x)",
     ],
 )
-def test_large_and_small_values_are_tried(cli, pair, second):
-    cli("verify", *pair("y = Identity(x)", second, limit=20.0, far=1e6, near=1e-7), status=3)
+def test_large_and_small_values_are_tried(difference, pair, second):
+    difference(*pair("y = Identity(x)", second, limit=20.0, far=1e6, near=1e-7))
 
 
-def test_a_default_is_both_used_and_overridden(cli, pair):
+def test_a_default_is_both_used_and_overridden(difference, pair):
     interface = "(float[N,3] x, float gain) => (float[?,?] y)"
     paths = pair("y = Mul(x, gain)", "y = Mul(x, two)", interface, gain=2.0, two=2.0)
-    assert "optional inputs changed" in cli("verify", *paths, status=3).stderr
+    assert "optional inputs changed" in difference(*paths)
     other_default = save(parse(f"{interface} {{ y = Mul(x, gain) }}", gain=3.0), "c.onnx")
-    cli("verify", paths[0], other_default, status=3)
+    difference(paths[0], other_default)
 
 
 @pytest.mark.parametrize("assumed", [True, False])
-def test_an_input_of_optional_type_is_both_given_and_left_out(cli, pair, assumed):
+def test_an_input_of_optional_type_is_both_given_and_left_out(difference, pair, assumed):
     nodes = "c = {} f = Cast<to=1>(c) y = Add(x, f)"
     interface = "(float[N,3] x, optional(float[3]) extra) => (float[?,?] y)"
     paths = pair(nodes.format("OptionalHasElement(extra)"), nodes.format("Identity(k)"), interface, k=assumed)
-    assert "output 'y'" in cli("verify", *paths, status=3).stderr
+    assert "output 'y'" in difference(*paths)
 
 
 @pytest.mark.parametrize(
     ("nodes", "note"),
     [
         ("c = IsNaN(x) y = Compress(x, c)", "the output 'y' was empty in every run"),
+        ("z = Sub(x, x) q = Div(z, z) y = Concat<axis=0>(x, q)", "'y' was partly NaN in every"),
         ("c = IsNaN(x) y = Cast<to=1>(c)", "the output 'y' was the same in every run"),
     ],
 )
@@ -177,3 +177,36 @@ def test_an_output_that_shows_nothing_is_named(cli, report, nodes, note):
 def test_an_output_that_is_constant_by_design_gets_no_note():
     model = parse("(float[2] x) => (float[2] y, int64[1] s, float z) { y = Neg(x) s = Shape(x) z = Neg(k) }", k=1.0)
     assert entry(tracefold.optimize(model))["notes"] == []
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("output", "last"), [("float[N,3] y", "y = Identity(m)"), ("seq(float[N,3]) y", "y = SequenceConstruct(m)")]
+)
+def test_an_output_that_is_never_finite_is_no_agreement(cli, weight, output, last):
+    graph = f"(float[N,2] x) => (float[N,2] fine, {output}) {{ fine = Neg(x) m = MatMul(x, w) {last} }}"
+    path = save(parse(graph, w=np.full((2, 3), weight, np.float32)), "m.onnx")
+    assert entry(tracefold.optimize(path))["verified"] == "not verified"
+    for command in (["optimize", path, "--verify"], ["verify", path, path]):
+        assert "the output 'y' was NaN or infinite in every run" in cli(*command, status=3).stderr
+
+
+@pytest.mark.parametrize("nodes", ["y = Log(x)", "y = Concat<axis=0>(x, never)", "y = Neg(never)"])
+def test_infinities_beside_numbers_or_by_design_pass(nodes):
+    model = entry(tracefold.optimize(parse(f"(float[N] x) => (float[?] y) {{ {nodes} }}", never=[-np.inf])))
+    assert (model["verified"], model["notes"]) == ("passed", [])
+
+
+@pytest.mark.parametrize(("target", "empty"), [([0, -1, 2], "N=0"), ([-1, 0, 2], "T=0")])
+def test_an_empty_batch_and_an_empty_sequence_are_tried(difference, pair, target, empty):
+    paths = pair("y = Neg(x)", "r = Reshape(x, s) y = Neg(r)", "(float[N,T,2] x) => (float[?,?,2] y)", s=target)
+    assert re.search(f"the result does not run .*{empty}", difference(*paths))
+
+
+@pytest.mark.parametrize("axes", [("?,?", "?"), ("a,b", "c")])
+def test_a_state_gets_the_batch_of_a_signal_whatever_their_axes_are_called(axes):
+    graph = """(float[%s] x, float[2,%s,8] state) => (float[?,16] y) { s = Unsqueeze(x, one)
+        c = Conv<strides=[128]>(s, w) m = ReduceMean<keepdims=0>(c, two) h = Gather(state, first)
+        y = Concat<axis=1>(m, h) }"""
+    model = parse(graph % axes, w=(8, 1, 256), one=[1], two=[2], first=0)
+    assert entry(tracefold.optimize(model))["verified"] == "passed"

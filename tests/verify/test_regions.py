@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tracefold
-from support import entry, floats, ops, parse, save
+from support import assert_same, entry, floats, ops, parse, run, save
 from tracefold.compiler import checking, compiler
 from tracefold.rewrite.rule import rule
 from tracefold.storage import destination
@@ -65,6 +65,34 @@ def test_a_wrong_rewrite_is_caught_in_a_branch_that_no_input_takes(add_rule):
     assert "drop_tanh" in note
     assert "a condition negated" in note
     assert ops(result.model)["Tanh"] == 1
+
+
+LOOPS = [
+    "y = Loop(n, , x) <body = b (int64 i, bool go, float[N,3] v) => (bool on, float[N,3] w) { on = Identity(go) %s }>",
+    "y = Scan(x) <num_scan_inputs=1, scan_output_directions=[1], body = b (float[3] v) => (float[3] w) { %s }>",
+]
+
+
+def rare_branch_in(loop, nodes):
+    branch = f"""s = ReduceSum<keepdims=0>(v) c = IsNaN(s) w = If(c) <then_branch = t () => (float[] p) {{ {nodes} }},
+        else_branch = e () => (float[] q) {{ q = Neg(v) }}>"""
+    return parse(f"(float[N,3] x) => (float[N,3] y) {{ {loop % branch} }}", n=2)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_wrong_rewrite_is_caught_in_an_untaken_branch_inside_a_loop(add_rule, loop):
+    add_rule(drop_tanh)
+    result = tracefold.optimize(rare_branch_in(loop, "h = Tanh(v) i = Identity(h) p = Abs(i)"))
+    [note] = entry(result)["notes"]
+    assert "a condition negated" in note
+    assert "changed region compared" in entry(result)["verification"]
+    assert (ops(result.model)["Tanh"], entry(result)["verified"]) == (1, "passed")
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_an_untaken_branch_inside_a_loop_is_named(cli, loop):
+    path = save(rare_branch_in(loop, "p = Abs(v)"), "m.onnx")
+    assert "the then branch of the If 'w' never ran" in cli("verify", path, path).stderr
 
 
 def damage_written_models(monkeypatch, damage):
@@ -159,13 +187,34 @@ def test_whole_models_with_a_custom_op_need_its_library(cli):
 
 
 @pytest.mark.parametrize("flags", [["--dim", "N=2"], []])
-def test_a_result_that_differs_in_a_default_session_gets_a_warning(cli, report, flags):
+def test_a_result_that_differs_in_a_default_session_is_not_written(cli, report, flags):
     """onnxruntime fuses Conv and Mul where their weights are constants, and so not in the result."""
     graph = """(float[N,8,9] x) => (float[N,8,9] y) { c = Conv(x, w) m = Mul(c, scale)
         a = Add(m, m) g = Mul(a, gain) y = Sin(g) }"""
     path = save(parse(graph, w=(8, 8, 1), scale=(8, 1), gain=1e7), "m.onnx")
-    assert "as in a default session" in cli("optimize", path, "--promote-input", "scale", "-q", *flags).stderr
-    assert report("m.opt.report.json")["models"][0]["verified"] == "passed"
+    assert "as in a default session" in cli("optimize", path, "--promote-input", "scale", *flags, status=3).stderr
+    assert report("m.opt.report.json")["models"][0]["verified"] == "failed"
+    assert not os.path.exists("m.opt.onnx")
+
+
+def test_a_rewrite_that_differs_only_in_a_default_session_is_undone():
+    """Once the divisor follows from constants, onnxruntime fuses it into the MatMul, which rounds differently."""
+    graph = """(float[N,600] x, float[600,8] k) => (float[N,8] y) { p = MatMul(x, k) s = Shape(x) n = Gather(s, last)
+        f = Cast<to=1>(n) r = Sqrt(f) d = Div(p, r) a = Abs(d) g = Mul(a, gain) y = Sin(g) }"""
+    original = parse(graph, last=1, gain=1e6)
+    result = tracefold.optimize(original)
+    assert entry(result)["verified"] == "passed"
+    assert "as in a default session" in entry(result)["notes"][0]
+    feed = {"x": floats(5, 600), "k": floats(600, 8)}
+    assert_same(*(run(model, feed, optimized=True) for model in (original, result.model)))
+
+
+def test_a_change_of_method_is_in_the_verdict():
+    graph = """(float[N] x, bool c) => (float[N] y) { y = If(c) <
+        then_branch = t () => (float[N] p) { p = RandomNormalLike(x) },
+        else_branch = e () => (float[N] q) { q = Neg(x) }> }"""
+    model = entry(tracefold.optimize(parse(graph), verify=True))
+    assert "compared whole and not by regions, as their random" in model["verification"]
 
 
 def test_a_result_that_agrees_in_a_default_session_gets_none():

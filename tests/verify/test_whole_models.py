@@ -29,16 +29,13 @@ def test_what_cannot_run_is_not_verified(cli, report, graph, arguments, why):
     assert "not verified" in cli("verify", path, "m.opt.onnx", status=3).stderr
 
 
-def test_the_first_value_at_which_two_models_part_is_named(cli, pair):
+def test_the_first_value_at_which_two_models_part_is_named(difference, pair):
     nodes = "a = Sin(x) b = {}(a) c = Exp(b) y = Neg(c)"
-    assert (
-        "they part at 'b', the result of Cos"
-        in cli("verify", *pair(nodes.format("Cos"), nodes.format("Abs")), status=3).stderr
-    )
+    assert "they part at 'b', the result of Cos" in difference(*pair(nodes.format("Cos"), nodes.format("Abs")))
 
 
 def test_a_pass_states_the_sizes_and_the_largest_error(cli, pair):
-    assert re.search(r"runs, N 1 to \d+\); largest error 0$", cli("verify", *pair("y = Neg(x)", "y = Neg(x)")).stderr)
+    assert re.search(r"runs, N 0 to \d+\); largest error 0$", cli("verify", *pair("y = Neg(x)", "y = Neg(x)")).stderr)
 
 
 @pytest.mark.parametrize(
@@ -55,22 +52,24 @@ def test_a_pass_states_the_sizes_and_the_largest_error(cli, pair):
         ("(float[N,3] x, float k) => (float[2,3] y) { y = Mul(x, k) }", "'y' is declared as float[2,3]"),
     ],
 )
-def test_interfaces_are_compared(cli, second, fault):
+def test_interfaces_are_compared(difference, second, fault):
     first = save(parse("(float[N,3] x, float k) => (float[?,?] y) { y = Mul(x, k) }", k=2.0), "a.onnx")
-    assert fault in cli("verify", first, save(parse(second, k=2.0), "b.onnx"), status=3).stderr
+    assert fault in difference(first, save(parse(second, k=2.0), "b.onnx"))
 
 
 @pytest.mark.parametrize("flags", [["--test-dim", "N=4"], ["--test-shape", "x=4,3"], ["--inputs", "in.npz"]])
-def test_a_fixed_size_passes_once_it_is_named(cli, flags):
+def test_a_fixed_size_passes_once_it_is_named(cli, difference, flags):
     np.savez("in.npz", x=floats(4, 3))
     cli("optimize", save(layer(), "m.onnx"), "--dim", "N=4")
-    assert "--test-dim or --test-shape" in cli("verify", "m.onnx", "m.opt.onnx", status=3).stderr
+    assert "--test-dim or --test-shape" in difference("m.onnx", "m.opt.onnx")
     cli("verify", "m.onnx", "m.opt.onnx", *flags)
 
 
 def test_naming_another_size_than_the_fixed_one_does_not_pass(cli):
     cli("optimize", save(layer(), "m.onnx"), "--dim", "N=4")
-    cli("verify", "m.onnx", "m.opt.onnx", "--test-dim", "N=9", status=3)
+    assert (
+        "cannot be tried at the size 9" in cli("verify", "m.onnx", "m.opt.onnx", "--test-dim", "N=9", status=3).stderr
+    )
 
 
 def test_a_branch_that_never_ran_is_named(cli, pair):
@@ -90,8 +89,8 @@ def test_random_nodes_are_seeded_alike_even_where_they_decide_a_length():
 
 
 @pytest.mark.parametrize("second", ["a = RandomNormalLike(x) y = Sub(a, a)", "y = Sub(x, x)"])
-def test_merged_or_frozen_random_nodes_are_caught(cli, pair, second):
-    cli("verify", *pair("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)", second), status=3)
+def test_merged_or_frozen_random_nodes_are_caught(difference, pair, second):
+    difference(*pair("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)", second))
 
 
 def test_random_nodes_that_cannot_be_paired_are_compared_by_type_and_rank(cli, pair):
@@ -99,11 +98,8 @@ def test_random_nodes_that_cannot_be_paired_are_compared_by_type_and_rank(cli, p
     assert "only type and rank compared for 'y'" in cli("verify", *paths).stderr
 
 
-def test_feeds_are_needed_and_checked(cli):
+def test_feeds_are_needed_and_checked(cli, difference):
     cli("optimize", SAMPLES / "update_1.onnx", "--promote-input", "lr", "-o", "p.onnx")
     assert "--feeds" in cli("verify", SAMPLES / "update_1.onnx", "p.onnx", status=1).stderr
     cli("verify", SAMPLES / "update_1.onnx", "p.onnx", "--feeds", "p.feeds.npz")
-    assert (
-        "output 'w_next'"
-        in cli("verify", SAMPLES / "update_2.onnx", "p.onnx", "--feeds", "p.feeds.npz", status=3).stderr
-    )
+    assert "output 'w_next'" in difference(SAMPLES / "update_2.onnx", "p.onnx", "--feeds", "p.feeds.npz")

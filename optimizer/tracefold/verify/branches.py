@@ -10,25 +10,34 @@ import numpy as np
 from tracefold.errors import some
 from tracefold.ir.attributes import attr, make_attribute
 from tracefold.ir.graph import Graph, Node, Value
-from tracefold.ir.model import Model
+from tracefold.ir.model import Model, all_nodes
 from tracefold.weights.datatypes import DataType
 
-IfPath = tuple[str, ...]  # the names of the Ifs and branches that lead to an If, and then its own
+IfPath = tuple[str, ...]  # the names of the nodes and subgraphs that lead to an If, and then its own
 _BRANCHES = ("else_branch", "then_branch")  # by the value of the condition
-_NOT_REACHED = 2
 
 
 def _is_if(node: Node) -> bool:
     return node.op_id == ("", "If", "") and len(node.subgraphs) == 2 and node.inputs[:1] not in ((), (None,))
 
 
+def _subgraphs(node: Node) -> dict[str, Graph]:
+    """Return the branches of an If, or the body of a Loop or a Scan, by the name of the attribute."""
+    if _is_if(node):
+        return {branch: attr(node, branch) for branch in _BRANCHES}
+    if node.op_id in (("", "Loop", ""), ("", "Scan", "")) and len(node.subgraphs) == 1:
+        return {"body": node.subgraphs[0]}
+    return {}
+
+
 def find_ifs(nodes: Iterable[Node], path: IfPath = ()) -> Iterator[tuple[IfPath, Node]]:
-    """Yield the Ifs among some nodes and inside their branches. Those in the bodies of loops are not watched."""
-    for node in filter(_is_if, nodes):
-        own = (*path, node.name or node.outputs[0].name)
-        yield own, node
-        for branch in _BRANCHES:
-            yield from find_ifs(attr(node, branch), (*own, branch))
+    """Yield the Ifs among some nodes, also inside their branches and loops."""
+    for node in nodes:
+        for name, graph in _subgraphs(node).items():
+            own = (*path, node.name or node.outputs[0].name)
+            if name == _BRANCHES[0]:
+                yield own, node
+            yield from find_ifs(graph, (*own, name))
 
 
 def add_switches(model: Model, first: Iterable[Node], second: Iterable[Node]) -> dict[IfPath, str]:
@@ -54,42 +63,55 @@ def _insert(model: Model, before: Node, op_type: str, inputs: list[Value | None]
 
 
 class BranchWatch:
-    """Each watched If gets a value in the main graph that tells which branch it took, if any."""
+    """Records which branches run. Each branch gets a counter, which is passed out to the main graph."""
 
-    def __init__(self, model: Model, nodes: Iterable[Node]) -> None:
+    def __init__(self, model: Model, nodes: Collection[Node]) -> None:
         self._model = model
         ifs = dict(find_ifs(nodes))
-        self._owners = {graph: node for node in ifs.values() for graph in node.subgraphs}
-        self.signals = {path: self._signal(node) for path, node in ifs.items()}
+        self._owners = {graph: node for node in all_nodes(nodes) for graph in node.subgraphs}
+        self.counters = {(path, branch): self._counter(node, branch) for path, node in ifs.items() for branch in (0, 1)}
         self._taken: set[tuple[IfPath, int]] = set()
 
-    def _signal(self, node: Node) -> Value:
-        signal = _insert(self._model, node, "Cast", [node.inputs[0]], to=DataType.INT32)
-        while node.graph in self._owners:
-            inner, node = node.graph, self._owners[node.graph]
-            for branch in node.subgraphs:
-                branch.add_output(signal if branch is inner else self._not_reached(branch))
-            node.extend_outputs(len(inner.outputs))
-            signal = node.outputs[-1]
-            signal.rename(self._model.fresh_name("taken"))
-        return signal
+    def _counter(self, node: Node, branch: int) -> Value:
+        """Return a scalar of the main graph that tells how often an If took a branch."""
+        condition = node.inputs[0] if branch else _insert(self._model, node, "Not", [node.inputs[0]])
+        count = _insert(self._model, node, "Cast", [condition], to=DataType.FLOAT)
+        while True:
+            assert node.graph is not None
+            graph, total = node.graph, Value(self._model.fresh_name("taken"))
+            graph.insert_after(node, [Node("ReduceSum", [count], [total], [make_attribute("keepdims", 0)])])
+            if graph not in self._owners:
+                return total
+            node = self._owners[graph]
+            count = self._passed_out(total, graph, node)
 
-    def _not_reached(self, branch: Graph) -> Value:
+    def _passed_out(self, count: Value, inner: Graph, owner: Node) -> Value:
+        """Return a new output of a subgraph's owner that holds a count. A loop gives one for each trip."""
+        for graph in owner.subgraphs:
+            graph.add_output(count if graph is inner else self._zero(graph))
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if name in owner.attributes:
+                owner.set_attribute(make_attribute(name, [*attr(owner, name), 0]))
+        owner.extend_outputs(len(inner.outputs) - (owner.op_type == "Loop"))  # A Loop's body also gives a condition.
+        owner.outputs[-1].rename(self._model.fresh_name("taken"))
+        return owner.outputs[-1]
+
+    def _zero(self, graph: Graph) -> Value:
         output = Value(self._model.fresh_name("skipped"))
-        branch.extend([Node("Constant", [], [output], [make_attribute("value", np.array(_NOT_REACHED, np.int32))])])
+        graph.extend([Node("Constant", [], [output], [make_attribute("value", np.zeros((), np.float32))])])
         return output
 
     def observe(self, results: Mapping[str, Any], names: Mapping[Value, str]) -> list[IfPath]:
-        """Note the branches that a run took, and return the Ifs that it reached."""
-        taken = {path: int(results[names[signal]].item()) for path, signal in self.signals.items()}
-        self._taken.update(taken.items())
-        return [path for path, branch in taken.items() if branch != _NOT_REACHED]
+        """Record the branches that a run took, and return the Ifs that it reached."""
+        taken = [key for key, counter in self.counters.items() if results[names[counter]].item()]
+        self._taken.update(taken)
+        return list(dict.fromkeys(path for path, _ in taken))
 
     def untaken(self, paths: Collection[IfPath]) -> list[tuple[IfPath, int]]:
         return [(path, branch) for path in paths for branch in (0, 1) if (path, branch) not in self._taken]
 
     def notes(self) -> list[str]:
-        reached = [path for path in self.signals if len(self.untaken([path])) < 2]  # The others are inside these.
+        reached = sorted({path for path, _ in self._taken})  # The others are inside these, or in a loop without trips.
         notes = []
         for branch, side in enumerate(("else", "then")):
             if names := [path[-1] for path, missed in self.untaken(reached) if missed == branch]:

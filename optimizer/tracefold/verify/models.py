@@ -85,10 +85,10 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
     outputs = {value.name: value for value in model.graph.outputs}
     names = {value: name for name, value in outputs.items()}
     has_ifs = any(find_ifs(model.graph))
-    watch = BranchWatch(model, model.graph)
+    watch = BranchWatch(model, list(model.graph))
     opening: AbstractContextManager[Session] = opened(pair.original, pair.setup)
     if has_ifs:
-        program = Program(model, [*outputs.values(), *watch.signals.values()])
+        program = Program(model, [*outputs.values(), *watch.counters.values()])
         opening, names = program.opened(pair.setup), program.names
     expected: list[tuple[Probe, dict[str, Any]]] = []
 
@@ -100,6 +100,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
 
     with opening as session:
         trial.explore(WHOLE_MODEL_BUDGET, run)
+        trial.explore_empty()
     if pair.is_seeded and trial.errors:  # A run that failed has drawn numbers that the result will not draw.
         return pair.run_original(trial.probes), watch.notes()
     return expected, watch.notes()
@@ -120,7 +121,7 @@ def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str])
     probe, outputs = expected[0]
     run = None if pair.setup.custom_ops else (probe.feed, outputs)
     steady = not pair.is_seeded and not random
-    return Verdict(PASSED, "; ".join(filter(None, remarks)), run, steady, notes, agreement.max_error)
+    return trial.passed(Verdict(PASSED, "; ".join(filter(None, remarks)), run, steady, notes, agreement.max_error))
 
 
 def _when_none_ran(pair: ModelPair, trial: Trial, narrowed: list[str]) -> Verdict:

@@ -50,7 +50,9 @@ class RegionCheck:
         self.tally = Tally(Tolerance())  # The user's tolerance is about the outputs, and is applied to those.
         self.stand_ins = [] if request.custom_ops else replace_custom_ops(model, model.graph)
         shapes = ShapeAnalysis(model).infer_all()
-        self.amplifier = first_amplifier(shapes, [*diff.promoted, *(pair.original for pair in diff.pairs)])
+        changed = [*diff.promoted, *(pair.original for pair in diff.pairs)]
+        stored = [pair.original for pair in diff.pairs if pair.result.weight is not None]
+        self.amplifier = first_amplifier(shapes, changed, stored)
         clues = Clues(shapes)
         clues.add_those_of(ShapeAnalysis(result))
         self.trial = Trial(ProbeMaker(clues, fewest_ties=Ties.DEMANDED), request)
@@ -63,7 +65,7 @@ class RegionCheck:
         for index, node in enumerate(all_nodes(copies)):
             node.name = f"{_MARK}{node.name or index}"
         self._outputs = {value.name: value for value in model.graph.outputs}
-        self._wanted = [*self._outputs.values(), *self._watch.signals.values()]
+        self._wanted = [*self._outputs.values(), *self._watch.counters.values()]
         self._labels = {pair: _described(pair.original) for pair in diff.pairs}
         self._program = Program(model, [*self._wanted, *(value for pair in diff.pairs for value in pair)])
         self._reached: dict[IfPath, Probe] = {}  # each If, with the first probe that came to it
@@ -80,6 +82,7 @@ class RegionCheck:
         with self._program.opened(Setup(custom_ops=self._request.custom_ops, in_order=True)) as session:
             self.trial.explore(_BUDGET, lambda probe: self._run_probe(session, probe))
             self._run_untaken_branches(session)
+            self.trial.explore_empty()
         if faults := self.tally.finish():
             self.findings.fault = _worded(faults[0])
         return self.findings

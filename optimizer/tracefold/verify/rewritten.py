@@ -51,8 +51,10 @@ class RewriteCheck:
             return verdict
         narrow_inputs(first, second)
         twins = _opaque_twins(first, second)
-        if twins is None or not _fit_in_one_graph(first, second):
-            return self._whole_only()
+        if twins is None:
+            return self._whole_only("their random or custom nodes do not pair up")
+        if not _fit_in_one_graph(first, second):
+            return self._whole_only("their opsets, functions or sparse weights do not fit in one graph")
         diff = Diff(first, second, self.feeds, twins, guess)
         first.opsets |= second.opsets
         is_steady = all(map(is_custom, twins))
@@ -66,7 +68,7 @@ class RewriteCheck:
         if findings.fault is not None and diff.has_guessed:
             return self.verdict(guess=False)
         if (findings.fault is not None or findings.refusals) and not self.request.trusts_names:
-            return self._whole_only()
+            return self._whole_only("merging the models changed their inner values")
         if fault := findings.fault or self._refusal(regions) or self._misdeclaration(findings):
             return _wrong(fault)
         if not findings.outputs:
@@ -81,8 +83,12 @@ class RewriteCheck:
     def _setup(self) -> Setup:
         return Setup(custom_ops=self.request.custom_ops)
 
-    def _whole_only(self) -> Verdict:
-        return verify_models(self.original, self.result, self.request, self._arrays, may_narrow=self.fixes_sizes)
+    def _whole_only(self, reason: str) -> Verdict:
+        """Return the verdict on the whole models, which says why their regions were not compared."""
+        verdict = verify_models(self.original, self.result, self.request, self._arrays, may_narrow=self.fixes_sizes)
+        if verdict.status == NOT_VERIFIED:
+            return verdict
+        return replace(verdict, detail=f"{verdict.detail}; compared whole and not by regions, as {reason}")
 
     def _without_regions(self, regions: RegionCheck, error: RunError | None) -> Verdict:
         """The graph with the regions did not load or never ran. The models on their own show whose fault that is."""
@@ -91,7 +97,7 @@ class RewriteCheck:
             return Verdict(NOT_VERIFIED, f"no values could be made up in place of {ops} (pass --custom-ops): {reason}")
         if any(each.limit for each in regions.trial.errors) and not regions.findings.refusals:
             return Verdict(NOT_VERIFIED, regions.trial.why_none_ran())
-        return self._whole_only()
+        return self._whole_only("the regions did not run beside the original")
 
     def _refusal(self, regions: RegionCheck) -> str | None:
         """Return where a changed node did not take inputs that the original does take."""
@@ -117,12 +123,12 @@ class RewriteCheck:
         probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
         whole, served = Agreement(), None
         if not regions.stand_ins:
-            served = self._default_session(probes[0]) if self.fixes_sizes or regions.amplifier else None
+            served = self._default_session(probes) if self.fixes_sizes or regions.amplifier else None
             whole = self._check_whole(regions, probes, has_loaded=served is not None and served.fault is None)
         if whole.fault is not None:
             return Verdict(FAILED, whole.fault, may_be_rounding=whole.has_run)
         if served is not None and served.fault is not None:
-            notes.append(f"{_IN_DEFAULT_SESSION}, {served.fault}; with them off it agrees")
+            return Verdict(FAILED, f"{_IN_DEFAULT_SESSION}, {served.fault}", may_be_rounding=served.has_run)
         error = max(regions.tally.max_error, whole.max_error)
         remarks = [trial.what_was_tried(), regions.what_was_compared(), f"largest error {error:.2g}"]
         remarks.append(trial.what_was_left_out())
@@ -132,7 +138,7 @@ class RewriteCheck:
             remarks.append(f"with made-up values in place of {some(regions.stand_ins)}, which --custom-ops would run")
         probe, outputs = regions.findings.outputs[0]
         first_run = None if regions.stand_ins or self.request.custom_ops else (probe.feed, outputs)
-        return Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, is_steady, notes, error)
+        return trial.passed(Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, is_steady, notes, error))
 
     def _check_whole(self, regions: RegionCheck, probes: list[Probe], has_loaded: bool) -> Agreement:
         request = self.request
@@ -154,10 +160,10 @@ class RewriteCheck:
         pair = ModelPair(self.original, self.result, self._arrays, self.request.tolerance, setup)
         return pair.compare(pair.run_original(probes))
 
-    def _default_session(self, probe: Probe) -> Agreement | None:
-        """Return None if the original does not run in one either."""
+    def _default_session(self, probes: list[Probe]) -> Agreement | None:
+        """Compare the models with onnxruntime's optimizations on. Return None if the original does not run so."""
         try:
-            return self._compare_whole([probe], replace(self._setup, optimized=True))
+            return self._compare_whole(probes, replace(self._setup, optimized=True))
         except RunError:
             return None
 

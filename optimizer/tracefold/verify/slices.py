@@ -57,8 +57,8 @@ class _SlicedPair(ModelPair):
     def run_in_slices(self, session: Session, feed: Feed) -> Outputs:
         """Return the original's outputs for a whole batch. A short last slice is filled up with the first examples."""
         batch = self.batch_of(feed)
-        if any(feed[name].size == 0 for name in self.input_axes):
-            raise RunError("an empty input has no slices")
+        if batch == 0:
+            raise RunError("an empty batch has no slices")
         parts = []
         for start in range(0, batch, self.slice_size):
             rows = np.arange(start, start + self.slice_size)

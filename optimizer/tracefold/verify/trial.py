@@ -2,51 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from tracefold.errors import counted, some
-from tracefold.ir.graph import Graph
-from tracefold.ir.model import all_nodes
-from tracefold.ir.query import reads
+from tracefold.errors import counted
 from tracefold.runtime.sandbox import RunError
+from tracefold.verify.output_log import OutputLog
 from tracefold.verify.probes.explorer import Budget, Exploration, Explorer
 from tracefold.verify.probes.maker import Probe, ProbeMaker
 from tracefold.verify.request import Request
+from tracefold.verify.verdict import NOT_VERIFIED, Verdict
 
-_EMPTY = "empty"
+RunOriginal = Callable[[Probe], Mapping[str, Any]]  # returns the outputs, or raises `RunError`
 _MOST_AXES_SHOWN = 4
 
 
 class Trial:
+    """The runs of an original on probes: which it took, which it refused, and what its outputs showed."""
+
     def __init__(self, maker: ProbeMaker, request: Request) -> None:
         self.probes: list[Probe] = []  # those that the original took
         self.errors: list[RunError] = []
-        self._maker, self._request = maker, request
+        self._maker = maker
+        self._explorer = Explorer(maker, request, self._attempt)
+        self._run: RunOriginal
         self._exploration = Exploration()
-        self._contents: dict[str, set[Hashable]] = {name: set() for name in _outputs_of_inputs(maker.clues.shapes.root)}
+        self._outputs = OutputLog(maker.clues.shapes.root)
+        self._is_at_empty_sizes = False
+        self._stop: RunError | None = None  # the first crash or limit on inputs that were not empty
 
-    def explore(self, budget: Budget, run: Callable[[Probe], Mapping[str, Any]]) -> None:
-        """`run` returns the original's outputs, or raises `RunError`."""
+    def explore(self, budget: Budget, run: RunOriginal) -> None:
+        """Run the user's probes, and generated ones within a budget."""
+        self._run = run
+        self._exploration = self._explorer.explore(budget)
 
-        def attempt(probe: Probe) -> bool:
-            if self.errors and (self.errors[-1].fatal or (self.errors[-1].limit and not self.probes)):
-                return False
-            try:
-                outputs = run(probe)
-            except RunError as error:
-                self.errors.append(error)
-                return False
-            self.probes.append(probe)
-            for name, seen in self._contents.items():
-                if len(seen) < 3:
-                    seen.add(_content_key(outputs[name]))
-            return True
+    def explore_empty(self) -> None:
+        """Run probes with an empty axis. Call it last, as some kernels crash on them and end the session."""
+        self._is_at_empty_sizes = True
+        self._explorer.explore_empty()
 
-        self._exploration = Explorer(self._maker, self._request, attempt).explore(budget)
+    def _attempt(self, probe: Probe) -> bool:
+        if self.errors and (self.errors[-1].fatal or (self.errors[-1].limit and not self.probes)):
+            return False
+        try:
+            outputs = self._run(probe)
+        except RunError as error:
+            self.errors.append(error)
+            if (error.fatal or error.limit) and not self._is_at_empty_sizes:
+                self._stop = self._stop or error
+            return False
+        self.probes.append(probe)
+        if not self._is_at_empty_sizes:
+            self._outputs.add(probe, outputs)
+        return True
+
+    def passed(self, verdict: Verdict) -> Verdict:
+        """Return the verdict on models that agree. It is no pass if an output never had a number to compare."""
+        if reason := self._outputs.never_finite():
+            return replace(verdict, status=NOT_VERIFIED, detail=reason, first_run=None, max_error=None)
+        return verdict
 
     @property
     def is_generated(self) -> bool:
@@ -78,40 +93,10 @@ class Trial:
 
     def notes(self) -> list[str]:
         notes = list(self._exploration.unchecked)
-        if stop := next((error for error in self.errors if error.fatal or error.limit), None):
+        if stop := self._stop:
             rest = "those and all later inputs were" if stop.fatal else "those were"
             notes.append(f"the original was stopped on some inputs, as {stop}; {rest} left unchecked")
-        empty = [name for name, seen in self._contents.items() if seen == {_EMPTY}]
-        varied = sum(not probe.is_given for probe in self.probes) > 1
-        constant = [name for name, seen in self._contents.items() if varied and len(seen - {_EMPTY}) == 1]
-        for names, what in ((empty, "empty"), (constant, "the same")):
-            if names:
-                subject = f"the output {some(names)} was" if len(names) == 1 else f"the outputs {some(names)} were"
-                notes.append(f"{subject} {what} in every run, which shows little; pass --inputs with real data")
-        return notes
-
-
-def _outputs_of_inputs(graph: Graph) -> list[str]:
-    """Return the outputs that the values of the inputs reach. The others are constant by design."""
-    reached = set(graph.inputs)
-    for node in all_nodes(graph):
-        if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(reads(node)):
-            reached.update(node.outputs)
-    return [value.name for value in graph.outputs if value in reached]
-
-
-def _content_key(value: Any) -> Hashable:
-    """Equal for tensors that are equal, or that hold one and the same number throughout."""
-    if not isinstance(value, np.ndarray):
-        return _EMPTY if isinstance(value, list) and not value else object()
-    if not value.size:
-        return _EMPTY
-    if value.dtype == object:
-        return tuple(dict.fromkeys(value.flat))
-    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).reshape(value.size, -1)
-    if (data[-1] == data[0]).all() and (data == data[0]).all():
-        return bytes(data[0])
-    return xxhash.xxh3_64_intdigest(data.data)
+        return [*notes, *self._outputs.notes()]
 
 
 def circumstances(probe: Probe) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -90,16 +91,16 @@ class Chooser:
         cores = [(point, table.core(weight)) for point, weight in self._at_hand]
         if self._predicts_all(table, cores[0][1]):
             return Choice(Table(table.sizes, table.periods, "baked", cores[0][1].digest()))
-        every_size = set(range(len(self._points[0])))
         varying = [size for size, period in zip(self._sizes, table.periods, strict=True) if not period]
         if None in varying:
-            return Choice(table, pinned=every_size)
-        symbols = {symbol for size in varying for symbol in known(size).symbols}
-        if not symbols:
-            return Choice(table, pinned=set() if self._are_weights(cores) else every_size)
-        if self._may_slice and (largest := _largest([core for _, core in cores])):
+            return Choice(table, pinned=set(range(len(self._points[0]))))
+        symbols = {symbol for size in varying if size for symbol in size.symbols}
+        if symbols and self._may_slice and (largest := _largest([core for _, core in cores])):
             return Choice(Table(table.sizes, table.periods, "sliced", largest=largest), limited=symbols)
-        return Choice(table, pinned=symbols if _depends_only_on(symbols, cores) else every_size)
+        digests = [(sample.point, sample.summary.digest) for sample in self._samples]
+        if any(table.periods):
+            digests = [(point, core.digest()) for point, core in cores]
+        return Choice(table, pinned=symbols | _possible_dependencies(digests))
 
     def _period(self, axis: int) -> int | None:
         """Return the length of what an axis of varying size repeats, if some export shows that it does."""
@@ -124,15 +125,6 @@ class Chooser:
                 return False
         return True
 
-    def _are_weights(self, cores: Sequence[tuple[Point, Weight]]) -> bool:
-        """Return whether values differ for another reason than the sizes. One number, such as 1/n, may follow them."""
-        digests: dict[tuple[int, ...], str] = {}
-        if any(digests.setdefault(tuple(point), each.digest) != each.digest for point, each, _ in self._samples):
-            return True
-        array = cores[0][1].numpy()
-        is_data = array.dtype.kind == "f" or array.dtype.itemsize == 1
-        return is_data and array.dtype != bool and array.size > 1 and bool(array.min() != array.max())
-
 
 def _repeats(array: Array, axis: int, period: int) -> bool:
     return array.tobytes() == np.roll(array, period, axis).tobytes()
@@ -148,9 +140,18 @@ def _largest(cores: Sequence[Weight]) -> Weight | None:
     return largest
 
 
-def _depends_only_on(symbols: set[int], cores: Sequence[tuple[Point, Weight]]) -> bool:
-    digests: dict[tuple[int, ...], str] = {}
-    keys = [tuple(point[symbol] for symbol in symbols) for point, _ in cores]
-    return all(
-        digests.setdefault(key, core.digest()) == core.digest() for key, (_, core) in zip(keys, cores, strict=True)
-    )
+def _possible_dependencies(digests: Sequence[tuple[Point, str]]) -> set[int]:
+    """Return the sizes that a constant may depend on, given its digest at some points.
+
+    Its values cannot tell a weight from a scale such as [W, H, W, H]. So a size is ruled out only by two exports that
+    differ in it and have the same constant.
+    """
+    every_size = set(range(len(digests[0][0])))
+    equal: list[set[int]] = []  # for each pair of exports with equal constants, the sizes in which they differ
+    unequal: list[set[int]] = []
+    for (first, ours), (second, theirs) in combinations(digests, 2):
+        differing = {symbol for symbol in every_size if first[symbol] != second[symbol]}
+        (equal if ours == theirs else unequal).append(differing)
+    suspects = every_size.difference(*equal)
+    is_weight = set() in unequal  # It differs between exports of one size.
+    return suspects if is_weight or all(suspects & differing for differing in unequal) else every_size

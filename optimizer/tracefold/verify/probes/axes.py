@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import groupby
 
 from tracefold.ir.graph import Value
 from tracefold.shapes import dims
@@ -26,7 +27,8 @@ class Role(Enum):
 class Ties(Enum):
     """Which equations between axes are kept."""
 
-    ALL = "all"
+    ALL = "all"  # also those that are likely, by names and by where sizes meet
+    BY_ORDER = "by order"  # those that nodes demand, and that the n-th dynamic axes of all inputs are equal
     DECLARED = "declared"  # those that nodes demand, and that axes of one name are equal
     DEMANDED = "demanded"  # only those that nodes demand
 
@@ -50,10 +52,18 @@ def dynamic_axes(clues: Clues, inputs: Sequence[Value]) -> list[Axis]:
 
 
 def _namesakes(axes: Sequence[Axis]) -> Iterator[SizePair]:
-    """Axes of one name are equal, and so are nameless ones at the same place."""
+    """Yield pairs of axes that have one name, or no name and the same index."""
     first: dict[str | int, Dim] = {}
     for axis in axes:
         yield first.setdefault(axis.name or axis.index, axis.size), axis.size
+
+
+def _by_order(axes: Sequence[Axis]) -> Iterator[SizePair]:
+    """Yield pairs of the n-th dynamic axes of two inputs, as the batch is in [?, ?] and [2, ?, 8]."""
+    first: dict[int, Dim] = {}
+    for _, own in groupby(axes, lambda axis: axis.value):
+        for order, axis in enumerate(own):
+            yield first.setdefault(order, axis.size), axis.size
 
 
 class AxisSystem:
@@ -75,6 +85,9 @@ class AxisSystem:
         if ties is Ties.ALL:
             for a, b in [*self._masks_over_cache(), *_namesakes(axes)]:
                 self._equate(a, b)
+        elif ties is Ties.BY_ORDER:
+            for a, b in _by_order(axes):
+                self._equate(a, b)
         elif ties is Ties.DECLARED:
             for a, b in _namesakes([axis for axis in axes if axis.name]):
                 self._equate(a, b)
@@ -82,6 +95,10 @@ class AxisSystem:
 
     def _reduced(self, size: Dim) -> Dim:
         return substitute(size, lambda atom: self._solved.get(atom, dims.from_atom(atom)))
+
+    def solution(self) -> list[Dim]:
+        """Return the size of each axis in terms of the free ones."""
+        return [self._reduced(axis.size) for axis in self.axes]
 
     def _equate(self, a: Dim, b: Dim, least: int = 1) -> None:
         if a == b or not dims.unknowns(a - b) <= self._unknowns:

@@ -51,6 +51,7 @@ class Explorer:
         self._maker, self._request, self._attempt = maker, request, attempt
         self._work_left = 0.0
         self._tried: set[object] = set()
+        self._base: tuple[ProbeSizes, Style] | None = None  # the first probe that ran, which the others vary
 
     def explore(self, budget: Budget) -> Exploration:
         """The user's probes all run. Those of our own follow, the most telling first, while the budget lasts."""
@@ -65,13 +66,22 @@ class Explorer:
         start = next(filter(None, starts), None)
         if start is None or self._outcome.is_only_given or not (needed or self._maker.defaults):
             return self._outcome
-        choice, style = start
+        choice, style = self._base = start
         self._work_left = budget.work(self._maker.costs.weight_bytes, self._maker.cost(choice))
         self._try_all(self._edge_sizes(choice), style)
         self._try_long(choice, style)
         self._try_all(chain(self._thresholds(choice, style), self._extremes(choice, style)), None)
         self._try_all(self._rare_sizes(choice), style)
         return self._outcome
+
+    def explore_empty(self) -> None:
+        """Try an empty batch, and each length at 0. These cost less than the first probe, so no budget applies."""
+        if self._base is None:
+            return
+        start, style = self._base
+        free = [*start.system.free(Role.BATCH), *start.system.free(Role.LENGTH)]
+        for atom in free[:_MOST_AXES_ALONE]:
+            self._try(replace(start, exceptions={atom: 0}), style)
 
     def _requested_sizes(self) -> Iterator[tuple[dict[InputAxis, int], str]]:
         """The first size given for each name goes with the first of the others, and so on. A last one is kept."""
@@ -92,7 +102,7 @@ class Explorer:
     def _start(self, fixed: Mapping[InputAxis, int], given: Feed, asked_as: str) -> tuple[ProbeSizes, Style] | None:
         """Climb the ladder until the original runs."""
         is_complete = bool(given) and all(value.name in given for value in self._maker.required)
-        for rung, (choice, style) in enumerate(ladder(self._maker, self._maker.system(fixed))):
+        for rung, (choice, style) in enumerate(ladder(self._maker, fixed)):
             choice = replace(choice, given=given, batch=1 if fixed else choice.batch)
             try:
                 probe = self._maker.make(choice, style)
