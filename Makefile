@@ -22,7 +22,7 @@ test-all: $(VENV)/installed-dev
 
 # Exports twelve model families with PyTorch, and checks folding and gradients against them.
 test-exports: $(BENCH)/installed
-	$(BENCH)/bin/python -m pytest tests/exports/test_families.py tests/exports/test_openvino.py
+	$(BENCH)/bin/python -m pytest tests/exports/test_families.py tests/exports/test_openvino.py tests/exports/test_ties.py
 
 # Runs the tests with each dependency at the lowest version that pyproject.toml allows.
 test-lowest:

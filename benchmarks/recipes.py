@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import torch
 from peft import LoraConfig, get_peft_model
@@ -52,7 +51,8 @@ def row(
     """Train in PyTorch on the batches that tracefold took."""
     arrays = {name: torch.from_numpy(array) for name, array in np.load(f"{data}.npz").items()}
     optimizer, losses, size = torch.optim.Adam(parameters, lr), [], report["batch_size"]
-    for epoch in range(len(report["epochs"])):
+    epochs = [each for each in report["epochs"] if each["epoch"]]
+    for epoch in range(len(epochs)):
         order = np.random.default_rng([0, epoch]).permutation(report["examples"])
         for start in range(0, len(order), size):
             optimizer.zero_grad()
@@ -60,7 +60,7 @@ def row(
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-    first, last = report["epochs"][0], report["epochs"][-1]
+    first, last = epochs[0], epochs[-1]
     accuracy = "" if last["validation_accuracy"] is None else f"{last['validation_accuracy']:.1%}"
     difference = np.abs(np.subtract(losses, report["losses"])).max()
     return [title, len(losses), f"{first['loss']:.3f} to {last['loss']:.3f}", accuracy, f"{difference:.0e}"]
@@ -124,14 +124,11 @@ def texts(corpus: Path) -> list[object]:
     size = Path("served", served["models"][0]["feeds"]).stat().st_size
     print(f"DistilGPT2 twice, with --base: {served['compiles']['after']} program, feeds of {size / 1e6:.1f} MB")
     w = first_weights(model, lora=8, shift_labels=True)
-    config = LoraConfig(r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc", "lm_head"], fan_in_fan_out=True)
+    config = LoraConfig(r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
     tuned: Any = get_peft_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), config).eval()
-    [output_matrix] = [node.input[1] for node in onnx.load(model).graph.node if node.name.endswith("lm_head/MatMul")]
     for name, module in tuned.base_model.model.named_modules():
         if hasattr(module, "lora_A"):
-            [stem] = (
-                [output_matrix] if name == "lm_head" else [n[:-7] for n in w if n.endswith(f"{name}.weight.lora_a")]
-            )
+            [stem] = [n[:-7] for n in w if n.endswith(f"{name}.weight.lora_a")]
             module.lora_A.default.weight.data.copy_(w[f"{stem}.lora_a"].T)
 
     def loss_of(batch: Batch) -> Any:

@@ -96,7 +96,12 @@ objective = together(
         type=choice(Loss),
         help="The loss to minimize; `output` is the model's own.  [default: mse, or cross-entropy with --head]",
     ),
-    click.option("--shift-labels", is_flag=True, help="Predict the next token, for a target that equals the input."),
+    click.option(
+        "--shift-labels/--no-shift-labels",
+        default=None,
+        help="Predict the next token.  [default: in `train`, if the target equals the tokens]",
+    ),
+    click.option("--learn-padding", is_flag=True, help="Also train on masked positions, and a table's row of zeros."),
     click.option(
         "--class-axis", type=int, default=-1, metavar="N", help="The output's axis of classes.  [default: last]"
     ),

@@ -100,7 +100,7 @@ _TRAINING = [
     click.option(
         "--insert-constants/--no-insert-constants",
         default=None,
-        help="Give each reader of a shared constant its own copy.  [default: on with --train]",
+        help="Give each reader of a shared constant its own copy.  [default: with --train, for exporters' ties]",
     ),
     flags.keep_tied,
 ]

@@ -82,7 +82,7 @@ def show_trained(training: TrainingEntry | TrainReport) -> None:
     terminal.show(terminal.table(["trained", "tensors", "values"], rows, numeric=("tensors", "values")))
     if untied:
         flags = _keep_tied_flags(untied)
-        terminal.say(f"Untied: {some(untied)}. Each reader trains its own copy, unless you pass {flags}")
+        terminal.say(f"Untied: {some(untied)}. Each layer trains its own copy, unless you pass {flags}")
 
 
 def _keep_tied_flags(names: Sequence[str]) -> str:

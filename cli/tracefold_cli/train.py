@@ -45,7 +45,7 @@ _TRAINING = [
         multiple=True,
         type=flags.PATH,
         callback=paths.expand_patterns,
-        help="Data to measure the loss and the accuracy on after each epoch.",
+        help="Data to measure the loss and the accuracy on, before training and after each epoch.",
     ),
     click.option("--keep-best", is_flag=True, help="Write the epoch with the lowest validation loss."),
     click.option("--patience", type=int, metavar="N", help="Stop after N epochs without a lower validation loss."),
@@ -66,8 +66,8 @@ _TRAINING = [
     click.option("--warmup", type=int, default=0, metavar="N", help="Raise the step size from 0 over N steps."),
     click.option(
         "--insert-constants/--no-insert-constants",
-        default=True,
-        help="Give each reader of a shared parameter its own copy to train.  [default: on]",
+        default=None,
+        help="Copy a shared parameter for each reader, or for none.  [default: where only the exporter tied it]",
     ),
     flags.keep_tied,
 ]
@@ -124,17 +124,23 @@ def train(model: str, quiet: bool, **given: Any) -> None:
     if report.verified == "not verified":
         terminal.warning(f"not verified: {report.verification}")
     if dropped := report.dropped_per_epoch:
-        terminal.warning(f"the model's batch size is fixed, so each epoch left out {dropped} examples")
+        terminal.warning(f"as in the run that it resumes, each epoch left out {dropped} examples")
 
 
 def _summarize(report: TrainReport, output: str) -> None:
     terminal.say(*curve(report.losses), style="cyan")
     _show_epochs(report.epochs)
     if report.stopped == "patience":
-        terminal.say(f"Stopped after epoch {len(report.epochs)}, as the validation loss no longer fell")
+        terminal.say(f"Stopped after epoch {report.epochs[-1].epoch}, as the validation loss no longer fell")
     if report.best_epoch is not None:
         terminal.say(f"Kept epoch {report.best_epoch}, which has the lowest validation loss")
     summary.show_trained(report)
+    if report.shift_labels:
+        terminal.say("Labels are shifted: each position learns the next token")
+    if report.mask is not None:
+        terminal.say(f"Positions that {report.mask} hides are left out of the loss")
+    for table, row in report.padding_rows.items():
+        terminal.say(f"Row {row} of {table} is zero, so lookups do not train it, unless you pass --learn-padding")
     steps = report.steps - report.resumed_at
     terminal.say(f"Trained {len(report.parameters):,} parameters for {steps:,} steps in {report.seconds:.1f} s")
     terminal.say(f"Sessions created: {report.sessions:,} (step sizes: {report.compiles.before:,})", style="bold")

@@ -150,7 +150,7 @@ def test_a_nan_loss_stops_and_overwrites_nothing(cli):
     ]
     cli(*arguments)
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    assert "training stopped: the loss is" in cli(*arguments, "--lr", 1e20, status=1).stderr
+    assert "training stopped: the loss is" in cli(*arguments, "--resume", "--epochs", 2, "--lr", 1e20, status=1).stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
@@ -187,7 +187,51 @@ def test_tokens_outside_the_vocabulary_are_refused():
 
 def test_a_fixed_batch_size_is_followed():
     result = tracefold.train(net(4), DATA, loss="cross-entropy").report
-    assert (result["batch_size"], result["steps"], result["dropped_per_epoch"]) == (4, 12, 2)
+    assert (result["batch_size"], result["steps"], result["dropped_per_epoch"]) == (4, 13, 0)
+
+
+@pytest.mark.parametrize("count", [3, 7])
+def test_a_fixed_batch_size_leaves_no_example_out_of_training(count):
+    model = parse("(int64[4] ids) => (float[4,1] y) { y = Gather(table, ids) }", table=(count, 1))
+    tuned = tracefold.train(model, {"ids": np.arange(count), "target": np.full((count, 1), 9)}).model
+    assert (weights(tuned)["table"] > weights(model)["table"]).all()
+    assert tuned.graph.input == model.graph.input
+
+
+@pytest.mark.parametrize("count", [3, 15])
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_fixed_batch_size_leaves_no_example_out_of_validation(count, is_function):
+    held = {name: array[:count] for name, array in DATA.items()}
+    batches = [{name: array[start : start + 8] for name, array in held.items()} for start in range(0, count, 8)]
+    result = tracefold.train(net(8), DATA, validation=(lambda: batches) if is_function else held, **SETTINGS)
+    [logits] = run(net(), {"x": held["x"]})
+    loss = np.mean(np.logaddexp.reduce(logits, 1) - logits[np.arange(count), held["target"]])
+    assert result.report["epochs"][0] == {
+        "epoch": 0,
+        "loss": None,
+        "validation_loss": pytest.approx(loss, 1e-5),
+        "validation_accuracy": (logits.argmax(1) == held["target"]).mean(),
+        "steps": 0,
+    }
+
+
+def test_a_checkpoint_is_not_replaced_without_resume():
+    tracefold.train(net(), DATA, checkpoint="c.npz", **SETTINGS)
+    before = Path("c.npz").read_bytes()
+    with pytest.raises(TracefoldError, match=r"holds 7 steps of an earlier run\. Add --resume"):
+        tracefold.train(net(), DATA, checkpoint="c.npz", **SETTINGS)
+    assert Path("c.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_float16_parameters_add_up_updates_that_rounding_would_lose(optimizer):
+    text = "({0}[N,2] x) => ({0}[N,2] y) {{ y = Mul(x, weight) }}"
+    data, tuned = {"x": np.ones((2, 2)), "target": np.full((2, 2), 2)}, []
+    for kind, dtype in (("float", np.float32), ("float16", np.float16)):
+        model = parse(text.format(kind), weight=np.array([1, 1.5], dtype))
+        tuned.append(weights(tracefold.train(model, data, optimizer=optimizer, lr=1e-4, epochs=200).model)["weight"])
+    assert tuned[1].dtype == np.float16 and tuned[1][0] > 1.015
+    np.testing.assert_allclose(tuned[1], tuned[0], atol=5e-4)
 
 
 def test_another_batch_size_frees_the_fixed_one():

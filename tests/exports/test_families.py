@@ -34,7 +34,7 @@ def test_folding_verifies_on_generated_inputs(exported):
 
 def test_gradients_match_pytorch(exported):
     module, feeds, path = exported
-    result = tracefold.optimize(path, train=True, optimizer="none", keep_tied="*", inputs=feeds[0], verify=True)
+    result = tracefold.optimize(path, train=True, optimizer="none", inputs=feeds[0], verify=True)
     step = session(result.step, optimized=True, threads=2)
     named = dict(module.named_parameters(remove_duplicate=False))
     for feed in feeds:

@@ -48,8 +48,10 @@ def test_shape_readers_and_separate_slices_do_not_share():
         l = CastLike(x, w) a = Mul(l, p) c = Add(a, q) t = Concat<axis=0>(i2, s) o = ConstantOfShape(t)
         y = MatMul(c, o) }"""
     constants = {"w": (4,), "i0": [0], "i2": [2]}
-    assert entry(trained(parse(graph, start=[2], end=[4], **constants)))["inserted"] == []
-    assert entry(trained(parse(graph, start=[1], end=[3], **constants)))["inserted"] == ["w.copy"]
+    assert entry(trained(parse(graph, start=[2], end=[4], **constants), insert_constants=True))["inserted"] == []
+    assert entry(trained(parse(graph, start=[1], end=[3], **constants), insert_constants=True))["inserted"] == [
+        "w.copy"
+    ]
 
 
 def test_nothing_folds_through_a_parameter_or_merges_two():

@@ -23,8 +23,8 @@ def segmenter(ending="y = Identity(c)"):
 def first_epoch(model, data, **options):
     report = tracefold.train(model, data, lr=0, validation=data, **options).report
     assert report["verified"] == "passed"
-    assert report["losses"][0] == pytest.approx(report["epochs"][0]["validation_loss"], 1e-5)
-    return report["losses"][0], report["epochs"][0]["validation_accuracy"]
+    assert report["losses"][0] == pytest.approx(report["epochs"][-1]["validation_loss"], 1e-5)
+    return report["losses"][0], report["epochs"][-1]["validation_accuracy"]
 
 
 def test_shifted_labels():
@@ -35,14 +35,14 @@ def test_shifted_labels():
     assert got == pytest.approx((loss, (logits.argmax(-1) == following).mean()), 1e-5)
 
 
-def test_unshifted_tokens_get_a_warning():
-    def notes(target):
-        return tracefold.train(language_model(), {"input_ids": TOKENS, "target": target}, loss="cross-entropy").report[
-            "notes"
-        ]
+def test_a_target_that_equals_the_tokens_is_shifted():
+    def report(target, **options):
+        return tracefold.train(language_model(), {"input_ids": TOKENS, "target": target}, **options).report
 
-    assert "Pass --shift-labels" in notes(np.where(TOKENS > 1, TOKENS, -100))[0]
-    assert notes(np.roll(TOKENS, 1)) == []
+    labels = np.where(TOKENS > 1, TOKENS, -100)
+    assert report(labels)["losses"] == report(labels, shift_labels=True)["losses"]
+    assert not report(labels, loss="cross-entropy", shift_labels=False)["shift_labels"]
+    assert not report(np.roll(TOKENS, 1), loss="cross-entropy")["shift_labels"]
 
 
 @pytest.mark.parametrize("ending", ["y = Identity(c)", "y = Softmax<axis=1>(c)"])

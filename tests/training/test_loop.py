@@ -51,7 +51,7 @@ def test_a_stopped_run_writes_its_model_and_resumes(data, step):
     settings = {"epochs": 3, "optimizer": "adam", "schedule": "cosine", "checkpoint": "c.npz"}
     report = train(data, "t.onnx", on_step=stop_at(step), **settings).report
     assert (report["steps"], report["stopped"], os.path.exists("t.onnx")) == (step, "on_step", True)
-    assert train(data, resume=True, **settings).model == train(data, **settings).model
+    assert train(data, resume=True, **settings).model == train(data, **settings | {"checkpoint": None}).model
 
 
 def test_a_resumed_run_may_change_its_step_size():
@@ -68,10 +68,22 @@ def test_the_best_epoch_is_kept_across_a_resume():
     train(epochs=3, **settings)
     result = train(DATA, "t.onnx", epochs=9, resume=True, report="r.md", **settings)
     assert "- Epoch kept: 2" in Path("r.md").read_text()
-    assert (result.report["best_epoch"], len(result.report["epochs"]), result.report["stopped"]) == (2, 4, "patience")
+    assert (result.report["best_epoch"], result.report["steps"], result.report["stopped"]) == (2, 16, "patience")
     assert result.model == train(epochs=2, lr=rate).model
     with pytest.raises(tracefold.OptionError, match="need --validation"):
         train(keep_best=True)
+
+
+def test_the_untuned_model_is_kept_if_no_epoch_is_better():
+    start = weights(linear())
+    held = {"x": DATA["x"], "target": DATA["x"] @ start["w"] + start["b"]}
+    [note] = train(validation=held).report["notes"]
+    assert "raised the validation loss" in note
+    settings = {"validation": held, "keep_best": True, "patience": 2, "checkpoint": "c.npz"}
+    train(**settings)
+    result = train(epochs=9, resume=True, **settings)
+    assert (result.report["best_epoch"], [each["epoch"] for each in result.report["epochs"]]) == (0, [0, 1, 2])
+    assert_same(list(start.values()), list(weights(result.model).values()))
 
 
 def test_every_form_of_data_gives_each_example_once(cli, report):
@@ -86,7 +98,7 @@ def test_every_form_of_data_gives_each_example_once(cli, report):
         cli("train", save(linear(), "m.onnx"), *flags, "--lr", 0, "--batch-size", 5, "--threads", 1, "-o", "t.onnx")
         written = report("t.report.json")
         assert (written["examples"], written["steps"]) == (40, 8)
-        assert [written["epochs"][0][key] for key in ("loss", "validation_loss")] == pytest.approx([whole] * 2, 1e-5)
+        assert [written["epochs"][1][key] for key in ("loss", "validation_loss")] == pytest.approx([whole] * 2, 1e-5)
     assert train("columns").model == train().model
 
 
@@ -143,6 +155,7 @@ def test_updates_in_place_are_those_of_the_step(monkeypatch, options):
     settings = {"epochs": 2, "lr": 0.05, "validation": DATA, "checkpoint": "c.npz", **options}
     train(**settings)
     expected = dict(np.load("c.npz"))
+    os.remove("c.npz")
     monkeypatch.setattr("tracefold.training.in_place._LEAST_VALUES", 0)
     monkeypatch.setattr("tracefold.training.in_place._BLOCK", 4)
     train(on_step=stop_at(3), **settings)

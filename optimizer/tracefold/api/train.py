@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from tracefold.api.training_run import TrainingRun, TrainOutcome
-from tracefold.options import LoopOptions, Options, PathLike, Patterns, Schedule, TrainingOptions
+from tracefold.options import LoopOptions, PathLike, Patterns, Schedule, TrainingOptions
 from tracefold.report.records import TrainReport, as_json
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelLike
@@ -49,7 +49,7 @@ def train(
     resume: bool = False,
     promote: bool = True,
     keep_tied: Patterns = (),
-    insert_constants: bool = True,
+    insert_constants: bool | None = None,
     keep_metadata: bool = False,
     threads: int | None = None,
     provider: str | None = None,
@@ -77,16 +77,10 @@ def train(
         threads=threads,
         provider=provider,
     )
-    given = vars(TrainingOptions(seed=seed, lr=None if callable(lr) else lr, **training))
-    options = Options(
-        train=True,
-        keep_tied=keep_tied,
-        insert_constants=insert_constants,
-        verify=bool(verify),
-        keep_metadata=keep_metadata,
-        **given,
-    )
-    run = TrainingRun(options, loop, data, validation, StartingPoint.find(checkpoint, output, resume))
+    TrainingOptions(**training)  # This refuses the keywords that only `optimize` takes.
+    flags = {"seed": seed, "lr": None if callable(lr) else lr, "verify": bool(verify), **training}
+    flags |= {"keep_tied": keep_tied, "insert_constants": insert_constants, "keep_metadata": keep_metadata}
+    run = TrainingRun(flags, loop, data, validation, StartingPoint.find(checkpoint, output, resume))
     return TrainResult(*run.train(model, output, report, on_step))
 
 
@@ -95,6 +89,5 @@ def train_with_flags(model: ModelLike, on_step: OnStep, flags: dict[str, Any]) -
     loop = LoopOptions(**{each.name: flags.pop(each.name) for each in fields(LoopOptions) if each.name in flags})
     data, validation, output, report = (flags.pop(name) for name in ("data", "validation", "output", "report"))
     checkpoint, resume = flags.pop("checkpoint"), flags.pop("resume")
-    options = Options(train=True, **flags)
-    run = TrainingRun(options, loop, data, validation or None, StartingPoint.find(checkpoint, output, resume))
+    run = TrainingRun(flags, loop, data, validation or None, StartingPoint.find(checkpoint, output, resume))
     return run.train(model, output, report, on_step)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracefold.batching.engine import FixedBatchError
 from tracefold.compiler.compiled import Build, CompiledModel
 from tracefold.compiler.compiler import Compiler
+from tracefold.compiler.pipeline import optimization_passes
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter
 from tracefold.errors import CheckError
 from tracefold.options import LoopOptions, Options, PathLike, check
+from tracefold.passes.contract import run_passes
 from tracefold.promotion.policy import Decision
 from tracefold.report.records import BeforeAfter, TrainReport
 from tracefold.runtime import sandbox
@@ -24,19 +26,25 @@ from tracefold.runtime.sessions import resolve_providers
 from tracefold.shapes.facts import known
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.annotations import drop_stack_traces
-from tracefold.storage.decode import decode
 from tracefold.storage.destination import check_output
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile, ModelLike
 from tracefold.storage.staging import Staging
 from tracefold.training.data.labels import holds_soft_labels
-from tracefold.training.data.loading import OtherBatchSizeError, TrainingData, first_arrays, load_data
+from tracefold.training.data.loading import (
+    OtherBatchSizeError,
+    TrainingData,
+    first_arrays,
+    load_data,
+    with_shift_settled,
+)
 from tracefold.training.data.sources import DataLike, files_of
 from tracefold.training.loop import Loop, OnStep
 from tracefold.training.resuming import StartingPoint
 from tracefold.training.saving import CheckpointSaver
 from tracefold.training.tuned import with_adapters_merged, with_trained_weights
+from tracefold.training.tuning.statistics import pin_statistics
 from tracefold.verify.request import Request
 from tracefold.verify.rewritten import RewriteCheck
 from tracefold.verify.verdict import FAILED
@@ -52,18 +60,18 @@ class TrainOutcome(NamedTuple):
 class TrainingRun:
     def __init__(
         self,
-        options: Options,
+        flags: Mapping[str, Any],
         loop_options: LoopOptions,
         data: DataLike,
         validation: DataLike | None,
         start: StartingPoint,
     ) -> None:
+        options = Options(train=True, **with_shift_settled(start.with_choices(flags), data))
         check(
             options.optimizer != "none", "--optimizer none cannot train", "Use `optimize --train` for gradients alone."
         )
         needs_validation = loop_options.keep_best or loop_options.patience is not None
         check(validation is not None or not needs_validation, "--keep-best and --patience need --validation")
-        check(not (options.lora and options.update_statistics), "--update-statistics does not go with --lora")
         resolve_providers(loop_options.provider)
         self.options, self.loop_options, self.start = options, loop_options, start
         self._data_sources = (data, validation)
@@ -167,14 +175,15 @@ class TrainingRun:
     def _loop(self, build: Build, digest: str) -> Loop:
         step, data = known(build.compiled.step), known(self._data)
         first = self.start.checkpoint_for(step, data, self.loop_options, digest)
-        self._warn([*build.notes, *data.notes, *self.start.notes])
+        self._warn([*build.notes, *data.notes])
         return Loop(step, first, data, self.loop_options, build.source.label)
 
     def _finish(self, build: Build, loop: Loop, seconds: float, writer: OutputWriter | None) -> TrainOutcome:
+        self._warn(loop.notes)
         if self.options.lora is None:
             tuned = with_trained_weights(build.compiled.lazy, loop.trained_weights())
         else:
-            tuned = self._merged(build, with_trained_weights(self._unfolded(build), loop.trained_weights()))
+            tuned = self._merged(build, with_trained_weights(self._unfolded(build.source), loop.trained_weights()))
         if writer is None:
             return TrainOutcome(tuned, self._report(build, loop, seconds, None))
         staged = writer.stage(build.source, replace(build.compiled, lazy=tuned, step=None))
@@ -183,13 +192,13 @@ class TrainingRun:
         writer.commit(report)
         return TrainOutcome(tuned, report)
 
-    def _unfolded(self, build: Build) -> LazyProto:
-        """Return the model as it came, with its factors, and without its stack traces unless they are to be kept."""
-        if self.options.keep_metadata:
-            return build.source.reference.lazy
-        model = decode(build.source.reference.lazy)
-        drop_stack_traces(model)
-        return encode(model)
+    def _unfolded(self, source: SourceModel) -> LazyProto:
+        """Return the model as it came, with the copies that training made of its parameters and statistics."""
+        context, passes = source.take_context({}), optimization_passes(self.options)
+        run_passes(passes[: passes.index(pin_statistics) + 1], context)
+        if not self.options.keep_metadata:
+            drop_stack_traces(context.model)
+        return encode(context.model)
 
     def _merged(self, build: Build, with_factors: LazyProto) -> LazyProto:
         """The model is not folded, so that it differs from its base in nothing but its weights."""
@@ -228,11 +237,14 @@ class TrainingRun:
             seconds=seconds,
             verified=build.verdict.status,
             verification=build.verdict.detail,
-            epochs=loop.epochs,
+            epochs=[loop.untuned, *loop.epochs] if loop.untuned else loop.epochs,
             best_epoch=loop.best.epoch if loop.best else None,
             losses=loop.losses,
             parameters=trained.names,
             modules=trained.modules,
             untied=trained.untied,
+            shift_labels=bool(self.options.shift_labels),
+            mask=loop.step.mask,
+            padding_rows=loop.step.padding_rows,
             notes=self._notes,
         )

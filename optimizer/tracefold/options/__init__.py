@@ -58,6 +58,7 @@ class Options(TrainingOptions, VerifyOptions, CleanupOptions):
     max_compiles: int | None = None
     insert_constants: bool | None = None
     keep_tied: Patterns = ()
+    legacy_run: bool = False  # not a flag: true when `train` goes on from a checkpoint of version 1 or 2
     train: bool = False
     step: bool = True
     steps: int = 1
@@ -78,7 +79,8 @@ class Options(TrainingOptions, VerifyOptions, CleanupOptions):
         self._check_promotion()
         defaults = TrainingOptions()
         for option in reversed(fields(TrainingOptions)):  # The loss may follow from later ones.
-            is_default = getattr(self, option.name) in (getattr(defaults, option.name), [])
+            value = getattr(self, option.name)
+            is_default = value is False or value in (getattr(defaults, option.name), [])
             check(self.train or is_default, f"{flag(option.name)} needs --train")
         check(self.train or self.steps == 1, "--steps needs --train")
 
@@ -128,6 +130,5 @@ class Options(TrainingOptions, VerifyOptions, CleanupOptions):
 
     @property
     def inserts(self) -> bool:
-        if self.lora is not None:  # Its factors are merged into the model as it came.
-            return False
+        """Whether any shared constant is copied. Training, by default, copies those that only an exporter tied."""
         return self.train if self.insert_constants is None else self.insert_constants

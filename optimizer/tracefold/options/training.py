@@ -34,7 +34,8 @@ class TrainingOptions:
     lora: int | None = None
     lora_alpha: float | None = None
     lora_target: Patterns = ()
-    shift_labels: bool = False
+    shift_labels: bool | None = None  # With None, `train` shifts a target that equals the tokens.
+    learn_padding: bool = False
     class_axis: int = -1
     soft_labels: bool = False
     update_statistics: bool = False

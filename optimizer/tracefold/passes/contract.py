@@ -39,6 +39,7 @@ class TrainingPlan:
     output_index: int
     parameters: list[Value]
     own_names: dict[Value, list[str]] = field(default_factory=dict)  # of each parameter before it was copied
+    merged: dict[Value, list[str]] = field(default_factory=dict)  # the names of the twins that each stands for
     copies: list[Copy] = field(default_factory=list)
     statistics: list[Value] = field(default_factory=list)  # that training updates without a gradient
     spellings: dict[Value, list[str]] = field(default_factory=dict)  # all the names that globs are tried on

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Literal
 
@@ -20,6 +20,8 @@ from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import InvalidNodeError
 from tracefold.shapes.facts import Op, UnknownError, known
+
+Grouping = Callable[[Value, Sequence[Node]], list[list[Node]]]  # a constant and its readers -> those that share a copy
 
 
 @compiler_pass("TieCheckPass", when=lambda options: options.keep_tied, keeps_shapes=True)
@@ -61,26 +63,36 @@ def aliases(value: Value) -> list[Value]:
     return found
 
 
-def _readers(value: Value) -> Iterator[Node]:
+def content_readers(value: Value) -> Iterator[Node]:
     """Yield the nodes that use a value's contents."""
     for node, index in value.uses():
         if not is_identity(node) and (node.domain or index not in traits.SHAPE_READS.get(node.op_type, ())):
             yield node
 
 
+def each_alone(value: Value, readers: Sequence[Node]) -> list[list[Node]]:
+    """Return a group for each reader."""
+    return [[reader] for reader in readers]
+
+
 def insert_constants(
-    shapes: ShapeAnalysis, numbering: Numbering, constants: Collection[Value], keep_tied: Sequence[str]
+    shapes: ShapeAnalysis,
+    numbering: Numbering,
+    constants: Collection[Value],
+    keep_tied: Sequence[str],
+    grouping: Grouping = each_alone,
 ) -> list[Copy]:
-    """Copy those of `constants` that are shared. The last reader keeps the original."""
+    """Give each alias of `constants`, and each group of their readers, a copy. The last group keeps the original."""
     order = {node: index for index, node in enumerate(all_nodes(shapes.root))}
     copies: list[Copy] = []
     for value in sorted(constants, key=numbering.value, reverse=True):
         if any(matches(name, keep_tied) for name in alias_names(value)):
             continue
         for alias in _separate_aliases(shapes.model, value, order, copies):
-            readers = sorted(set(_readers(alias)), key=order.__getitem__)
+            readers = sorted(set(content_readers(alias)), key=order.__getitem__)
             if len(readers) > 1 and not _are_separate_slices(shapes, alias, readers):
-                copies += [_copy_for_reader(shapes.model, value, alias, node) for node in reversed(readers[:-1])]
+                groups = grouping(alias, readers)[:-1]
+                copies += [_copy_for_readers(shapes.model, value, alias, group) for group in reversed(groups)]
     for each in copies:
         numbering.value(each.value)
     return copies
@@ -93,9 +105,9 @@ def _separate_aliases(model: Model, value: Value, order: Mapping[Node, int], cop
     """
 
     def last_read(alias: Value) -> int:
-        return max(order[node] for node in _readers(alias))
+        return max(order[node] for node in content_readers(alias))
 
-    read = [alias for alias in aliases(value) if any(_readers(alias))]
+    read = [alias for alias in aliases(value) if any(content_readers(alias))]
     keeper = value
     if read and value not in read:
         keeper = max(read, key=last_read)
@@ -110,11 +122,12 @@ def _separate_aliases(model: Model, value: Value, order: Mapping[Node, int], cop
     return separate
 
 
-def _copy_for_reader(model: Model, original: Value, alias: Value, reader: Node) -> Copy:
+def _copy_for_readers(model: Model, original: Value, alias: Value, readers: Sequence[Node]) -> Copy:
     copy = _copy(model, original, model.fresh_name(f"{alias.name}.copy"))
-    for index, operand in enumerate(reader.inputs):
-        if operand is alias:
-            reader.replace_input(index, copy)
+    for reader in readers:
+        for index, operand in enumerate(reader.inputs):
+            if operand is alias:
+                reader.replace_input(index, copy)
     return Copy(copy, original, alias.name)
 
 
@@ -125,7 +138,7 @@ def separate_statistics(model: Model, numbering: Numbering, value: Value, spared
     """
     names = aliases(value)
     statistics = {alias: [use for use in alias.uses() if _is_statistic(*use)] for alias in names}
-    if sum(map(len, statistics.values())) == sum(1 for alias in names for _ in _readers(alias)):
+    if sum(map(len, statistics.values())) == sum(1 for alias in names for _ in content_readers(alias)):
         return  # It is nothing but a statistic, so the user chose it.
     for alias, uses in statistics.items():
         if not uses or (alias is not value and alias.name in spared):

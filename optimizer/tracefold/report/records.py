@@ -112,6 +112,9 @@ class TrainReport:
     parameters: list[str]
     modules: list[ModuleSize]
     untied: list[str]
+    shift_labels: bool
+    mask: str | None  # the input that took padded positions out of the loss
+    padding_rows: dict[str, int]  # by table
     notes: list[str] = field(default_factory=list)
 
 

@@ -16,14 +16,15 @@ from tracefold.storage.staging import Staging
 from tracefold.training.records import Epoch
 from tracefold.weights.blocks import Array
 
-VERSION = 2  # The first has no best epoch, and its epochs have no accuracy and no count of steps.
+# Version 1 has no best epoch, and its epochs have no accuracy and no count of steps. Version 2 has no choices.
+VERSION = 3
 _RECORD, _LOSSES = "tracefold.checkpoint", "tracefold.losses"
 _BEST = "tracefold.best/"
 
 
 class Best(NamedTuple):
     epoch: int
-    weights: Mapping[str, Array]
+    weights: Mapping[str, Array]  # none for epoch 0, whose weights are in the model
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Checkpoint:
     epochs: list[Epoch] = field(default_factory=list)
     parameters: list[str] | None = None  # None in the first release, whose globs could choose other parameters
     best: Best | None = None
+    untuned: Epoch | None = None  # epoch 0
+    choices: dict[str, Any] | None = None  # the options that a resumed run takes over
 
     def save(self, path: Path) -> None:
         record = json.dumps(
@@ -43,6 +46,8 @@ class Checkpoint:
                 "epochs": list(map(vars, self.epochs)),
                 "parameters": self.parameters,
                 "best_epoch": self.best.epoch if self.best else None,
+                "untuned": vars(self.untuned) if self.untuned else None,
+                "choices": self.choices,
             }
         )
         arrays = {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)}
@@ -62,8 +67,10 @@ class Checkpoint:
             losses = state.pop(_LOSSES).tolist()
             epochs = [Epoch(**entry) for entry in record["epochs"]]
             kept = {name.removeprefix(_BEST): state.pop(name) for name in list(state) if name.startswith(_BEST)}
-            best = Best(record["best_epoch"], kept) if kept else None
-            return Checkpoint(dict(record["settings"]), state, losses, epochs, record.get("parameters"), best)
+            best = None if record.get("best_epoch") is None else Best(record["best_epoch"], kept)
+            untuned = Epoch(**record["untuned"]) if record.get("untuned") else None
+            settings, parameters, choices = dict(record["settings"]), record.get("parameters"), record.get("choices")
+            return Checkpoint(settings, state, losses, epochs, parameters, best, untuned, choices)
         except (KeyError, ValueError, TypeError) as error:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 

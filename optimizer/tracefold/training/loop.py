@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -31,6 +32,7 @@ class Loop:
     def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions, label: str) -> None:
         self.step, self.data, self.options, self.label = step, data, options, label
         self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
+        self.untuned, self._choices = start.untuned, start.choices
         self.best = start.best if options.keep_best else None
         self.trainer = Trainer(step, start.state, self.losses, options, label)
         self.first_step = len(self.losses)
@@ -41,10 +43,14 @@ class Loop:
         if self.options.schedule != "constant" and self.data.steps_per_epoch is None:
             for _ in self.data.training.batches(self.data.batch_size, None):
                 pass  # A schedule has to know where the run ends.
-        if self.epochs and self.epochs[-1].steps == len(self.losses):
-            self._keep_if_best()
         with self.trainer:
             self.trainer.prepare(self.data)
+            if self.data.validation is not None and not self.losses:
+                self.untuned = Epoch(0, None, *self._validate())
+            if self.options.keep_best and self.best is None and self.untuned is not None:
+                self.best = Best(0, {})
+            if self.epochs and self.epochs[-1].steps == len(self.losses):
+                self._keep_if_best()
             while len(self.epochs) < self.options.epochs and not self.stopped:
                 if self._is_out_of_patience():
                     self.stopped = "patience"
@@ -60,7 +66,7 @@ class Loop:
         for batch in data.training.batches(data.batch_size, [self.step.options.seed, epoch], len(self.losses) - start):
             rate = step_size(len(self.losses), total, self.step.options, self.options)
             self.step_sizes.add(rate)
-            loss = self.trainer.train(batch, rate)
+            loss = self.trainer.train(data.filled(batch), rate)
             del batch  # It holds its shard, which should go before the next is read.
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
@@ -75,26 +81,38 @@ class Loop:
         return True
 
     def _validate(self) -> tuple[float | None, float | None]:
-        """Return the loss and the accuracy."""
-        options, target = self.step.options, self.step.names.target
-        total, labels, correct = 0.0, 0, None
-        for batch in self.data.validation.batches(self.data.batch_size, None) if self.data.validation else ():
-            loss, logits = self.trainer.evaluate(batch)
-            count = count_labels(options, batch.arrays[target]) if target else self.data.sample.count_in(batch.arrays)
-            total, labels = total + count * loss, labels + count
+        """Return the loss and the accuracy, as means over the labels that count."""
+        data, options = self.data, self.step.options
+        total, labels, correct = 0.0, 0.0, None
+        batches = data.validation.batches(data.batch_size, None) if data.validation else ()
+        for batch, factor in chain.from_iterable(map(data.shares, batches)):
+            (loss, logits), target = self.trainer.evaluate(batch), self.step.labels(batch.arrays)
+            count = data.sample.count_in(batch.arrays) if target is None else count_labels(options, target)
+            total, labels = total + factor * count * loss, labels + factor * count
             if logits is not None and target is not None:
-                correct = (correct or 0) + count_correct(options, logits, batch.arrays[target])
-        if labels == 0 or not math.isfinite(total):
+                correct = (correct or 0) + factor * count_correct(options, logits, target)
+        if round(labels) == 0 or not math.isfinite(total):
             return None, None
-        return total / labels, None if correct is None else correct / labels
+        return total / round(labels), None if correct is None else round(correct) / round(labels)
 
     def _validation_loss(self, epoch: int) -> float:
-        loss = self.epochs[epoch - 1].validation_loss
-        return math.inf if loss is None else loss
+        record = self.epochs[epoch - 1] if epoch else self.untuned
+        return math.inf if record is None or record.validation_loss is None else record.validation_loss
 
     def _is_out_of_patience(self) -> bool:
-        lowest = min(range(1, len(self.epochs) + 1), key=self._validation_loss, default=0)
+        first = 1 if self.untuned is None else 0
+        lowest = min(range(first, len(self.epochs) + 1), key=self._validation_loss, default=0)
         return self.options.patience is not None and len(self.epochs) - lowest >= self.options.patience
+
+    @property
+    def notes(self) -> list[str]:
+        """A warning if training has not lowered the validation loss."""
+        if self.best is not None and self.best.epoch == 0:
+            return ["no epoch has a lower validation loss than the untuned model, so its weights are kept. Lower --lr"]
+        before, after = self._validation_loss(0), self._validation_loss(len(self.epochs))
+        if self.best is None and self.data.validation is not None and after > before:
+            return [f"training raised the validation loss from {before:.4g} to {after:.4g}. Try --keep-best"]
+        return []
 
     def _keep_if_best(self) -> None:
         to_beat = math.inf if self.best is None else self._validation_loss(self.best.epoch)
@@ -109,8 +127,10 @@ class Loop:
 
     def checkpoint(self) -> Checkpoint:
         self._require_finite()
-        parameters = list(self.step.gradients)
-        return Checkpoint(self.settings, self.trainer.state, self.losses, self.epochs, parameters, self.best)
+        state, parameters = self.trainer.state, list(self.step.gradients)
+        return Checkpoint(
+            self.settings, state, self.losses, self.epochs, parameters, self.best, self.untuned, self._choices
+        )
 
     def _require_finite(self) -> None:
         for name, array in self.trainer.state.items():

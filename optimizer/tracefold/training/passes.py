@@ -12,15 +12,23 @@ from tracefold.ir.edit import lift_constant, move_initializer, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
-from tracefold.ir.query import matches, require_matches
+from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options import Options, listed
 from tracefold.passes.contract import PassContext, TrainingPlan, compiler_pass
-from tracefold.passes.insert_constants import alias_names, copied_events, insert_constants, separate_statistics
+from tracefold.passes.insert_constants import (
+    alias_names,
+    copied_events,
+    each_alone,
+    insert_constants,
+    separate_statistics,
+)
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.training.autodiff import flow
+from tracefold.training.parameters.copies import find_twins, merge_twins
 from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import float_constants, weights_among
 from tracefold.training.target import target_facts
 from tracefold.training.tuning import head
@@ -111,18 +119,32 @@ def _output_index(model: Model, wanted: str | None) -> int:
 
 @compiler_pass("LossPass", when=_trains)
 def append_loss(context: PassContext) -> list[Changed]:
-    """Add the loss to the logs, remove dead nodes, and copy the parameters that also serve as frozen statistics."""
+    """Add the loss to the logs, merge twins, remove dead nodes, and copy the parameters that are statistics too."""
     model, plan = context.model, _plan(context)
     if context.options.loss != "output":
         plan.view.loss = _numbered_loss_node(context)
-    removed = remove_dead(model, OpSemantics(model), model.graph)
     plan.parameters = [value for value in plan.parameters if value.weight]  # Some may have been promoted.
+    if not context.options.legacy_run:
+        _merge_twins(model, plan, listed(context.options.keep_tied) if context.options.insert_constants else ["*"])
+    removed = remove_dead(model, OpSemantics(model), model.graph)
     plan.own_names = {value: alias_names(value) for value in plan.parameters}
     for value in _copyable(plan):
         separate_statistics(model, context.numbering, value, listed(context.options.trainable))
     if not removed:
         return []
     return [Changed("dead nodes removed", removed)]
+
+
+def _merge_twins(model: Model, plan: TrainingPlan, patterns: Sequence[str]) -> None:
+    """Make one parameter of each set of twins that has a trained value and a name that matches."""
+    trained = dict.fromkeys(plan.parameters)
+    for twins in list(find_twins(model, float_constants(model, plan.output(model)))):
+        stored = [before_identities(value) for value in twins.values]
+        if any(value in trained for value in stored) and any(matches(each.name, patterns) for each in twins.values):
+            merge_twins(model, twins)
+            plan.merged.setdefault(stored[0], []).extend(copy.name for copy in twins.copies)
+            trained[stored[0]] = None
+    plan.parameters = [value for value in trained if value.use_count]
 
 
 def _numbered_loss_node(context: PassContext) -> Node:
@@ -136,15 +158,16 @@ def _numbered_loss_node(context: PassContext) -> Node:
 
 
 def _copyable(plan: TrainingPlan) -> list[Value]:
-    """A copy of an input's default could not be overridden."""
-    return [value for value in plan.parameters if not value.is_graph_input]
+    """Return the parameters but for inputs' defaults, as a copy could not be overridden, and LoRA's factors."""
+    return [value for value in plan.parameters if not value.is_graph_input and not is_factor(value)]
 
 
 @compiler_pass("ConstantInsertionPass", when=_trains_with_insertion, log_tag="ConstInsertPass", logged_when_idle=True)
 def copy_shared_parameters(context: PassContext) -> list[Copied]:
     plan = _plan(context)
-    tied = listed(context.options.keep_tied)
-    plan.copies = insert_constants(context.shapes(), context.numbering, _copyable(plan), tied)
+    tied, grouping = listed(context.options.keep_tied), each_alone if context.options.insert_constants else tied_readers
+    shared = [value for value in _copyable(plan) if not any(matches(name, tied) for name in plan.merged.get(value, ()))]
+    plan.copies = insert_constants(context.shapes(), context.numbering, shared, tied, grouping)
     return copied_events(plan.copies, context.numbering, "train")
 
 
@@ -184,7 +207,8 @@ def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
     paths = WeightNames([value for value in constants if value not in stands_for])
     for value in constants:
         name = stands_for.get(value, value.name)
-        plan.spellings[value] = list(dict.fromkeys([*alias_names(value), name, *paths.of(value, name)]))
+        spellings = [*alias_names(value), name, *plan.merged.get(value, ()), *paths.of(value, name)]
+        plan.spellings[value] = list(dict.fromkeys(spellings))
         plan.modules[value] = paths.module(value, name)
 
 

@@ -33,7 +33,7 @@ class StepNames:
 @dataclass(frozen=True)
 class Epoch:
     epoch: int
-    loss: float
+    loss: float | None  # None for epoch 0, which is the untuned model
     validation_loss: float | None
     validation_accuracy: float | None = None
     steps: int = 0  # taken by its end

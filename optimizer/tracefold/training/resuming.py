@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tracefold.errors import TracefoldError
 from tracefold.ir.model import all_values
-from tracefold.options import LoopOptions, PathLike, TrainingOptions, check, flag
+from tracefold.options import LoopOptions, PathLike, TrainingOptions, check, flag, listed
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data.loading import TrainingData
+from tracefold.training.step.optimizers import RESIDUAL
 from tracefold.training.step.training_step import Step
 
 # These options are not among a checkpoint's settings, as the names of its state show what they chose.
 _SELECTION_OPTIONS = ("trainable", "freeze", "lora_target")
 _STEP_SIZE_OPTIONS = ("lr", "lr_decay")  # A resumed run may change them.
+_CHOICES = ("insert_constants", "shift_labels", "learn_padding", "legacy_run")  # It takes these from its checkpoint.
 
 
 @dataclass
@@ -44,17 +47,28 @@ class StartingPoint:
         elif resume:
             cause = "does not exist, so there is nothing to resume"
             raise TracefoldError(cause, file=path, hint="Run without --resume.")
+        if earlier is not None and checkpoint is not None and not resume:
+            cause = f"holds {len(earlier.losses):,} steps of an earlier run"
+            hint = "Add --resume to go on from there. To start over, delete it or name another --checkpoint."
+            raise TracefoldError(cause, file=path, hint=hint)
         return StartingPoint(path, checkpoint is not None, resume, earlier)
 
     @property
     def may_overwrite(self) -> bool:
         return self.is_named or self.resume
 
-    @property
-    def notes(self) -> list[str]:
-        if self.earlier is None or self.resume or not self.is_named:
-            return []
-        return [f"this run starts over and will replace {self.path}. Stop it and add --resume to go on from there"]
+    def with_choices(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a run's flags, with the checkpoint's choices for those that the user left out."""
+        if not self.resume or self.earlier is None:
+            return dict(flags)
+        choices = self.earlier.choices
+        if choices is None:  # Those releases copied every shared parameter by default, and none with --lora.
+            shifts = self.earlier.settings.get("--shift-labels", False)
+            choices = {"insert_constants": True, "shift_labels": shifts, "learn_padding": True, "legacy_run": True}
+            if flags.get("lora"):
+                flags = {**flags, "insert_constants": False}
+        given = {name for name in choices if flags.get(name) or (flags.get(name) is False and name != "learn_padding")}
+        return {**flags, **{name: value for name, value in choices.items() if name not in given}}
 
     @property
     def is_from_first_release(self) -> bool:
@@ -73,15 +87,21 @@ class StartingPoint:
     def checkpoint_for(self, step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> Checkpoint:
         """Return the state and the progress that the loop starts from."""
         settings = _settings(step, data, model_digest)
-        fresh = Checkpoint(settings, {name: np.array(array, order="C") for name, array in step.arrays()})
+        choices = {name: getattr(step.options, name) for name in _CHOICES}
+        choices["keep_tied"] = list(listed(step.options.keep_tied))
+        state = {name: np.array(array, order="C") for name, array in step.arrays()}
+        fresh = Checkpoint(settings, state, choices=choices)
         if not self.resume or self.earlier is None or self.path is None:
             return fresh
-        self.earlier.require_fit(fresh, _flags(TrainingOptions()), self.path)
+        if self.earlier.choices is None:
+            residuals = {name: array for name, array in state.items() if name.endswith(RESIDUAL)}
+            self.earlier.state = {**residuals, **self.earlier.state}
+        self.earlier.require_fit(fresh, _flags(TrainingOptions(shift_labels=False, learn_padding=True)), self.path)
         taken, per_epoch = len(self.earlier.losses), data.steps_per_epoch
         if len(self.earlier.epochs) > options.epochs or (per_epoch and taken > options.epochs * per_epoch):
             raise TracefoldError(f"is {taken:,} steps in, past the end", file=self.path, hint="Raise --epochs.")
         epochs = [replace(each, steps=each.steps or each.epoch * (per_epoch or 0)) for each in self.earlier.epochs]
-        return replace(self.earlier, settings=settings, epochs=epochs)
+        return replace(self.earlier, settings=settings, epochs=epochs, choices=choices)
 
 
 def _flags(options: TrainingOptions) -> dict[str, object]:

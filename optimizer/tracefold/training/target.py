@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
 IGNORED = -100  # the class index that counts for nothing
+_BESIDE_TOKENS = re.compile(r"mask|type|segment|position", re.IGNORECASE)
 _Size = TypeVar("_Size")
 
 
@@ -26,6 +28,32 @@ def target_shape(options: TrainingOptions, output: Sequence[_Size]) -> tuple[_Si
 def target_facts(options: TrainingOptions, output: Facts) -> Facts:
     dtype = DataType.INT64 if options.has_class_indices else output.dtype
     return Facts(dtype, None if output.shape is None else target_shape(options, output.shape))
+
+
+def token_names(names: Iterable[str]) -> list[str]:
+    """Return those of some integer inputs that may hold the tokens that the output has a position for."""
+    tokens = [name for name in names if not _BESIDE_TOKENS.search(name)]
+    return [name for name in tokens if name.startswith("decoder_")] or tokens
+
+
+def repeats_tokens(arrays: Mapping[str, Array]) -> bool:
+    """Return whether the target is the token input, as Hugging Face models take it, apart from ignored labels."""
+    target = arrays.get("target")
+    if target is None or target.ndim < 2:
+        return False
+    names = token_names(name for name, array in arrays.items() if name != "target" and array.dtype.kind in "iu")
+    counted = target != IGNORED
+    alike = [arrays[name] for name in names if arrays[name].shape == target.shape]
+    return bool(counted.any()) and any(np.array_equal(tokens[counted], target[counted]) for tokens in alike)
+
+
+def without_padding(target: Array, mask: Array) -> Array:
+    """Return a target whose labels are ignored where a mask is off.
+
+    The mask may cover a past too. One of floats may be added to the scores, and is then on where it is 0.
+    """
+    own = mask[:, -target.shape[-1] :]
+    return np.where(own < (own.max() if own.dtype.kind == "f" else 1), IGNORED, target)
 
 
 def labels_as_scored(options: TrainingOptions, target: Array) -> Array:

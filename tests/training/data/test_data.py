@@ -128,5 +128,5 @@ def test_validation_runs_without_dropout(nodes):
     graph = f"(float[N,16] x, bool given) => (float[N,3] y) {{ {nodes} y = MatMul(d, w) }}"
     data = {"x": floats(64, 16, seed=5), "given": True, "target": floats(64, 16, seed=5) @ floats(16, 3)}
     model = parse(graph, w=(16, 3), half=0.5, on=True)
-    [epoch] = tracefold.train(model, data, validation=data, lr=0.0).report["epochs"]
+    [_, epoch] = tracefold.train(model, data, validation=data, lr=0.0).report["epochs"]
     assert epoch["loss"] > 1 and epoch["validation_loss"] < 1e-10

@@ -72,7 +72,9 @@ def test_the_summary_says_what_was_untied_and_how_to_keep_it(cli, command):
         a = Add(e, zeros) b = Add(a, other) y = MatMul(b, t) }"""
     np.savez("data.npz", ids=np.arange(5), target=floats(5, 5))
     arguments = [*command, save(parse(graph, table=(5, 2), zeros=[0.0, 0]), "m.onnx"), "-o", "t.onnx", "--no-verify"]
-    assert "Untied: table. Each reader trains its own copy, unless you pass --keep-tied table" in cli(*arguments).stderr
+    assert "Untied" not in cli(*arguments).stderr
+    arguments.append("--insert-constants")
+    assert "Untied: table. Each layer trains its own copy, unless you pass --keep-tied table" in cli(*arguments).stderr
     assert "Untied" not in cli(*arguments, "--keep-tied", "table").stderr
 
 

@@ -60,6 +60,6 @@ def test_mse_keeps_the_softmax():
         ("e = Exp(z) s = ReduceSum(e, last) y = Div(e, s)", "cross-entropy", "holds probabilities"),
     ],
 )
-def test_probabilities_that_the_loss_cannot_undo_get_a_warning(ending, loss, word):
-    report = tracefold.optimize(classifier(ending), train=True, loss=loss).report
-    assert [word in note for note in report["models"][0]["notes"]] == [True]
+def test_probabilities_that_the_loss_cannot_undo_are_refused(ending, loss, word):
+    with pytest.raises(tracefold.TracefoldError, match=word):
+        tracefold.optimize(classifier(ending), train=True, loss=loss)

@@ -107,3 +107,40 @@ def test_over_quantized_matrices(layer, constants):
     assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 0.01)
     again = tracefold.train(result.model, DATA, **SETTINGS)
     assert again.report["losses"][0] < 0.9 * result.report["losses"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "matrices"),
+    [
+        ({}, ["w1"]),
+        ({"insert_constants": True}, ["w1", "w1.copy"]),
+        ({"insert_constants": True, "keep_tied": "w1"}, ["w1"]),
+    ],
+)
+def test_each_copy_of_a_shared_matrix_has_its_own_factors(options, matrices):
+    model = net("y = Gemm<transB=1>(h, w1, b)")
+    result = tracefold.train(model, DATA, validation=DATA, trainable="b", **options, **SETTINGS)
+    factors = [f"{name}.lora_{factor}" for name in matrices for factor in "ab"]
+    assert sorted(result.report["parameters"]) == sorted([*factors, "b", *(["b.copy"] if options else [])])
+    step = tracefold.optimize(model, train=True, lora=2, trainable="b", **options)
+    assert step.report["training"]["parameters"] == result.report["parameters"]
+    assert ops(result.model) == ops(model)
+    loss = np.mean((run(result.model, {"x": DATA["x"]})[0] - DATA["target"]) ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
+
+
+def test_statistics_that_are_stored_as_one_with_the_bias_are_learned():
+    constants = {"ones": np.ones(32, "f"), "zeros": np.zeros(32, "f")}
+    model = net("y = BatchNormalization(h, ones, zeros, zeros, ones)", **constants)
+    result = tracefold.train(model, DATA, validation=DATA, update_statistics=True, **SETTINGS)
+    scale, bias, mean, _ = map(weights(result.model).get, result.model.graph.node[-1].input[1:])
+    assert (scale == 1).all() and not bias.any() and mean.all()
+    loss = np.mean((run(result.model, {"x": DATA["x"]})[0] - DATA["target"]) ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
+
+
+def test_the_transposed_copy_of_a_table_gets_no_factors_and_stays():
+    text = "(int64[N] ids) => (float[N,6] y) { e = Gather(table, ids) h = MatMul(e, w) y = MatMul(h, head) }"
+    model = parse(text, table=floats(6, 4), w=(4, 4), head=floats(6, 4).T)
+    result = tracefold.train(model, {"ids": np.arange(6), "target": floats(6, 6)}, lora=1)
+    assert (result.report["parameters"], ops(result.model)) == (["w.lora_a", "w.lora_b"], ops(model))

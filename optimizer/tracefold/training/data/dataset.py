@@ -26,7 +26,7 @@ from tracefold.training.data.batch_axis import (
     Layouts,
     independence,
 )
-from tracefold.training.data.labels import advice_on_shape, copying_warning, wrong_label
+from tracefold.training.data.labels import advice_on_shape, wrong_label
 from tracefold.training.step.training_step import Step
 from tracefold.training.target import target_shape
 from tracefold.verify.probes.clues import table_sizes
@@ -61,8 +61,6 @@ class Dataset:
             self.layout = self._choose_layout(candidates)
         self._check_target()
         self._check_whole_arrays()
-        if like is None:
-            self._warn_of_copying()
 
     @property
     def count(self) -> int:
@@ -111,11 +109,6 @@ class Dataset:
             if target is not None and output and error.cause.startswith(f"{self._target!r} has the shape"):
                 error.hint = advice_on_shape(self._step.options, target, output) or error.hint
             raise
-
-    def _warn_of_copying(self) -> None:
-        inputs = {name: array for name, array in self.arrays.items() if name != self._target}
-        if self._target and (warning := copying_warning(self._step.options, self.arrays[self._target], inputs)):
-            self.notes.append(warning)
 
     def _error(self, cause: str, hint: str) -> TracefoldError:
         return TracefoldError(cause, file=self.label, hint=hint)

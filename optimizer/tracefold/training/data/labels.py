@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,16 +71,4 @@ def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[ob
             return f"If the classes are on axis {axis} of the output, pass --class-axis {axis}."
     if target.ndim == len(output) and isinstance(output[-1], int) and target.shape[-1] != output[-1]:
         return f"For an output of that width, pass --head {target.shape[-1]}."
-    return None
-
-
-def copying_warning(options: TrainingOptions, target: Array, inputs: Mapping[str, Array]) -> str | None:
-    """Hugging Face models take their tokens as labels, and shift them inside the loss."""
-    if not options.has_class_indices or options.shift_labels or target.ndim < 2:
-        return None
-    counted = target != IGNORED
-    for name, tokens in inputs.items():
-        is_tokens = tokens.dtype.kind in "iu" and tokens.shape == target.shape and "mask" not in name
-        if is_tokens and counted.any() and np.array_equal(tokens[counted], target[counted]):
-            return f"the target equals {name!r}, so the model would learn to copy it. Pass --shift-labels"
     return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from tracefold.runtime import sandbox
 from tracefold.storage.reader import ModelFile
 from tracefold.training.data.batch_axis import Forward
 from tracefold.training.data.dataset import Dataset
-from tracefold.training.data.examples import Examples, MappedColumns, Shards, Stream, as_batch, no_batches
+from tracefold.training.data.examples import Batch, Examples, MappedColumns, Shards, Stream, as_batch, no_batches
 from tracefold.training.data.sources import DataLike, find_shards
 from tracefold.training.step.training_step import Step
+from tracefold.training.target import repeats_tokens
 from tracefold.weights.blocks import Array
 
 _DEFAULT_BATCH = 32
@@ -48,8 +50,26 @@ class TrainingData:
 
     @property
     def left_out(self) -> int:
-        """Count the examples that an epoch leaves out, as they do not fill a batch of a fixed size."""
+        """The examples that do not fill a batch of a fixed size, in a run from a checkpoint that left them out."""
         return self.training.left_out(self.batch_size) if isinstance(self.training, Shards) else 0
+
+    def repeated(self, batch: Batch, rows: Array) -> Batch:
+        """Return a batch of these rows of another."""
+        arrays = self.sample.layout.take(batch.arrays, rows)
+        return batch._replace(arrays=arrays, rows=batch.rows if batch.part is None else batch.rows[rows])
+
+    def filled(self, batch: Batch) -> Batch:
+        """Return a batch with its examples repeated until it has the model's fixed size."""
+        count, size = self.sample.count_in(batch.arrays), self.sample.fixed_batch
+        return batch if size is None or count >= size else self.repeated(batch, np.arange(size) % count)
+
+    def shares(self, batch: Batch) -> list[tuple[Batch, float]]:
+        """Return batches that the model takes, with factors by which their sums add up to the sum over this one."""
+        count, size = self.sample.count_in(batch.arrays), self.sample.fixed_batch
+        if size is None or count >= size:
+            return [(batch, 1)]
+        padded = self.repeated(batch, np.minimum(np.arange(size), count - 1))
+        return [(padded, 1), (self.repeated(batch, np.full(size, count - 1)), (count - size) / size)]
 
 
 def first_arrays(data: DataLike) -> tuple[dict[str, Array], str]:
@@ -64,6 +84,15 @@ def first_arrays(data: DataLike) -> tuple[dict[str, Array], str]:
     return MappedColumns.rows_of(shard, slice(_SAMPLED_ROWS)), shard.label
 
 
+def with_shift_settled(flags: Mapping[str, Any], data: DataLike) -> dict[str, Any]:
+    """Return a run's flags with `shift_labels` set. If it is left out, a target that equals the tokens is shifted."""
+    shifts = flags.get("shift_labels")
+    if shifts is None:
+        may_shift = flags.get("loss") in (None, "cross-entropy") and not flags.get("soft_labels")
+        shifts = may_shift and repeats_tokens(first_arrays(data)[0])
+    return {**flags, "shift_labels": shifts}
+
+
 def load_data(
     data: DataLike, validation: DataLike | None, original: ModelFile, step: Step, batch_size: int | None
 ) -> TrainingData:
@@ -73,7 +102,7 @@ def load_data(
         size = first.count if callable(data) else batch_size or first.fixed_batch or _DEFAULT_BATCH
         if first.fixed_batch not in (None, size):
             raise OtherBatchSizeError(first, size)
-        first_batch = first.take(np.arange(min(size, first.count)))
+        first_batch = first.take(np.arange(first.fixed_batch or min(size, first.count)) % first.count)
         sample = first.shortened(max(size, _SAMPLED_ROWS))
         notes |= dict.fromkeys(first.notes)
 
@@ -82,16 +111,16 @@ def load_data(
             notes.update(dict.fromkeys(checked.notes))
             return checked
 
-        def examples(source: DataLike, label: str, read: Dataset | None) -> Examples:
+        def examples(source: DataLike, label: str, read: Dataset | None, drops_last: bool) -> Examples:
             if callable(source):
                 return Stream(source, check, label)
-            shards = Shards(find_shards(source, label), check, bool(sample.fixed_batch), read)
+            shards = Shards(find_shards(source, label), check, drops_last, read)
             if not shards.batch_count(size):
                 raise OtherBatchSizeError(sample, shards.count)
             return shards
 
-        training = examples(data, TRAINING, first)
-        held_out = None if validation is None else examples(validation, VALIDATION, None)
+        training = examples(data, TRAINING, first, step.options.legacy_run and bool(sample.fixed_batch))
+        held_out = None if validation is None else examples(validation, VALIDATION, None, False)
     return TrainingData(sample, training, held_out, size, first_batch, list(notes))
 
 

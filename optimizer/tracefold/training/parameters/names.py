@@ -67,6 +67,14 @@ class WeightNames:
                 self._prefixes.setdefault(path.partition(".")[0], dotted["module"].removesuffix(path))
 
 
+def modules_of(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Return the module of each node, or "". PyTorch's older exporter calls the second call of `dense` `dense_1`."""
+    paths = {node: _module_path(node) for node in nodes}
+    first_calls = set(paths.values())
+    stems = {node: re.sub(r"_\d+$", "", path) for node, path in paths.items()}
+    return {node: stems[node] if stems[node] in first_calls else path for node, path in paths.items()}
+
+
 def _module_path(node: Node) -> str:
     """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
     if node.proto is not None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
 from tracefold.passes.contract import TrainingPlan
+from tracefold.training.parameters.ties import is_fill
 from tracefold.training.records import ModuleSize, TrainedParameters
 
 _MOST_MODULES = 12
@@ -27,17 +28,10 @@ def _untied(plan: TrainingPlan) -> list[str]:
     trained, names = set(plan.parameters), []
     for copy, original, stands_for in reversed(plan.copies):
         # Exporters store the zeros and ones of all new layers as one, though the model does not tie them.
-        is_coincidence = not stands_for and _is_uniform(original)
+        is_coincidence = not stands_for and original.weight is not None and is_fill(original.weight)
         if (copy in trained or original in trained) and not is_coincidence:
             names.append(original.name)
     return list(dict.fromkeys(names))
-
-
-def _is_uniform(value: Value) -> bool:
-    if value.weight is None:
-        return False
-    array = value.weight.numpy()
-    return bool((array == array.flat[0]).all())
 
 
 def _sizes_by_module(modules: Mapping[Value, str]) -> list[ModuleSize]:

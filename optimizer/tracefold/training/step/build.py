@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracefold.errors import TracefoldError
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import Model
+from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.order import ancestors
 from tracefold.ir.semantics import OpSemantics
 from tracefold.ir.traits import PIECEWISE_CONSTANT, QUANTIZERS
@@ -29,10 +29,12 @@ from tracefold.training.step.frozen_part import cut_at, frozen_results
 from tracefold.training.step.interface import StepInterface
 from tracefold.training.step.logits import expose_logits
 from tracefold.training.step.noise import Noise, feed_noise
+from tracefold.training.step.padding import add_lookup_gradient, split_off_lookups
 from tracefold.training.step.scan_outer_values import pass_outer_values_as_states
 from tracefold.training.step.size_hiding import hide_misjudged_sizes
 from tracefold.training.step.training_step import Step
 from tracefold.training.step.type_probing import settle_types
+from tracefold.training.tuning.inference_mode import use_stored_statistics, uses_batch_statistics
 from tracefold.training.tuning.statistics import use_batch_statistics
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
@@ -63,19 +65,21 @@ class _StepBuilder:
             value.name: context.numbering.label(node) for node in context.model.graph for value in node.outputs
         }
         forward = _forward(context.model, plan)
-        self.output_meaning = expose_logits(forward, self.options.loss, self.options.class_axis)
+        self.output_kind = expose_logits(forward, self.options.loss, self.options.class_axis)
         inline_functions(forward)
         self.model = forward if forward.opset >= _LEAST_OPSET else converted(forward, _OPSET_WITH_GELU)
         self.statistics = [value.name for value in plan.statistics]
         trained = self.state.keys() - set(self.statistics)
         self.parameters = [value for value in self.model.graph.inputs if value.name in trained]
         self.repeatable = repeatable
+        self.padding_rows: dict[str, int] = {}
         self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if repeatable else Noise()
 
     def build(self) -> Step:
         graph = self.model.graph
         try:
             statistics = self._use_batch_statistics()
+            is_switched = self.repeatable and not self.options.legacy_run and self._use_stored_statistics()
             shapes = self._differentiable_graph()
             frozen = frozen_results(shapes, {*self.state, *self.noise.inputs}) if self.repeatable else []
             stand_ins = cut_at(shapes, frozen)
@@ -100,8 +104,6 @@ class _StepBuilder:
         gradient_names = interface.release_gradients(kept=logits)
         for stand_in, value in zip(stand_ins, frozen, strict=True):
             self.model.declared[value] = self.model.declared.pop(stand_in)
-        if self.output_meaning.note:
-            self.context.notes.append(self.output_meaning.note)
         return Step(
             lazy=encode(self.model),
             digest=Fingerprint(self.model).program_digest(),
@@ -109,15 +111,18 @@ class _StepBuilder:
             names=interface.names,
             options=self.options,
             output=self.plan.output(self.context.model).name,
-            output_kind=self.output_meaning.kind,
+            output_kind=self.output_kind,
             noise=self.noise,
             output_shape=_static_sizes(shapes[output]),
             gradients=gradient_names,
             is_smooth=is_smooth,
             statistics=self.statistics,
+            normalizes_otherwise=bool(self.statistics) or is_switched,
             moments=interface.moments,
             step_count=interface.step_count,
             logits=next((value.name for value in logits), None),
+            mask=interface.mask,
+            padding_rows=self.padding_rows,
             frozen_results=list(dict.fromkeys(value.name for value in frozen if value.use_count)),
         )
 
@@ -126,6 +131,13 @@ class _StepBuilder:
             return []
         switch = next((value for value in self.model.graph.inputs if value.name == self.noise.training_switch), None)
         return use_batch_statistics(ShapeAnalysis(self.model).infer_all(), self.statistics, switch)
+
+    def _use_stored_statistics(self) -> bool:
+        """Make the layers whose statistics cannot be learned work as in the tuned model. Return whether any did not."""
+        nodes = list(filter(uses_batch_statistics, all_nodes(self.model.graph)))
+        for node in nodes:
+            use_stored_statistics(node)
+        return bool(nodes)
 
     def _rejoin(self, stand_ins: list[Value], frozen: list[Value]) -> None:
         """Undo `cut_at`."""
@@ -155,7 +167,18 @@ class _StepBuilder:
         return shapes
 
     def _gradients(self, b: GradientBuilder, loss: Value) -> dict[Value, Value]:
-        found = backpropagate(b, list(self.model.graph), [(loss, b.like(loss, 1))], self.parameters, self._label)
+        stored = {value.name: known(value.weight) for value in self.plan.parameters}
+        weights = {} if self.options.learn_padding else {value: stored[value.name] for value in self.parameters}
+        padded = split_off_lookups(b.shapes, weights)
+        sources = [*self.parameters, *(each.stand_in for each in padded)]
+        try:
+            found = backpropagate(b, list(self.model.graph), [(loss, b.like(loss, 1))], sources, self._label)
+        finally:  # An error's advice follows the graph back to the parameters.
+            for each in padded:
+                each.stand_in.redirect_to(each.table)
+        for each in padded:
+            add_lookup_gradient(b, each, found)
+            self.padding_rows[each.table.name] = each.row
         missing = [parameter for parameter in self.parameters if parameter not in found]
         if not missing:
             return {parameter: found[parameter] for parameter in self.parameters}

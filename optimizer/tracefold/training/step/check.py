@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tracefold.errors import TracefoldError
 from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.sandbox import RunError, opened
 from tracefold.storage.reader import ModelFile
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
 from tracefold.training.step.training_step import Step
-from tracefold.training.target import target_shape
+from tracefold.training.target import IGNORED, target_shape
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array
 
@@ -27,15 +28,16 @@ def check_step(
     assert verdict.first_run is not None
     given, outputs = verdict.first_run
     output: Array = outputs[step.output]
+    _refuse_probabilities(step, output, file.label)
     target = _random_target(step, output)
     optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
     extra = {name: value for name, value in optional.items() if name is not None}
     feed = {**feeds, **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
-    is_as_original = verdict.steady and not step.statistics
+    is_as_original = verdict.steady and not step.normalizes_otherwise
     try:
         with opened(file) as session:
             loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names.loss])
-        expected = _expected_loss(step, output, target) if is_as_original else np.nan
+        expected = _expected_loss(step, output, step.labels(feed)) if is_as_original else np.nan
         if np.isfinite(expected) and not _is_close(loss, expected, output, tolerance):
             return Verdict(FAILED, f"the training step gives a loss of {loss:.6g}, expected {expected:.6g}")
         is_repeatable = verdict.steady or bool(step.noise.distributions)
@@ -48,7 +50,7 @@ def check_step(
     if gradient.fault:
         return Verdict(FAILED, f"the training step has a wrong gradient: {gradient.fault}")
     detail = f"{verdict.detail}; the training step {_what_was_shown(bool(np.isfinite(expected)), gradient.agrees)}"
-    notes = [*verdict.notes, *_probability_notes(step, output), *gradient.notes]
+    notes = [*verdict.notes, *gradient.notes]
     return Verdict(PASSED, detail, notes=notes, max_error=verdict.max_error)
 
 
@@ -105,16 +107,16 @@ def _expected_cross_entropy(step: Step, output: Array, target: Array) -> float:
         return float(-(logarithms * np.moveaxis(target, step.options.class_axis, -1)).sum(-1).mean())
     if step.options.shift_labels:
         logarithms, target = logarithms[..., :-1, :], target[..., 1:]
-    return float(-np.take_along_axis(logarithms, target[..., None], -1).mean()) if target.size else np.nan
+    counted = target != IGNORED
+    picked = np.take_along_axis(logarithms[counted], target[counted][:, None], -1)
+    return float(-picked.mean()) if picked.size else np.nan
 
 
-def _probability_notes(step: Step, output: Array) -> list[str]:
-    """A softmax that is spelled out in other ops, or averaged, shows only in the values."""
+def _refuse_probabilities(step: Step, output: Array, label: str) -> None:
+    """Refuse to apply a softmax twice. One that is spelled out in other ops, or averaged, shows only in the values."""
     if step.options.loss != "cross-entropy" or step.output_kind != "logits" or output.size < 2:
-        return []
-    if output.min() < 0 or not np.allclose(output.sum(step.options.class_axis, np.float64), 1, atol=1e-3):
-        return []
-    return [
-        f"the output {step.output!r} holds probabilities, though no Softmax node gives them, and cross-entropy "
-        "applies a softmax again. Export the logits, and name them with --output-name"
-    ]
+        return
+    if output.min() >= 0 and np.allclose(output.sum(step.options.class_axis, np.float64), 1, atol=1e-3):
+        cause = f"the output {step.output!r} holds probabilities that no Softmax node gives, and the loss needs logits"
+        hint = "Export the logits, or the logarithm of these probabilities, and name that output with --output-name."
+        raise TracefoldError(cause, file=label, hint=hint)

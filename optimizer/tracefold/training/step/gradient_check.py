@@ -70,6 +70,9 @@ class _Probe:
     def gradients(self, moved: Mapping[str, Array]) -> tuple[float, dict[str, Array]]:
         outputs = self.session.run({**self.feed, **moved})
         gradients = {name: outputs[value] for name, value in self.step.gradients.items()}
+        for name, row in self.step.padding_rows.items():  # There the gradient is not meant to be the loss's.
+            gradients[name] = gradients[name].copy()
+            gradients[name][row] = 0
         return float(outputs[self.step.names.loss]), gradients
 
     def slope_ratios(self, loss: float, gradients: Mapping[str, Array]) -> list[float]:

@@ -20,6 +20,7 @@ from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.records import StepNames
 from tracefold.training.step import optimizers
 from tracefold.training.step.losses import loss_of, shape_guard
+from tracefold.training.step.padding import masked_labels, padding_mask
 from tracefold.training.target import target_facts
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
@@ -39,6 +40,7 @@ class StepInterface:
         self._target: tuple[Value, Value] | None = None  # the output, and what it is compared with
         self.moments: dict[str, list[str]] = {}  # parameter -> the optimizer's state for it
         self.step_count: str | None = None
+        self.mask: str | None = None  # the input that takes padded positions out of the loss
         self._gradient_outputs: dict[str, int] = {}  # parameter -> the index of the output that is its gradient
 
     def _unique_name(self, name: str) -> str:
@@ -83,6 +85,10 @@ class StepInterface:
             return b.ReduceMean(wide, keepdims=0)
         target = self._input("target", target_facts(self.options, b.shapes[output]))
         self._target, self.names.target = (wide, target), target.name
+        if self.options.has_class_indices and not self.options.learn_padding:
+            mask = padding_mask(b.shapes, target, bool(self.options.shift_labels))
+            if mask is not None:
+                self.mask, target = mask.name, masked_labels(b, target, mask)
         return loss_of(b, self.options, wide, target)
 
     def finish(self, loss: Value, gradients: dict[Value, Value], statistics: dict[Value, Value]) -> None:

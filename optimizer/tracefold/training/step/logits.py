@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
+from tracefold.errors import TracefoldError
 from tracefold.ir import traits
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
@@ -21,21 +21,13 @@ _ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 _PASSING = traits.SELECTS_ELEMENTS | {"Cast", "Log"}
 
 
-@dataclass
-class OutputMeaning:
-    """What a model's output holds, and a warning if the loss cannot make sense of that."""
-
-    kind: OutputKind = "logits"
-    note: str | None = None
-
-
-def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputMeaning:
-    """Take a final activation out of a model with one output, if the loss applies the same one."""
+def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputKind:
+    """Take the final activation out of a model with one output, as the loss applies it. Return what the output held."""
     if loss not in _APPLIED_BY_LOSS:
-        return OutputMeaning()
+        return "logits"
     chain = _final_nodes(model.graph.outputs[0])
     if not chain:
-        return OutputMeaning()
+        return "logits"
     activation, *after = chain
     logarithms = [node for node in after if node.op_type == "Log"]
     is_applied_by_loss = activation.op_type in _APPLIED_BY_LOSS[loss]
@@ -46,13 +38,14 @@ def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputMeaning:
         expected = "logits, or a Softmax over the last axis or that of --class-axis"
         fits = is_applied_by_loss and _classes_end_on(class_axis, ShapeAnalysis(model).infer_all(), chain)
     if not fits:
-        note = f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}"
-        return OutputMeaning(note=note)
+        cause = f"--loss {loss} expects {expected}, and the output comes from another {activation.op_type}"
+        hint = "Choose another --loss or --class-axis, or give the model a new last layer with --head."
+        raise TracefoldError(cause, file=model.label, hint=hint)
     for node in (activation, *logarithms):
         _bypass(model, node)
     if logarithms or activation.op_type == "LogSoftmax":
-        return OutputMeaning("logits")
-    return OutputMeaning("probabilities")
+        return "logits"
+    return "probabilities"
 
 
 def _final_nodes(output: Value) -> list[Node]:

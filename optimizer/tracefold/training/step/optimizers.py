@@ -13,6 +13,7 @@ from tracefold.weights.datatypes import DataType
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 NORM_EPSILON = 1e-6
+RESIDUAL = ".residual"  # ends the name of the state that holds what rounding took from a float16 parameter
 # (name, a value with its type and shape) -> a new state input that starts at zero
 NewState = Callable[[str, Value], Value]
 
@@ -35,12 +36,17 @@ def update(
     next_parameters = {}
     for parameter, g in gradients.items():
         weight, g = b.widened(parameter), b.widened(g)
+        residual = None if weight is parameter else new_state(parameter.name + RESIDUAL, weight)
+        if residual is not None:
+            weight = b.Add(weight, residual)
         if options.decay and options.optimizer == "adamw":  # Its decay is decoupled from the gradient.
             weight = b.Mul(weight, b.cast(b.Sub(1, b.Mul(rate, options.decay)), weight))
         elif options.decay:
             g = b.Add(g, b.Mul(weight, options.decay))
-        change = optimizer.change(parameter.name, weight, g)
-        next_parameters[parameter] = b.cast(b.Sub(weight, change), parameter)
+        exact = b.Sub(weight, optimizer.change(parameter.name, weight, g))
+        next_parameters[parameter] = b.cast(exact, parameter)
+        if residual is not None:
+            state.next_values[residual] = b.Sub(exact, b.widened(next_parameters[parameter]))
     return next_parameters | state.next_values
 
 

@@ -12,6 +12,7 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.records import StepNames
 from tracefold.training.step.logits import OutputKind
 from tracefold.training.step.noise import Noise
+from tracefold.training.target import without_padding
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
@@ -30,14 +31,25 @@ class Step:
     gradients: dict[str, str]  # parameter -> the value inside the step that is its gradient
     is_smooth: bool  # false if the loss may jump as the parameters change
     statistics: list[str]  # the state that is updated without a gradient
+    normalizes_otherwise: bool  # true if a BatchNormalization may use other statistics than in the model
     moments: dict[str, list[str]]  # parameter -> the optimizer's state for it
     step_count: str | None  # the state that counts the steps
     logits: str | None  # the further output from which `train` tells a classifier's accuracy
+    mask: str | None  # the input that takes padded positions out of the loss
+    padding_rows: dict[str, int]  # table -> the row that lookups do not train
     frozen_results: list[str]  # the values at which the frozen start of the model can be cut off
 
     @property
     def classes(self) -> int | None:
         return self.output_shape[self.options.class_axis] if self.output_shape else None
+
+    def labels(self, batch: Mapping[str, Array]) -> Array | None:
+        """Return a batch's target as the loss counts it."""
+        if self.names.target is None:
+            return None
+        if self.mask is None or self.mask not in batch:
+            return batch[self.names.target]
+        return without_padding(batch[self.names.target], batch[self.mask])
 
     def data_inputs(self) -> list[onnx.ValueInfoProto]:
         """Return the inputs that training data is for."""

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.dump.events import Changed
+from tracefold.dump.events import Changed, Event
 from tracefold.errors import TracefoldError, some
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
-from tracefold.ir.query import matches, require_matches
+from tracefold.ir.numbering import Numbering
+from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options import Options, listed
 from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.passes.insert_constants import copied_events, each_alone, insert_constants
 from tracefold.promotion.base.products import Product, add_beside, change_of, products
+from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import FLOATS, PLAIN, known
+from tracefold.training.parameters.copies import find_twins, is_table, merge_twins
 from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import weights_among
 from tracefold.training.tuning import head
 from tracefold.training.tuning.layers import scaled_product
@@ -38,22 +43,52 @@ class _Layer(NamedTuple):
 
 
 @compiler_pass("LoraPass", when=lambda options: options.lora, edits=True)
-def add_adapters(context: PassContext) -> list[Changed]:
-    b = Builder(context.shapes())
-    layers = _targeted(list(_layers(context.model)), context.options, context.model.label)
+def add_adapters(context: PassContext) -> list[Event]:
+    model, options, tied = context.model, context.options, listed(context.options.keep_tied)
+    tables = set() if options.legacy_run else _merge_twins(model, tied if options.insert_constants else ["*"])
+    events: list[Event] = []
+    if options.inserts:  # Each copy of a matrix gets factors of its own.
+        numbering, grouping = Numbering(model), each_alone if options.insert_constants else tied_readers
+        shared = [value for value in _float_matrices(model) if not value.is_graph_input and value not in tables]
+        copies = insert_constants(ShapeAnalysis(model).infer_all(), numbering, shared, tied, grouping)
+        events += copied_events(copies, numbering, "train")
+    b = Builder(ShapeAnalysis(model).infer_all())
+    layers = _targeted([layer for layer in _layers(model) if layer.matrix not in tables], options, model.label)
     for layer in layers:
-        if layer.matrix.name + FIRST not in context.model.graph.initializers:  # Those of an earlier run go on training.
-            _add_factors(b, layer, context.options)
-    return [Changed("matrices given factors", len(layers))]
+        if layer.matrix.name + FIRST not in model.graph.initializers:  # Those of an earlier run go on training.
+            _add_factors(b, layer, options)
+    return [*events, Changed("matrices given factors", len(layers))]
+
+
+def _merge_twins(model: Model, patterns: Sequence[str]) -> set[Value]:
+    """Merge the twin matrices that match, so that they share factors. Return those of tables, which stay as stored."""
+    tables: set[Value] = set()
+    for twins in list(find_twins(model, _float_matrices(model))):
+        if not any(matches(value.name, patterns) for value in twins.values):
+            continue
+        if is_table(twins.original):
+            tables.update(map(before_identities, twins.values))
+        else:
+            merge_twins(model, twins)
+            remove_dead(model, OpSemantics(model), model.graph)
+    return tables
+
+
+def _stored_tensors(model: Model) -> list[Value]:
+    graph = model.graph
+    stored = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
+    return [value for value in stored if value.weight and len(value.weight.dims) > 1 and not is_factor(value)]
+
+
+def _float_matrices(model: Model) -> list[Value]:
+    floats = [value for value in _stored_tensors(model) if known(value.weight).dtype in FLOATS & PLAIN]
+    return [value for value in weights_among(model, floats) if len(known(value.weight).dims) == 2]
 
 
 def _layers(model: Model) -> Iterator[_Layer]:
     """A matrix that is also a lookup table, as a tied embedding is, is left out: a merge would change the table."""
-    graph = model.graph
-    stored = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
-    stored = [value for value in stored if value.weight and len(value.weight.dims) > 1 and not is_factor(value)]
-    weights = set(weights_among(model, [value for value in stored if known(value.weight).dtype in FLOATS & PLAIN]))
-    for matrix in stored:
+    graph, weights = model.graph, set(_float_matrices(model))
+    for matrix in _stored_tensors(model):
         dims = known(matrix.weight).dims
         found = _float_products(matrix) if matrix in weights else _quantized_products(matrix)
         if not found or matrix.name == head.WEIGHT or any(each.node.graph is not graph for each in found):

@@ -15,14 +15,17 @@ from tracefold.passes.contract import PassContext, compiler_pass
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, known
 from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.tuning.inference_mode import uses_batch_statistics
 
 
-@compiler_pass("StatisticsPinningPass", when=lambda options: options.update_statistics)
+@compiler_pass("StatisticsPinningPass", when=lambda options: options.train and options.optimizer != "none")
 def pin_statistics(context: PassContext) -> list[Changed]:
-    """Give each BatchNormalization a mean and a variance of its own, and keep folding away from them."""
-    model, plan = context.model, known(context.plan)
+    """Give each BatchNormalization that is to learn them a mean and a variance of its own, which nothing folds."""
+    model, plan, options = context.model, known(context.plan), context.options
     for node in ancestors([plan.output(model)]):
         if node.op_id != ("", "BatchNormalization", "") or node.graph is not model.graph:
+            continue
+        if not options.update_statistics and (options.legacy_run or not uses_batch_statistics(node)):
             continue
         weights = [before_identities(known(node.inputs[index])).weight for index in traits.STATISTICS]
         for index, weight in zip(traits.STATISTICS, weights if all(weights) else (), strict=False):
@@ -32,11 +35,11 @@ def pin_statistics(context: PassContext) -> list[Changed]:
                 add_initializer(model, model.graph, value)
                 node.replace_input(index, value)
             plan.statistics.append(value)
-    if not plan.statistics:
+    if options.update_statistics and not plan.statistics:
         hint = "The exporter may have merged them into the convolutions; export without its constant folding."
         raise TracefoldError("--update-statistics found no BatchNormalization", file=model.label, hint=hint)
     model.pinned.update(plan.statistics)
-    return [Changed("statistics pinned", len(plan.statistics))]
+    return [Changed("statistics pinned", len(plan.statistics))] if plan.statistics else []
 
 
 def use_batch_statistics(shapes: ShapeAnalysis, names: Collection[str], switch: Value | None) -> list[Value]:

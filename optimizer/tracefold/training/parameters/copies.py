@@ -1,0 +1,124 @@
+"""Finds the weights that an exporter has stored or named twice, and makes each one constant again."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracefold.ir.attributes import make_attribute
+from tracefold.ir.edit import lift_constant
+from tracefold.ir.graph import Node, Value
+from tracefold.ir.model import Model
+from tracefold.ir.query import before_identities
+from tracefold.passes.insert_constants import aliases, content_readers
+from tracefold.shapes.facts import known
+from tracefold.training.parameters.names import modules_of
+
+# The names that PyTorch's exporters give to what they compute from a weight, once for each call of its layer.
+_FOLDED_NAME = re.compile(r"onnx::\w+|val_\d+")
+
+
+class Twins(NamedTuple):
+    """Values that are one weight. Each of `copies` holds what `original` does, or its transpose."""
+
+    original: Value
+    copies: list[Value]
+
+    @property
+    def values(self) -> list[Value]:
+        return [self.original, *self.copies]
+
+
+def find_twins(model: Model, constants: Iterable[Value]) -> Iterator[Twins]:
+    """Yield the tied embeddings and the layers that were exported twice, among constants and their aliases."""
+    stored = [value for value in constants if value.graph is model.graph and not value.is_graph_input]
+    for equal in _equal_weights(stored):
+        equal.sort(key=lambda value: (not is_table(value), bool(_FOLDED_NAME.fullmatch(value.name))))
+        names = [alias for value in equal for alias in aliases(value) if alias.graph is model.graph]
+        if len(names) == 1:
+            continue
+        is_one = _is_tied_embedding(names) or any(_is_transpose(value, equal[0]) for value in equal)
+        for original, *copies in [names] if is_one else _calls_of_one_layer(names):
+            if copies:
+                yield Twins(original, copies)
+
+
+def merge_twins(model: Model, twins: Twins) -> None:
+    """Make the readers of the copies read the original, through a Transpose where they need one."""
+    original, stored = twins.original, before_identities(twins.original)
+    lift_constant(model, stored)
+    if original is not stored:  # Its Identity has to come before the new readers.
+        known(original.producer).replace_input(0, stored)
+        _put_first(model, known(original.producer))
+    flipped = [copy for copy in twins.copies if _is_transpose(before_identities(copy), stored)]
+    transposed = Value(model.fresh_name(f"{original.name}.transposed"))
+    for copy in twins.copies:
+        copy.redirect_to(transposed if copy in flipped else original)
+    if flipped:
+        _put_first(model, Node("Transpose", [original], [transposed], [make_attribute("perm", [1, 0])]))
+
+
+def is_table(value: Value) -> bool:
+    """Return whether rows are looked up in a constant."""
+    return any(node.op_type == "Gather" for alias in aliases(value) for node in content_readers(alias))
+
+
+def _put_first(model: Model, node: Node) -> None:
+    first = next(iter(model.graph))
+    if first is not node:
+        model.graph.insert_before(first, [node])
+
+
+def _equal_weights(stored: Sequence[Value]) -> Iterator[list[Value]]:
+    """Group the constants that are equal, or each other's transposes. Patterns such as zeros are equal by chance."""
+    alike: dict[object, list[Value]] = defaultdict(list)
+    for value in stored:
+        weight = known(value.weight)
+        if len(weight.dims) == 2:
+            alike[weight.dtype, *sorted(weight.dims), weight.numpy().diagonal().tobytes()].append(value)
+        else:
+            alike[weight.sample()].append(value)
+    for values in alike.values():
+        while values:
+            first, *values = values
+            if not values or _is_pattern(first):
+                yield [first]
+                continue
+            equal = [value for value in values if _is_equal(value, first) or _is_transpose(value, first)]
+            values = [value for value in values if value not in equal]
+            yield [first, *equal]
+
+
+def _is_pattern(value: Value) -> bool:
+    array = known(value.weight).numpy()
+    return bool(((array == array.min()) | (array == array.max())).all())
+
+
+def _is_equal(first: Value, second: Value) -> bool:
+    return first is second or np.array_equal(known(first.weight).numpy(), known(second.weight).numpy())
+
+
+def _is_transpose(first: Value, second: Value) -> bool:
+    if len(known(first.weight).dims) != 2 or _is_equal(first, second):
+        return False
+    return np.array_equal(known(first.weight).numpy().T, known(second.weight).numpy())
+
+
+def _is_tied_embedding(names: Sequence[Value]) -> bool:
+    ops = {node.op_type for name in names for node in content_readers(name)}
+    return "Gather" in ops and not ops.isdisjoint(["MatMul", "Gemm", "Transpose"]) and not _is_pattern(names[0])
+
+
+def _calls_of_one_layer(names: Sequence[Value]) -> Iterable[list[Value]]:
+    """Group the folded weights that one module reads. Where nodes name no module, an Identity links them."""
+    folded = [name for name in names if _FOLDED_NAME.fullmatch(name.name)]
+    readers = {name: reader for name in folded for reader in content_readers(name)}
+    modules = modules_of(readers.values())
+    calls: dict[object, list[Value]] = defaultdict(list)
+    for name, reader in readers.items():
+        calls[modules[reader] or before_identities(name), reader.op_type, reader.inputs.index(name)].append(name)
+    return calls.values()
