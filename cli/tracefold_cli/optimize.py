@@ -146,16 +146,12 @@ def optimize(
         given["history"] = _history_from_environment()
     options = Options(**given)
     habits.check_models(models, output)
-    # Other optimizers take IN OUT, and OUT may be left from an earlier run.
-    may_mean_output = len(models) == 2 and output is None and not options.promotes_changes
-    output = output or _default_output(models)
-
-    _optimize_and_summarize(models, options, output, report, quiet, verbose)
-    if may_mean_output:
-        terminal.warning(
-            f"{models[1]} was read as a second model and is unchanged; both results are in {output}. "
-            f"To write to it, pass -o {models[1]}"
+    if len(models) == 2 and output is None and not (options.promote or options.promote_shapes):
+        raise click.UsageError(  # Other optimizers take IN OUT, and no model shows whether it is an old OUT.
+            f"{models[1]} could be the output or a second model. "
+            f"To write to it, pass -o {models[1]}. To optimize both, pass a folder: -o optimized/"
         )
+    _optimize_and_summarize(models, options, output, report, quiet, verbose)
 
 
 def _history_from_environment() -> str | None:
@@ -172,14 +168,15 @@ def _default_output(models: tuple[str, ...]) -> str:
 
 
 def _optimize_and_summarize(
-    models: tuple[str, ...], options: Options, output: str, report: str | None, quiet: bool, verbose: bool
+    models: tuple[str, ...], options: Options, output: str | None, report: str | None, quiet: bool, verbose: bool
 ) -> None:
     with terminal.progress(not quiet) as progress:
         from tracefold.api.optimize import optimize_models
         from tracefold.compiler.compiler import Compiler
 
         compiler = Compiler(options, progress, keeps_log=options.log and not quiet, verbose=verbose)
-        outcome = optimize_models(compiler, models, output, report, None if quiet else terminal.log)
+        place, log = output or _default_output(models), None if quiet else terminal.log
+        outcome = optimize_models(compiler, models, place, report, log, is_named=bool(output))
     if not quiet:
         summary.show(outcome.report, outcome.files)
     outcome.raise_if_failed()

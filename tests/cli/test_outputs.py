@@ -63,7 +63,7 @@ def test_the_same_input_gives_the_same_bytes_in_any_process():
     assert snapshot("1") == snapshot("2")
 
 
-def test_side_files_of_an_earlier_run_are_removed(cli):
+def test_side_files_of_an_earlier_run_are_kept_and_named(cli):
     cli(
         "optimize",
         heavy("a.onnx", 2, save_as_external_data=True, location="a.data"),
@@ -73,15 +73,18 @@ def test_side_files_of_an_earlier_run_are_removed(cli):
         "--promote-input",
         "k",
     )
-    assert len(os.listdir("o")) == 6
-    cli("optimize", heavy("b.onnx", 3), "-o", "o/m.onnx")
-    assert sorted(os.listdir("o")) == ["m.onnx", "m.report.json"]
+    before = snapshot("o")
+    result = cli("optimize", heavy("b.onnx", 3), "-o", "o/m.onnx", "-q")
+    left = {name for name, _ in before.items() & snapshot("o").items()}
+    assert left == {"m.feeds.npz", "m.onnx.data", "m.state.npz", "m.step.onnx"}
+    assert all(f"warning: o/{name} " in result.stderr.replace("b.onnx: ", "") for name in left)
 
 
 @pytest.mark.parametrize("options", [{}, {"save_as_external_data": True, "location": "m.onnx.data"}])
 def test_the_output_may_be_the_input(cli, options):
     expected = run(heavy("m.onnx", 2, **options), X)[0]
-    os.chmod("m.onnx", 0o640)
+    for name in os.listdir():
+        os.chmod(name, 0o640)
     cli("optimize", "m.onnx", "-o", "m.onnx", "--promote-input", "k")
     cli("optimize", "m.onnx", "-o", "m.onnx", "--promote-input", "n")
     np.testing.assert_allclose(run("m.onnx", X | dict(np.load("m.feeds.npz")))[0], expected, 1e-6)

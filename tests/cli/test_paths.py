@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import layer, save
+from support import SAMPLES, layer, save
 
 # Lets click and the module that expands paths believe that they run on Windows.
 AS_ON_WINDOWS = """
@@ -47,12 +48,13 @@ def test_habits_from_other_tools_get_advice(cli, line, status, advice):
     assert os.listdir() == ["in.onnx"]
 
 
-def test_a_second_path_that_exists_is_kept_and_the_user_is_told(cli):
-    before = Path(save(layer(w=2), "out.onnx")).read_bytes()
-    assert "pass -o out.onnx" in cli("optimize", "in.onnx", "out.onnx", "-q", "--no-verify").stderr
-    assert Path("out.onnx").read_bytes() == before
-    for flags in (["-o", "both"], ["--promote"]):
-        assert cli("optimize", "in.onnx", "out.onnx", "-q", "--no-verify", *flags).stderr == ""
+@pytest.mark.parametrize("flags", [[], ["--history", "h.db"]])
+def test_two_models_need_an_output_as_the_second_may_be_an_old_one(cli, flags):
+    paths = [shutil.copy(SAMPLES / f"update_{index}.onnx", name) for index, name in enumerate(["in.onnx", "out.onnx"])]
+    assert "pass -o out.onnx" in cli("optimize", *paths, *flags, status=2).stderr
+    assert sorted(os.listdir()) == paths
+    cli("optimize", *paths, *flags, "--promote")
+    assert os.path.exists("optimized/report.json")
 
 
 def test_a_tilde_that_the_shell_left_is_the_home_folder(cli, monkeypatch):

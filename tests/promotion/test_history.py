@@ -123,7 +123,7 @@ def test_a_bad_history_is_refused_and_left_untouched(cli, make, message):
 def test_a_decision_that_another_run_overtook_is_made_again(monkeypatch):
     locked = History.locked
 
-    def overtaken(self):
+    def overtaken(self, limits):
         monkeypatch.setattr(History, "locked", locked)
         step(layer(w=5))
         return locked(self)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +100,7 @@ def test_a_step_as_the_input_keeps_its_file_and_its_state():
 def test_an_input_with_the_name_of_a_step_is_not_overwritten():
     save(model(), "x.step.onnx")
     before = everything()
-    with pytest.raises(tracefold.TracefoldError, match="is needed as another file"):
+    with pytest.raises(tracefold.TracefoldError, match=r"x\.step\.onnx: .* would be overwritten"):
         optimize("x.step.onnx", "x.onnx", train=True)
     assert everything() == before
 
@@ -153,12 +154,12 @@ def test_a_folder_and_a_file_as_outputs_leave_each_others_feeds():
     assert_computes("out/b.onnx", 2.0, "out/b.feeds.npz")
 
 
-def test_a_run_into_the_inputs_folder_replaces_and_removes_its_own_files():
+def test_a_run_into_the_inputs_folder_replaces_its_own_files():
     for scale in (2.0, 3.0):
         optimize(save(model(scale), "net.onnx"), ".", promote_input="k", train=True)
         assert tracefold.load_feeds("net.feeds.npz")["k"] == scale
-    assert entry(optimize("net.onnx", "."))["notes"] == []
-    assert [name for name in os.listdir() if name.startswith("net.")] == ["net.onnx"]
+    notes = entry(optimize("net.onnx", "."))["notes"]
+    assert [note.split()[0] for note in notes] == ["net.feeds.npz", "net.step.onnx", "net.state.npz"]
 
 
 @pytest.mark.parametrize("keep", [shutil.copy, os.rename])
@@ -174,11 +175,114 @@ def test_data_that_another_model_uses_stays(keep, options):
     assert not os.path.exists("out.onnx.2.data")
 
 
-def test_training_removes_only_the_side_files_of_the_model_that_it_replaces():
-    optimize(model(), "out.onnx", promote_input="k", train=True)
-    np.savez("out.state.npz", mine=floats(2))
-    tracefold.train(model(), {"x": floats(4, 40), "target": floats(4, 40)}, "out.onnx", verify=False)
-    assert (os.path.exists("out.feeds.npz"), list(np.load("out.state.npz"))) == (False, ["mine"])
+def test_training_deletes_no_side_file_and_names_each():
+    optimize(model(), "out.onnx", promote_input="k")
+    result = tracefold.train(model(), {"x": floats(4, 40), "target": floats(4, 40)}, "out.onnx", verify=False)
+    assert result.report["notes"] == ["out.feeds.npz is not from this run, and was left as it is"]
+    assert tracefold.load_feeds("out.feeds.npz") == {"k": 2}
+
+
+def test_a_checkpoint_with_the_name_of_a_state_is_not_overwritten():
+    tracefold.train(model(), {"x": floats(4, 40), "target": floats(4, 40)}, checkpoint="out.state.npz", verify=False)
+    with pytest.raises(tracefold.TracefoldError, match="is not a side file"):
+        optimize(model(), "out.onnx", train=True)
+
+
+@pytest.mark.parametrize("flag", ["-o", "--report"])
+@pytest.mark.parametrize("name", ["net.feeds.npz", "base/m.onnx", "base/weights.bin", "in.npz", "bake.npz"])
+def test_no_named_output_replaces_a_file_that_the_run_reads(cli, flag, name):
+    optimize(model(), "net.onnx", promote_input="k")
+    save(onnx.load("net.onnx"), "base/m.onnx", **EXTERNAL)
+    np.savez("in.npz", **X)
+    np.savez("bake.npz", w=floats(40, 40))
+    before = everything()
+    flags = ["--base", "base/m.onnx", "--inputs", "in.npz", "--bake", "bake.npz", flag, name]
+    assert "is needed as another file" in cli("optimize", "net.onnx", *flags, status=1).stderr
+    assert everything() == before
+
+
+def another_tool_writes(path):
+    save(model(9.0), path)
+
+
+def another_tool_edits_a_weight(path):
+    """Keep the file's size."""
+    data = bytearray(Path(path).read_bytes())
+    data[len(data) // 2] ^= 1
+    Path(path).write_bytes(data)
+    os.utime(path, (time.time() + 1,) * 2)
+
+
+def an_older_file_is_moved_to(path):
+    Path(path).write_bytes(b"mine")
+    os.utime(path, (1000, 1000))
+
+
+@pytest.mark.parametrize("change", [another_tool_edits_a_weight, an_older_file_is_moved_to])
+@pytest.mark.parametrize("flags", [[], ["-o", "out/"]])
+def test_an_unnamed_output_replaces_only_what_tracefold_left(cli, change, flags):
+    arguments = ["optimize", save(model(), "m.onnx"), "--no-verify", *flags]
+    cli(*arguments)
+    [written] = [path for path in Path().rglob("*.onnx") if path.name != "m.onnx"]
+    change(written)
+    before = everything()
+    assert "would be overwritten" in " ".join(cli(*arguments, status=1).stderr.split())
+    assert everything() == before
+
+
+def test_another_tools_result_is_replaced_only_when_named(cli):
+    save(model(), "m.onnx")
+    another_tool_writes("m.opt.onnx")
+    assert "pass -o m.opt.onnx" in " ".join(cli("optimize", "m.onnx", status=1).stderr.split())
+    assert_computes("m.opt.onnx", 9.0)
+    cli("optimize", "m.onnx", "-o", "m.opt.onnx")
+    assert_computes("m.opt.onnx", 2.0)
+
+
+@pytest.mark.parametrize("output", [[], ["-o", "."]])
+@pytest.mark.parametrize("report", [[], ["--report", "r/r.json"], ["--report", "r/r.md"]])
+@pytest.mark.parametrize("storage", ["--external-data", "--no-external-data"])
+def test_one_command_runs_again_on_a_new_export(cli, output, report, storage):
+    for scale in (2.0, 3.0):
+        source = save(model(scale), "_m [1].onnx")
+        cli("optimize", source, *output, *report, storage, "--promote-input", "k", "--train", "--no-verify")
+    [feeds] = Path().glob("*.feeds.npz")
+    assert tracefold.load_feeds(feeds) == {"k": 3}
+
+
+def test_it_runs_again_after_a_failure_and_without_its_report(cli):
+    cli("optimize", save(model(), "m.onnx"), "--no-verify")
+    cli("optimize", save(model(3.0), "m.onnx"), "--no-verify", "--max-compiles", 0, status=3)
+    cli("optimize", "m.onnx", "--no-verify")
+    os.remove("m.opt.report.json")
+    cli("optimize", "m.onnx", "--no-verify")
+    assert_computes("m.opt.onnx", 3.0)
+
+
+def edit_model(result):
+    result.model.metadata_props.add(key="names", value="cat,dog")
+
+
+EDITS = {
+    "model": edit_model,
+    "feeds": lambda result: result.feeds["k"].fill(5),
+    "step": lambda result: setattr(result, "step", None),
+    "state": lambda result: result.state.pop("w"),
+}
+
+
+@pytest.mark.parametrize("member", EDITS)
+def test_an_edited_result_is_not_saved_as_if_it_were_not(member):
+    source = model()
+    source.graph.initializer.append(onnx.helper.make_tensor("nan", 1, [1], [np.nan]))
+    source.graph.output.append(onnx.helper.make_tensor_value_info("nan", 1, [1]))
+    result = optimize(source, None, promote_input="k", train=True, trainable="w")
+    assert all([result.model, result.feeds, result.step, result.state])
+    assert len(result.save("read.onnx")) == 5
+    EDITS[member](result)
+    with pytest.raises(tracefold.TracefoldError, match=f"`result.{member}` has been edited"):
+        result.save("edited.onnx")
+    assert not list(Path().glob("edited*"))
 
 
 def test_saving_a_result_spares_the_files_that_its_options_name():
@@ -261,7 +365,6 @@ def test_a_second_writer_waits_for_the_first(monkeypatch, replacement, number):
     replacement.save("out.onnx")
     other.join()
     assert_computes("out.onnx", 4.0, "out.feeds.npz")
-    assert not os.path.exists("out.onnx.data")
 
 
 def test_a_wait_for_the_folder_is_told_and_can_be_interrupted(monkeypatch):

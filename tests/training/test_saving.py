@@ -111,7 +111,7 @@ def test_signals_save_a_checkpoint(number):
 
 def test_checkpoints_of_many_short_epochs_take_linear_work(monkeypatch):
     saved = []
-    monkeypatch.setattr(checkpoint.Checkpoint, "save", lambda self, path: saved.append(len(self.epochs)))
+    monkeypatch.setattr(checkpoint.Checkpoint, "save", lambda self, path, limits: saved.append(len(self.epochs)))
     train(epochs=3000, checkpoint="c.npz")
     assert (saved[:100], saved[-1]) == (list(range(1, 101)), 3000)
     assert sum(saved) < 110 * 3000

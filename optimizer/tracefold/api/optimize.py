@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from tracefold.compiler.reporting import make_report, with_paths
 from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter
 from tracefold.dump.log import heading
-from tracefold.errors import CheckError
+from tracefold.errors import CheckError, TracefoldError
 from tracefold.ir.model import unused_name
 from tracefold.options import Options, PathLike, check
 from tracefold.promotion.history import History, NewProgram
@@ -26,8 +27,10 @@ from tracefold.promotion.policy import Decision, PromotionPolicy
 from tracefold.report.records import BeforeAfter, OptimizeReport, as_json
 from tracefold.runtime import sandbox
 from tracefold.storage.annotations import layout_digest
+from tracefold.storage.arrays import same_array
 from tracefold.storage.destination import check_output
-from tracefold.storage.reader import ModelLike
+from tracefold.storage.privacy import access_of
+from tracefold.storage.reader import ModelLike, files_of_model
 from tracefold.verify.request import Request, Requests, check_fits_fixed_sizes
 from tracefold.weights.blocks import Array
 
@@ -85,6 +88,7 @@ class Result:
 
     def save(self, output: PathLike, *, report: PathLike | None = None) -> list[Path]:
         """Write the files that `tracefold optimize -o output` would, and return their paths."""
+        self._require_unedited()
         source, [entry] = self._build.source, self._report.models
         with _writer(output, [source], report, self._options) as writer:
             staged = writer.stage(source, self._build.compiled)
@@ -94,6 +98,21 @@ class Result:
                 notes=list(dict.fromkeys([*entry.notes, *staged.notes])),
             )
             return writer.commit(replace(self._report, models=[entry], training=entry.training))
+
+    def _require_unedited(self) -> None:
+        """Refuse to go on if the caller has changed a member, since `save` writes only what was verified."""
+        for name in ("model", "feeds", "step", "state"):
+            if name in vars(self) and not _are_equal(vars(self)[name], vars(Result)[name].func(self)):
+                how = "onnx.save" if name in ("model", "step") else "numpy.savez"
+                cause = f"`result.{name}` has been edited, and `save` writes only the result as it was made"
+                raise TracefoldError(cause, hint=f"Write your version with {how}.")
+
+
+def _are_equal(first: object, second: object) -> bool:
+    """Return whether two protos, or two dicts of arrays, have the same contents."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_array(first[name], second[name]) for name in first)
+    return first == second
 
 
 def optimize(
@@ -119,8 +138,12 @@ def optimize_models(
     output: PathLike | None,
     report_path: PathLike | None,
     show_log: Callable[[Iterable[str]], None] | None = None,
+    is_named: bool = True,
 ) -> Outcome:
-    """Compile the models of one call and write them. If a check fails, only the report is written."""
+    """Compile the models of one call and write them. If a check fails, only the report is written.
+
+    `is_named` is false if `output` is a default, which then replaces only an earlier result.
+    """
     options = compiler.options
     if output is not None:
         check_output(output, len(models))
@@ -131,7 +154,7 @@ def optimize_models(
     with ExitStack() as stack:
         writer = None
         if output is not None:
-            writer = stack.enter_context(_writer(output, sources, report_path, options))
+            writer = stack.enter_context(_writer(output, sources, report_path, options, is_named))
         build = partial(compiler.build, writer=writer, request_for=_requests(options))
         decided = decide(sources, history or PromotionPolicy(), options)
         builds = build(*decided)
@@ -139,7 +162,7 @@ def optimize_models(
         if history is not None and report.error is None:
             # Other runs were free to use the history meanwhile. If that changes the decision, work is redone.
             history.reopen()
-            stack.enter_context(history.locked())
+            stack.enter_context(history.locked(access_of(_model_files(sources, options))))
             earlier, decided = decided, decide(sources, history, options)
             if earlier.programs() != decided.programs():
                 builds = build(*decided)
@@ -150,10 +173,27 @@ def optimize_models(
 
 
 def _writer(
-    output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, options: Options
+    output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, options: Options, is_named: bool = True
 ) -> OutputWriter:
-    files_read = [*options.given_inputs, options.custom_ops, options.history, options.base, *options.bake_sources]
-    return OutputWriter(output, sources, report, files_read, feeds_format=options.feeds_format)
+    return OutputWriter(
+        output,
+        sources,
+        is_named=is_named,
+        report=report,
+        derived_from=_model_files([], options),
+        keep=_paths([*options.given_inputs, options.custom_ops, options.history]),
+        feeds_format=options.feeds_format,
+    )
+
+
+def _model_files(sources: Sequence[SourceModel], options: Options) -> list[PathLike]:
+    """Return the files whose weights go into the results: those of the sources, the base and --bake."""
+    base = files_of_model(options.base) if options.base else []
+    return [*(file for source in sources for file in source.file.files), *base, *_paths(options.bake_sources)]
+
+
+def _paths(values: Iterable[object]) -> list[PathLike]:
+    return [value for value in values if isinstance(value, str | os.PathLike)]
 
 
 def _requests(options: Options) -> RequestFor:

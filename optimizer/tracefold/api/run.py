@@ -22,6 +22,7 @@ from tracefold.runtime.feeds import Feed, check_passable, conform_to, required
 from tracefold.runtime.sandbox import RunError
 from tracefold.storage.arrays import read_arrays, widened, write_arrays, written_array_names
 from tracefold.storage.naming import Stems
+from tracefold.storage.privacy import access_of
 from tracefold.storage.staging import Staging
 from tracefold.verify.probes.ladder import generate
 from tracefold.verify.probes.values import CannotGuessError
@@ -49,7 +50,7 @@ def run_models(
     if folder is not None:
         files = _output_files(sources, Path(folder), given)
     entries: list[RunEntry] = []
-    with Staging() as staging:
+    with Staging(access_of([] if given is None else [given])) as staging:
         for index, source in enumerate(sources):
             progress(f"Running {source}", index, len(sources))
             bound, is_new = sessions.bind(source, promote)
@@ -57,6 +58,7 @@ def run_models(
             saved = None
             if files:
                 saved = files[index]
+                staging.limits |= access_of(bound.source.file.files)
                 with writing(saved):
                     write_arrays(staging.path(saved), _as_arrays(outputs, source))
             entries.append(_entry(bound, is_new, _median_seconds(bound, feed, runs), saved))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -29,6 +30,7 @@ from tracefold.storage.annotations import drop_stack_traces
 from tracefold.storage.destination import check_output
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
+from tracefold.storage.privacy import access_of
 from tracefold.storage.reader import ModelFile, ModelLike
 from tracefold.storage.staging import Staging
 from tracefold.training.data.labels import holds_soft_labels
@@ -83,17 +85,24 @@ class TrainingRun:
     ) -> TrainOutcome:
         if output is not None:
             check_output(output)
-        keep = [*(path for source in self._data_sources for path in files_of(source)), self.start.path]
+        arrays = (path for source in self._data_sources for path in files_of(source))
+        checkpoint = [self.start.path] if self.start.path else []
+        read = [path for path in arrays if isinstance(path, str | os.PathLike)] + (
+            checkpoint if self.start.resume else []
+        )
         sandbox.warm_up()
         source = self._read(model)
+        limits = access_of([*source.file.files, *source.file.borrowed, *read])
         with ExitStack() as stack:
             writer = None
             if output is not None:
-                writer = stack.enter_context(OutputWriter(output, [source], report, keep))
+                writer = stack.enter_context(
+                    OutputWriter(output, [source], report=report, derived_from=read, keep=checkpoint)
+                )
             self._check_writable(writer)
             build, digest = self._build_for_batch_size(model, source)
             loop = self._loop(build, digest)
-            saver = CheckpointSaver(loop, self.start.path, self.start.may_overwrite)
+            saver = CheckpointSaver(loop, self.start.path, self.start.may_overwrite, limits)
             # On an error, the writer removes its staged files before the checkpoint is saved, in case the disk is full.
             with saver.rescuing(), stack.pop_all():
                 began = time.perf_counter()

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from tracefold.compiler.compiled import CompiledModel, OutputPaths
 from tracefold.compiler.source import SourceModel
-from tracefold.options import FeedsFormat, PathLike
+from tracefold.options import PathLike
+from tracefold.report.listing import listed_files
 from tracefold.report.records import OptimizeReport, TrainReport
 from tracefold.report.render import render
 from tracefold.storage.destination import Destination
@@ -34,21 +36,12 @@ class Staged:
 
 
 class OutputWriter:
-    """Files are staged in a hidden folder, each program once, and appear only in `commit`."""
+    """Stages compiled models in a `Destination`, each program once. They appear only in `commit`."""
 
-    def __init__(
-        self,
-        output: PathLike,
-        sources: Sequence[SourceModel],
-        report: PathLike | None,
-        keep: Iterable[object],
-        feeds_format: FeedsFormat = "npz",
-    ) -> None:
-        """Those of `keep` that are paths name other files of the run, which no output may replace."""
-        files = [source.file for source in sources]
-        paths = [path for path in keep if isinstance(path, str | os.PathLike)]
-        self._arguments = (output, files, report, paths, feeds_format)
-        self.destination = Destination(*self._arguments)
+    def __init__(self, output: PathLike, sources: Sequence[SourceModel], **settings: Any) -> None:
+        """Open the destination. `settings` are the keywords of `Destination`."""
+        self._open = partial(Destination, output, [source.file for source in sources], listed_files, **settings)
+        self.destination = self._open()
         self._staged: dict[Path, ModelFile] = {}
 
     def __enter__(self) -> OutputWriter:
@@ -61,31 +54,27 @@ class OutputWriter:
         """Discard what was staged."""
         if self._staged:
             self.destination.close()
-            self.destination, self._staged = Destination(*self._arguments), {}
+            self.destination, self._staged = self._open(), {}
 
     def stage(self, source: SourceModel, compiled: CompiledModel) -> Staged:
+        """Stage a program with one source's side files."""
         destination = self.destination
         final, beside = destination.model_path(compiled.digest), destination.side_files(source.file)
         if final not in self._staged:
             self._staged[final] = destination.add_model(compiled.lazy, final)
         feeds = step_path = state_path = step = None
         staged_feeds = destination.path(beside.feeds) if compiled.feeds_of(source) else None
-        if destination.add_feeds(compiled.lazy, compiled.feeds_of(source), beside):
+        if destination.add_feeds(source.file, compiled.lazy, compiled.feeds_of(source), beside):
             feeds = destination.relative(beside.feeds)
         if compiled.step is not None:
             step = destination.add_step(compiled.step.lazy, compiled.step.state, beside)
             step_path, state_path = destination.relative(beside.step), destination.relative(beside.state)
         destination.note_leftovers(beside)
         paths = OutputPaths(model=destination.relative(final), feeds=feeds, step=step_path, state=state_path)
-        return Staged(self._staged[final], step, paths, self._take_notes(source), staged_feeds)
+        return Staged(self._staged[final], step, paths, self._take_notes(), staged_feeds)
 
-    def _take_notes(self, source: SourceModel) -> list[str]:
-        notes = list(dict.fromkeys(self.destination.notes))
-        self.destination.notes.clear()
-        data_files = source.file.files[1:]
-        if self.destination.in_place and data_files:
-            names = ", ".join(file.name for file in data_files[:3])
-            notes.append(f"the input's data ({names}) is no longer used, and was not deleted")
+    def _take_notes(self) -> list[str]:
+        notes, self.destination.notes = self.destination.notes, []
         return notes
 
     def commit(self, report: OptimizeReport | TrainReport) -> list[Path]:

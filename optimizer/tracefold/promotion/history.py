@@ -7,8 +7,8 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +18,8 @@ from tracefold.errors import TracefoldError, brief, unreadable, writing
 from tracefold.promotion.outline import Outline
 from tracefold.promotion.policy import COMPARED, PromotionPolicy, StructureRecord
 from tracefold.storage.locks import SLICE_SECONDS, Wait
+from tracefold.storage.privacy import Access, restrict
+from tracefold.storage.staging import Staging
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"TrFo", "big")
@@ -167,10 +169,13 @@ class History(PromotionPolicy):
             return self._execute(connection, statement, *arguments)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other writers out. What is saved inside counts only if the block ends without an error."""
-        with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+    def locked(self, limits: Collection[Access] = ()) -> Iterator[None]:
+        """Keep other writers out. What is saved inside counts only if the block ends without an error.
+
+        The file is first made as private as `limits`, since it is about to describe those models.
+        """
+        with writing(self.path), self._translate_errors():
+            self._restrict(limits)
         with self._connection() as connection:
             self._execute(connection, "PRAGMA cache_spill=OFF")  # Then only the commit has to wait for readers.
             self._execute(connection, "BEGIN IMMEDIATE")
@@ -181,6 +186,17 @@ class History(PromotionPolicy):
                 self._execute(connection, "COMMIT")
             finally:
                 self._transaction = None
+
+    def _restrict(self, limits: Collection[Access]) -> None:
+        if not self.path.exists():  # It appears with its mode set, and never through a descriptor of this process.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with Staging() as staging, suppress(OSError):  # Another run was first, or there are no hard links.
+                staged = staging.path(self.path)
+                staged.touch(0o644)
+                restrict(staged, limits)
+                os.link(staged, self.path)
+            sqlite3.connect(self.path.absolute()).close()
+        restrict(self.path, limits)
 
     def _record(self, row: tuple[bytes, str, int]) -> StructureRecord:
         packed_outline, promoted_json, models = row

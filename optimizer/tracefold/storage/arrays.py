@@ -69,6 +69,13 @@ def _in_native_order(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="))
 
 
+def same_array(first: Any, second: Array) -> bool:
+    """Return whether a value is an array with the type, the shape and the very bits of another."""
+    if not isinstance(first, np.ndarray) or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return first.tolist() == second.tolist() if first.dtype == object else first.tobytes() == second.tobytes()
+
+
 def is_extension_type(dtype: np.dtype[Any]) -> bool:
     """Return whether a type is one that numpy lacks, such as bfloat16, float8 or int4."""
     return dtype.isbuiltin == _USER_DEFINED

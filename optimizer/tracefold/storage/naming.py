@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tracefold.options import FeedsFormat
+from tracefold.options import FeedsFormat, PathLike
 
 FOLDER_REPORT = "report.json"
 FEEDS_ENDINGS: dict[FeedsFormat, str] = {
@@ -66,6 +67,19 @@ def stem_of(model: Path) -> Path:
     if model.suffix.lower() == ".onnx":
         return model.with_suffix("")
     return model
+
+
+def stems_of(model: Path) -> Iterator[Path]:
+    """Yield the stems that a model's side files may have: beside it, and beside the file that it is a link to."""
+    for stem in map(stem_of, (model, model.resolve())):
+        yield stem
+        if stem.suffix == ".step":
+            yield stem.with_suffix("")
+
+
+def canonical(path: PathLike) -> str:
+    """Return one spelling for all the ways to a name, which need not exist yet."""
+    return os.path.join(os.path.realpath(Path(path).parent), Path(path).name)
 
 
 def data_name(model: Path, number: int = 0) -> str:

@@ -1,56 +1,26 @@
-"""Reads the files that already lie where a run is about to write, to find out which model each belongs to."""
+"""Refuses to replace a file that cannot be shown to be an earlier result at the same output."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import onnx
 
 from tracefold.errors import TracefoldError, unreadable
-from tracefold.options import FeedsFormat
 from tracefold.storage.arrays import written_array_names
 from tracefold.storage.external import locations
-from tracefold.storage.naming import FEEDS_ENDINGS, FOLDER_REPORT, SideFiles, data_name, stem_of
-from tracefold.storage.reader import peek
+from tracefold.storage.naming import FOLDER_REPORT, SideFiles, canonical
+from tracefold.storage.own_feeds import feeds_among
+from tracefold.storage.reader import files_of_model, peek
 
 Identity = tuple[int, int]  # a file's device and inode
-
-
-class ModelSummary(NamedTuple):
-    """What ties a model to the files around it."""
-
-    path: Path
-    inputs: set[str]
-    needed: set[str]  # the inputs that have no default
-    is_step: bool
-    data: set[str]  # the paths of its data files, relative to its folder
-
-    @staticmethod
-    def describe(path: Path, proto: onnx.ModelProto, data: Collection[str] = ()) -> ModelSummary:
-        inputs = {info.name for info in proto.graph.input}
-        needed = inputs - {tensor.name for tensor in proto.graph.initializer}
-        is_step = any(entry.key == "tracefold.step" for entry in proto.metadata_props)
-        return ModelSummary(path, inputs, needed, is_step, set(data))
-
-    def side_files(self, feeds_format: FeedsFormat = "npz") -> Iterator[SideFiles]:
-        """Yield the names that its side files may have: beside it, and beside the file that it is a link to."""
-        for path in (self.path, self.path.resolve()):
-            stem = stem_of(path)
-            yield SideFiles(stem, feeds_format)
-            if stem.suffix == ".step":
-                yield SideFiles(stem.with_suffix(""), feeds_format)
-
-    def inputs_fed_by(self, feeds: Path) -> set[str]:
-        """Return the inputs that a feeds file is for. Only an adapter is for those that have a default."""
-        if feeds.name.endswith(FEEDS_ENDINGS["adapter"]):
-            return self.inputs & array_names(feeds)
-        return self.needed & array_names(feeds)
+# The files that a report lists, by canonical path, each model with its size. None if it is no report of tracefold's.
+Listing = Mapping[str, int | None] | None
+_MODEL_MARK = "tracefold."  # how a key starts in the metadata of a model that tracefold built itself
+_NOT_A_SIDE_FILE = "tracefold.checkpoint"  # A file with this array has tracefold's mark, but is the user's to keep.
 
 
 def identity(path: Path) -> Identity | None:
@@ -61,133 +31,85 @@ def identity(path: Path) -> Identity | None:
     return status.st_dev, status.st_ino
 
 
-def is_same_file(first: Path, second: Path) -> bool:
-    found = identity(first)
-    return found is not None and found == identity(second)
+def refusal(path: Path, reason: str, hint: str = "Choose another output with -o, or move that file away.") -> Exception:
+    return TracefoldError(f"{reason}, and would be overwritten", file=path, hint=hint)
 
 
-def array_names(path: Path) -> set[str]:
-    """Return the arrays of a feeds or state file that tracefold wrote, and none for any other file."""
-    names = written_array_names(path)
-    if names is None or "tracefold.checkpoint" in names:
-        return set()
-    return names
+class Ownership:
+    """One look at the files around an output. Reports and models are read only once."""
 
+    def __init__(
+        self,
+        output: Path,
+        reports: Sequence[Path],
+        read_report: Callable[[Path], Listing],
+        unopened: Collection[object],
+    ) -> None:
+        """Look at nothing yet. A history must be `unopened`: closing it would drop this process's locks on it."""
+        self._output, self._reports, self._unopened = output, reports, unopened
+        self._is_folder = output.is_dir()
+        self._folder = output if self._is_folder else output.parent
+        self.listing = cache(read_report)
 
-def read_report(path: Path) -> dict[str, Any] | None:
-    """Return a JSON report that tracefold wrote, and None for any other file."""
-    if not os.path.isfile(path):
-        return None
-    try:
-        report = json.loads(path.read_bytes())
-    except (ValueError, RecursionError, FileNotFoundError, PermissionError):
-        return None
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if isinstance(report, dict) and {"version", "compiles"} <= report.keys():
-        return report
-    return None
-
-
-class FolderScan:
-    """One look at an output folder. Each file is read when it is first asked about, and only once."""
-
-    def __init__(self, folder: Path, unopened: Collection[Path], inputs: Sequence[ModelSummary]) -> None:
-        """A history belongs in `unopened`, as closing a database would drop this process's locks on it."""
-        self._folder = folder
-        self._unopened = unopened
-        self._models: dict[Path, ModelSummary | None] = {}
-        self._inputs = inputs
-
-    def model(self, path: Path) -> ModelSummary | None:
-        if path not in self._models:
-            self._models[path] = self._read_model(path)
-        return self._models[path]
-
-    def _read_model(self, path: Path) -> ModelSummary | None:
-        if not os.path.isfile(path) or any(is_same_file(path, other) for other in self._unopened):
+    def _model(self, path: Path) -> onnx.ModelProto | None:
+        if not path.is_file() or identity(path) in self._unopened:
             return None
         try:
-            proto = peek(path)
+            return peek(path)
         except (FileNotFoundError, PermissionError, TracefoldError):  # The last if it is being written just now.
             return None
         except OSError as error:
             raise unreadable(path, error) from error
-        if proto is None:
-            return None
-        return ModelSummary.describe(path, proto, locations(proto))
 
-    def is_ours(self, side_file: Path) -> bool:
-        if side_file.suffix != ".onnx":
-            return bool(array_names(side_file))
-        model = self.model(side_file)
-        return model is not None and model.is_step
-
-    def inputs_beside(self, side_file: Path) -> list[ModelSummary]:
-        """Return the input models that a file may belong to, going by its place alone."""
-        return self._inputs_by_side_file.get(identity(side_file), [])
-
-    @cached_property
-    def _inputs_by_side_file(self) -> dict[Identity | None, list[ModelSummary]]:
-        inputs: dict[Identity | None, list[ModelSummary]] = {}
-        for model in self._inputs:
-            for found in {identity(path) for files in set(model.side_files()) for path in files} - {None}:
-                inputs.setdefault(found, []).append(model)
-        return inputs
-
-    def belongs_to(self, side_file: Path, model: ModelSummary) -> bool:
-        """Return whether a file is the feeds of a model, its step or its state."""
-        found = identity(side_file)
-        if found is None:
-            return False
-        for files in model.side_files():
-            if found in map(identity, files.all_feeds):
-                return bool(model.inputs_fed_by(side_file))
-            if found in (identity(files.step), identity(files.state)):
-                return model.is_step or side_file.name not in self.reported_side_files
+    def is_reported_model(self, path: Path) -> bool:
+        """Return whether a model is as a report of this output left it: no newer, and of the size that it lists."""
+        for report in self._reports:
+            listing = self.listing(report)
+            if listing is None or path.stat().st_mtime_ns > report.stat().st_mtime_ns:
+                continue
+            size = listing.get(canonical(path))
+            if size is None:  # A failed run lists nothing, and a folder keeps the programs of earlier runs.
+                if self._is_folder or not listing:
+                    return True
+            elif size == path.stat().st_size or size == sum(file.stat().st_size for file in files_of_model(path)):
+                return True
         return False
 
-    @cached_property
-    def reported_side_files(self) -> set[str]:
-        """The side files of the last run that had this folder as its output."""
-        report = read_report(self._folder / FOLDER_REPORT) or {}
-        names = set()
-        try:
-            for entry in report.get("models", ()):
-                training = entry["training"] or {}
-                names |= {entry["feeds"], training.get("step"), training.get("state")}
-        except (KeyError, TypeError, AttributeError):  # It was edited.
-            return set()
-        return {name for name in names if name is not None}
+    def obstacle(self, path: Path, files: SideFiles) -> str | None:
+        """Return why what lies at a side file's name may not be replaced."""
+        if not path.exists():
+            return None
+        if not self._has_mark(path):
+            return "is not a side file that tracefold wrote"
+        of_folder = self.listing(self._folder / FOLDER_REPORT) or {}
+        if canonical(path) in of_folder and not self._is_folder and canonical(self._output) not in of_folder:
+            return f"belongs to a model of {self._folder / FOLDER_REPORT}"
+        is_listed = any(canonical(path) in (self.listing(report) or {}) for report in self._reports)
+        for namesake in (Path(f"{files.stem}.onnx"), files.stem):
+            if identity(namesake) == identity(self._output) or (model := self._model(namesake)) is None:
+                continue
+            if feeds_among([path], model.graph) if path in files.all_feeds else not is_listed:
+                return f"belongs to {namesake}"
+        return None
 
-    @cached_property
-    def _file_names(self) -> list[str]:
-        try:
-            return os.listdir(self._folder)
-        except OSError:  # Then no data file counts as a model's own.
-            return []
+    def _has_mark(self, path: Path) -> bool:
+        """Return whether a file's contents show that tracefold wrote it as a side file."""
+        if path.suffix == ".onnx":
+            model = self._model(path)
+            return model is not None and any(str(entry.key).startswith(_MODEL_MARK) for entry in model.metadata_props)
+        names = None if identity(path) in self._unopened else written_array_names(path)
+        return names is not None and _NOT_A_SIDE_FILE not in names
 
-    def own_data(self, path: Path) -> list[Path]:
-        """Return the data files that are named after a model, and that it uses and no model beside it does."""
-        pattern = re.escape(data_name(path).removesuffix("data")) + r"(\d+\.)?data"
-        names = {name for name in self._file_names if name.endswith(".data") and re.fullmatch(pattern, name)}
-        if not names:
-            return []
-        model = self.model(path)
-        if model is None:
-            return []
-        files = [self._folder / name for name in sorted(names & model.data)]
-        return [file for file in files if self._data_users.get(identity(file), set()) <= {path.name}]
+    def is_free_for(self, data: Path, model: Path) -> bool:
+        """Return whether a data file is missing, or is used by this model and by no other in the folder."""
+        return not os.path.lexists(data) or self._data_users.get(identity(data)) == {model.name}
 
     @cached_property
     def _data_users(self) -> dict[Identity | None, set[str]]:
-        """For each data file, the names of the folder's models that use it."""
         users: dict[Identity | None, set[str]] = {}
-        for name in self._file_names:
-            if ".onnx" not in name.lower() or name.endswith((".data", FEEDS_ENDINGS["adapter"])):
-                continue
-            model = self.model(self._folder / name)
-            if model is not None:
-                for location in model.data:
-                    users.setdefault(identity(self._folder / location), set()).add(name)
+        for path in self._folder.glob("*"):
+            is_candidate = path == self._output or (".onnx" in path.name.lower() and path.suffix != ".data")
+            if is_candidate and (model := self._model(path)) is not None:
+                for location in locations(model):
+                    users.setdefault(identity(self._folder / location), set()).add(path.name)
         return users

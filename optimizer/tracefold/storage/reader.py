@@ -19,6 +19,7 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from tracefold.errors import TracefoldError, brief, unreadable, writing
+from tracefold.options import PathLike
 from tracefold.storage import wire
 from tracefold.storage.external import ExternalData, attach_external_data
 from tracefold.storage.lazy_proto import INLINE_LIMIT, LazyProto, tensors
@@ -119,6 +120,14 @@ def read_model(model: ModelLike) -> ModelFile:
         raise
     except OSError as error:
         raise unreadable(label, error) from error
+
+
+def files_of_model(path: PathLike) -> list[Path]:
+    """Return a model's file and its data files, as far as it can be read."""
+    try:
+        return read_model(path).files
+    except TracefoldError:
+        return [Path(path)]
 
 
 def peek(path: Path) -> onnx.ModelProto | None:

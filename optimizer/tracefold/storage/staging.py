@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tracefold.errors import TracefoldError, writing
 from tracefold.storage.locks import locked, try_lock, uninterrupted
+from tracefold.storage.privacy import Access, access_of, restrict
 from tracefold.weights.spans import close_sources
 
 _PREFIX = ".tracefold-staging-"
@@ -21,10 +22,12 @@ _SETTLED_SECONDS = 60  # A younger staging folder may be one that its run has ye
 
 
 class Staging(ExitStack):
-    """Files are written under their final names in a hidden folder beside their place, then renamed."""
+    """Files that are written in a hidden folder beside their place, and then renamed. Only the user can enter it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Iterable[Access] = ()) -> None:
+        """Start with no files. None will be more open than `limits`, or than the file that it replaces."""
         super().__init__()
+        self.limits = set(limits)
         self._folders: dict[Path, Path] = {}
 
     def path(self, final: Path) -> Path:
@@ -62,9 +65,10 @@ class Staging(ExitStack):
                 if durable:
                     with self.path(final).open("rb+") as file:
                         os.fsync(file.fileno())
-                if final.is_file() and not final.is_symlink():
+                if final.is_file():
                     with suppress(FileNotFoundError):  # Another run is replacing it.
-                        shutil.copymode(final, self.path(final))
+                        _copy_access(final, self.path(final))
+                restrict(self.path(final), self.limits)
 
     def _swap(self, finals: Sequence[Path], remove_first: Iterable[Path]) -> None:
         """Move old files away and the staged ones in. A failure or a signal leaves all the old or all the new."""
@@ -93,6 +97,15 @@ class Staging(ExitStack):
         for path in removed:
             with suppress(OSError):
                 path.unlink()
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give a file the mode and the group of another. If the group cannot be set, it gets no permissions."""
+    shutil.copymode(old, new)
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(new, -1, old.stat().st_gid)
+    restrict(new, access_of([old]))
 
 
 def _remove_abandoned_folders(parent: Path) -> None:

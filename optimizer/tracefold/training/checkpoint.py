@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from tracefold.errors import TracefoldError, writing
 from tracefold.storage.arrays import read_arrays, write_arrays
+from tracefold.storage.privacy import Access
 from tracefold.storage.staging import Staging
 from tracefold.training.records import Epoch
 from tracefold.weights.blocks import Array
@@ -38,7 +39,7 @@ class Checkpoint:
     untuned: Epoch | None = None  # epoch 0
     choices: dict[str, Any] | None = None  # the options that a resumed run takes over
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, limits: Iterable[Access] = ()) -> None:
         record = json.dumps(
             {
                 "version": VERSION,
@@ -53,7 +54,7 @@ class Checkpoint:
         arrays = {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)}
         if self.best is not None:
             arrays |= {_BEST + name: array for name, array in self.best.weights.items()}
-        with Staging() as staging, writing(path):
+        with Staging(limits) as staging, writing(path):
             write_arrays(staging.path(path), arrays)
             staging.commit([path], durable=True)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tracefold.errors import TracefoldError
 from tracefold.storage.locks import uninterrupted
+from tracefold.storage.privacy import OWNER_ONLY, Access
 from tracefold.training.loop import DivergedError, Loop
 
 _log = logging.getLogger(__name__)
@@ -21,11 +22,12 @@ _MOST_UNSAVED_SHARE, _MOST_UNSAVED_SECONDS = 0.01, 10
 
 
 class CheckpointSaver:
-    def __init__(self, loop: Loop, path: Path | None, may_overwrite: bool) -> None:
+    def __init__(self, loop: Loop, path: Path | None, may_overwrite: bool, limits: set[Access]) -> None:
         """Without `may_overwrite`, a checkpoint is saved only to rescue a failed run, and never over another file."""
         self._loop, self._path, self._may_overwrite = loop, path, may_overwrite
         self._saved_epochs, self._saved_at = len(loop.epochs), time.monotonic()
         self._has_warned = False
+        self._limits = limits  # of the model and the data, as private as which a checkpoint is
 
     def after_epoch(self) -> None:
         epochs = len(self._loop.epochs)
@@ -42,7 +44,7 @@ class CheckpointSaver:
         if self._path is None or not self._may_overwrite:
             return
         try:
-            self._loop.checkpoint().save(self._path)
+            self._loop.checkpoint().save(self._path, self._limits)
         except DivergedError:
             raise
         except TracefoldError as error:
@@ -83,7 +85,7 @@ class CheckpointSaver:
         failures = []
         for place in self._places(path):
             try:
-                checkpoint.save(place)
+                checkpoint.save(place, self._limits if place.parent == path.parent else {OWNER_ONLY})
             except TracefoldError as error:
                 failures.append(error)
                 continue
