@@ -548,6 +548,7 @@ miss("reduction_keepdims", X3 + "{ m = ReduceSum<keepdims=0>(x, a) y = Unsqueeze
 POOLED = IMAGE + "{ p = Pad(x, pads) y = AveragePool<kernel_shape=[3,3]%s>(p) }"
 row("pad_into_pool", "AveragePool", POOLED % "", pads=[0, 0, 1, 2, 0, 0, 1, 0])
 miss("pad_into_pool", POOLED % ", pads=[1,1,1,1]", pads=[0, 0, 1, 1, 0, 0, 1, 1])
+miss("pad_into_pool", POOLED.replace("5,5", "H,5") % "", pads=[0, 0, 2, 0, 0, 0, 2, 0])
 miss("pad_into_pool", POOLED % "", pads=[0, 0, 3, 0, 0, 0, 0, 0])
 SCATTER = through("(float[2,4] x, float[2,4] u) => (float[?,?] y)", "a = ScatterND(x, i, u)")
 row("whole_scatter", "Tanh", SCATTER, i=[[0], [1]])
@@ -588,7 +589,8 @@ miss("softmax_before_argmax", CLASS % 0)
 # Attention. tests/rules/test_attention.py has the forms that exporters write.
 HEADS = "(float[N,2,3,4] x) => (float[?,?,?,?] y)"
 ATTEND = HEADS + "{ k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) p = Softmax<axis=%d>(s) y = MatMul(p, x) }"
-row("fuse_attention", "Attention", ATTEND % 3, opset=23)
+row("fuse_attention", "Attention", ATTEND.replace("[N,", "[2,") % 3, opset=23)
+row("fuse_attention", "Attention Shape*2 Sub Max Concat Pad Slice", ATTEND % 3, opset=23)
 miss("fuse_attention", ATTEND % 2, opset=23)
 ROTATE = """(float[2,2,3,4] x) => (float[?,?,?,?] y) { a, b = Split<axis=3, num_outputs=2>(x) n = Neg(b)
     t = Concat<axis=3>(n, a) c = Mul(x, cos) s = Mul(t, sin) y = Add(c, s) }"""

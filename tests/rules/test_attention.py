@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-import tracefold
-from support import floats, folded, ops, parse, run
+from support import counts, floats, folded, ops, parse, run
 
 LOWEST = np.finfo(np.float32).min
 GUARD = "n = IsNaN(soft) p = Where(n, zero, soft)"
@@ -71,38 +70,75 @@ def test_a_batch_of_one_is_still_broadcast(batches):
     assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1
 
 
-def with_length_of_mask(kv_heads, mask_axis="L"):
+def with_length_of_mask(kv_heads):
     """dynamo takes the length from any input with that axis, and leaves the number of heads to a -1."""
     heads = "p{0} = MatMul(x, w{0}) r{0} = Reshape<allowzero=1>(p{0}, split) t{0} = Transpose<perm=[0,2,1,3]>(r{0})"
     repeat = "u{0} = Unsqueeze(t{0}, two) e{0} = Expand(u{0}, twice) {0} = Reshape<allowzero=1>(e{0}, merged)"
     if kv_heads == 4:
         repeat = "{0} = Identity(t{0})"
-    text = f"""(float[N,L,8] x, float[N,{mask_axis}] mask) => (float[N,?,?] y) {{
+    text = f"""(float[N,L,8] x, float[N,L] mask) => (float[N,?,?] y) {{
         n = Shape<end=1>(x) l = Shape<start=1>(mask) split = Concat<axis=0>(n, l, rest, two)
         merged = Concat<axis=0>(n, four, l, two)
         {" ".join(map(heads.format, "qkv"))} {" ".join(map(repeat.format, "kv"))}
         rows = Concat<axis=0>(rest, l, two) first = Shape<end=2>(k) columns = Concat<axis=0>(first, two, l)
         {KEYS_FROM_DYNAMO} s = MatMul(tq, kt) p = Softmax(s) o = MatMul(p, v) b = Transpose<perm=[0,2,1,3]>(o)
         flat = Concat<axis=0>(n, l, rest) y = Reshape<allowzero=1>(b, flat) }}"""
-    sizes = {"rest": [-1], "two": [2], "four": [4], "twice": [1, 1, 2, 1, 1]}
+    sizes = {"rest": [-1], "two": [2], "four": [4], "twice": [1, 2, 2, 1, 1]}
     return parse(text, 23, wq=(8, 8), wk=(8, 2 * kv_heads), wv=(8, 2 * kv_heads), **sizes)
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_heads_are_counted_when_the_length_comes_from_another_input(kv_heads):
-    feeds = [{"x": floats(batch, length, 8), "mask": floats(batch, length)} for batch, length in ((2, 3), (1, 1))]
-    result = folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model
-    [node] = [node for node in result.graph.node if node.op_type == "Attention"]
-    assert {each.name: each.i for each in node.attribute if each.i} == {"q_num_heads": 4, "kv_num_heads": kv_heads}
-    assert ops(result)["Transpose"] == 0
+def test_heads_that_a_reshape_counts_are_fused(kv_heads):
+    sizes = ((2, 3), (1, 1), (0, 3))
+    feeds = [{"x": floats(batch, length, 8), "mask": floats(batch, length)} for batch, length in sizes]
+    left = ops(folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model)
+    assert (left["Attention"], left["Softmax"], left["Unsqueeze"]) == (1, 0, 0)
 
 
-def test_counted_heads_fail_loudly_if_axes_of_one_name_differ():
-    result = tracefold.optimize(with_length_of_mask(4), verify=False).model
-    with pytest.raises(Exception, match="cannot be reshaped"):
-        run(result, {"x": floats(1, 6, 8), "mask": floats(1, 3)})
+def test_the_number_of_heads_may_change_with_the_inputs():
+    feeds = [{"x": floats(1, 6, 8), "mask": floats(1, length)} for length in (6, 3, 12)]
+    assert ops(folded(with_length_of_mask(4), feeds, rtol=1e-5).model)["Attention"] == 1
 
 
-def test_heads_are_not_counted_from_an_axis_of_another_name():
-    feeds = [{"x": floats(1, 6, 8), "mask": floats(1, length)} for length in (6, 3)]
-    assert ops(folded(with_length_of_mask(4, "M"), feeds, rtol=1e-5).model)["Attention"] == 0
+@pytest.mark.parametrize("guard", [GUARD, "p = Identity(soft)"])
+@pytest.mark.parametrize("mask", MASKS[:3])
+def test_an_empty_batch_or_sequence_still_runs(mask, guard):
+    feeds = [
+        {"x": floats(n, length, 8), "keep": np.ones((n, 1, 1, length), bool), "bias": floats(n, 1, length, length)}
+        for n, length in ((0, 3), (2, 0), (0, 0), (2, 3))
+    ]
+    assert ops(folded(attention(mask, guard, 4), feeds, rtol=1e-5).model)["Attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "values"), [(3, 0, 0), (0, 5, 5), (1, 5, 5), (3, 1, 5)], ids=["no keys", "no queries", "q", "k"]
+)
+def test_lengths_may_be_empty_or_broadcast_against_the_mask(queries, keys, values):
+    text = """(float[1,2,Q,4] q, float[1,2,K,4] k, float[1,2,V,4] v, float[R,V] mask) => (float[1,2,?,4] y) {
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) a = Add(s, mask) p = Softmax(a) y = MatMul(p, v) }"""
+    feed = {name: floats(1, 2, length, 4) for name, length in zip("qkv", (queries, keys, values), strict=True)}
+    feed["mask"] = floats(queries and 3, values)
+    assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1
+
+
+def test_nothing_is_padded_where_the_original_fails_on_empty_inputs():
+    """The -1 that proves it is folded away before attention is fused."""
+    text = """(float[N,L,8] x) => (float[N,L,8] y) { n = Shape<end=2>(x) split = Concat<axis=0>(n, rest)
+        r = Reshape(x, split) q = Transpose<perm=[0,2,1,3]>(r) k = Transpose<perm=[0,2,3,1]>(r)
+        s = MatMul(q, k) p = Softmax(s) o = MatMul(p, q) b = Transpose<perm=[0,2,1,3]>(o) y = Reshape(b, flat) }"""
+    model = parse(text, 23, rest=[-1, 2], flat=[0, 0, 8])
+    for shape in ((0, 3, 8), (2, 0, 8)):
+        with pytest.raises(Exception, match="cannot be reshaped"):
+            run(model, {"x": floats(*shape)})
+    assert ops(folded(model, rtol=1e-5).model) == counts("Attention")
+
+
+@pytest.mark.parametrize(("x", "table"), [((2, 3), (1, 3)), ((1, 3), (2, 3)), ((2, 1), (2, 3)), ((0, 3), (1, 3))])
+@pytest.mark.parametrize("heads", ["2", "H"])
+def test_a_rotary_embedding_still_broadcasts(x, table, heads):
+    text = f"""(float[N,L,{heads},4] x, float[M,1,P,2] half) => (float[?,?,?,4] y) {{
+        h = Transpose<perm=[0,2,1,3]>(x) a, b = Split<axis=3, num_outputs=2>(h) n = Neg(b) t = Concat<axis=3>(n, a)
+        angles = Concat<axis=3>(half, half) cos = Cos(angles) sin = Sin(angles)
+        c = Mul(h, cos) s = Mul(t, sin) y = Add(c, s) }}"""
+    feed = {"x": floats(*x, 2, 4), "half": floats(table[0], 1, table[1], 2)}
+    assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["RotaryEmbedding"] == 1

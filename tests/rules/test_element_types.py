@@ -204,11 +204,12 @@ def test_random_float16_graphs_keep_their_float_outputs(seed):
 
 # For each op in the table, a graph that takes x to y.
 USES = {
-    **{op: f"y = {op}(x, x)" for op in ("Add", "MatMul", "Mul")},
+    **{op: f"y = {op}(x, x)" for op in ("Add", "MatMul", "Max", "Mul", "Sub")},
     **{op: f"y = {op}(x)" for op in ("Clip", "HardSigmoid", "HardSwish", "ReduceMax", "Transpose")},
     "Attention": "r = Unsqueeze(x, zero) q = Unsqueeze(r, zero) y = Attention(q, q, q)",
     "RotaryEmbedding": "c = Unsqueeze(x, zero) r = Concat<axis=2>(c, c) y = RotaryEmbedding<num_heads=1>(r, c, c)",
     "Slice": "y = Slice{cut}",
+    "Pad": "y = Pad{pads}",
     "Cast": "y = Cast<to={type}>(x)",
     "Concat": "y = Concat<axis=0>(x, x)",
     "Expand": "y = Expand(x, shape)",
@@ -241,13 +242,13 @@ def test_onnxruntime_runs_all_that_the_table_lists(op_type):
                 type=dtype.value,
                 parts="<num_outputs=2>" if opset >= 18 else "",
                 cut="(x, two_zeros, shape)" if opset >= 10 else "<starts=[0], ends=[1]>(x)",
+                pads="(x, pads)" if opset >= 11 else "<pads=[0, 0, 0, 1]>(x)",
                 axes="(x, zero)" if opset >= 13 else "<axes=[0]>(x)",
             )
             x = converted(np.ones((2, 2), np.float32), dtype.value)
             last = "Identity(y)" if dtype == DataType.STRING else "Cast<to=1>(y)"
-            model = parse(
-                f"() => (out) {{ {body} out = {last} }}", opset, x=x, shape=[2, 2], zero=[0], two_zeros=[0, 0]
-            )
+            sizes = {"shape": [2, 2], "zero": [0], "two_zeros": [0, 0], "pads": [0, 0, 0, 1]}
+            model = parse(f"() => (out) {{ {body} out = {last} }}", opset, x=x, **sizes)
             assert session(model).run(None, {})[0].size
             tried.add(dtype)
     assert tried == KERNEL_TYPES[op_type]

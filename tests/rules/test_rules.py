@@ -47,6 +47,13 @@ def test_rule_rewrites(rule, left, graph, arguments):
     assert rule not in entry(tracefold.optimize(model, skip_rule=rule, verify=False))["rules"]
 
 
+@pytest.mark.parametrize(("rule", "left", "graph", "arguments"), cases(hits=True))
+def test_rule_passes_verification_which_tries_empty_axes(rule, left, graph, arguments):
+    model = entry(tracefold.optimize(parse(graph, **arguments)))
+    assert model["rules"].get(rule)
+    assert [note for note in model["notes"] if "verification" in note or "stopped" in note] == []
+
+
 @pytest.mark.parametrize(("rule", "left", "graph", "arguments"), cases(hits=False))
 def test_rule_leaves_a_near_miss(rule, left, graph, arguments, monkeypatch):
     asked = set()

@@ -210,3 +210,12 @@ def test_a_state_gets_the_batch_of_a_signal_whatever_their_axes_are_called(axes)
         y = Concat<axis=1>(m, h) }"""
     model = parse(graph % axes, w=(8, 1, 256), one=[1], two=[2], first=0)
     assert entry(tracefold.optimize(model))["verified"] == "passed"
+
+
+@pytest.mark.parametrize("op", ["LSTM", "GRU"])
+def test_an_original_that_crashes_on_an_empty_input_is_verified_on_the_others(cli, op):
+    graph = f"(float[T,N,3] x) => (float[T,1,N,2] y) {{ i = Identity(x) y = {op}<hidden_size=2>(i, w, r) }}"
+    rows = {"LSTM": 8, "GRU": 6}[op]
+    path = save(parse(graph, w=(1, rows, 3), r=(1, rows, 2)), "m.onnx")
+    assert cli("optimize", path, "--verify", "-q").stderr == ""
+    assert cli("verify", path, "m.opt.onnx", "-q").stderr == ""

@@ -24,7 +24,8 @@ _PACKED = frozenset([DataType.INT4, DataType.UINT4])
 KERNEL_TYPES: dict[str, frozenset[DataType]] = {
     **dict.fromkeys(["Add", "MatMul"], frozenset([DataType.FLOAT, DataType.DOUBLE])),
     **dict.fromkeys(["Attention", "Clip", "HardSigmoid", "HardSwish", "RotaryEmbedding"], frozenset([DataType.FLOAT])),
-    **dict.fromkeys(["Mul", "ReduceMax", "Slice", "Transpose"], frozenset([DataType.FLOAT])),
+    **dict.fromkeys(["Mul", "Pad", "ReduceMax", "Slice", "Transpose"], frozenset([DataType.FLOAT])),
+    **dict.fromkeys(["Max", "Sub"], frozenset([DataType.INT64])),
     "Cast": _ORDINARY | _FLOAT8 | _PACKED,
     "Concat": _ORDINARY,
     "Expand": _ORDINARY - {DataType.BFLOAT16},

@@ -13,10 +13,21 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
-from tracefold.rules.heads import HEADS_FIRST, UNMOVED, Heads, heads_of, keys_of, laid_out, size_of, ungrouped
+from tracefold.rules.heads import (
+    HEADS_FIRST,
+    UNMOVED,
+    Heads,
+    broadcast_against,
+    count_key,
+    heads_of,
+    keys_of,
+    size_of,
+    ungrouped,
+)
 from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled
 from tracefold.shapes import arguments, dims
 from tracefold.shapes.facts import FLOATS, Op, known
+from tracefold.shapes.nonzero import NonzeroSizes
 from tracefold.weights.datatypes import DataType
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -73,26 +84,47 @@ def _largest_magnitude(op: Op, term: Value) -> float:
 
 
 def _full_mask(op: Op, b: Rewrite, terms: Sequence[Value], queries: Heads, keys: Heads) -> Heads:
-    """onnxruntime broadcasts a mask only over examples and heads."""
+    """Return the sum of the terms with a row for each query and a column for each key, as onnxruntime needs it."""
     shape = dims.broadcast_shapes(*map(op.shape, terms))
     require(len(shape) <= 4)
-    for given, wanted in zip(dims.padded(shape, 4), (*queries.shape[:3], keys.shape[2]), strict=True):
-        require(given == 1 or wanted != 1)
+    full_shape = dims.broadcast_shapes(shape, (1, 1, queries.shape[2], keys.shape[2]))
+    require(full_shape[1] == 1 or dims.low(queries.shape[1]) > 1)
     mask = b.Mul(reduce(b.Add, terms), _JUST_BELOW_ONE)
-    full_shape = (*dims.padded(shape, 4)[:2], queries.shape[2], keys.shape[2])
     if shape != full_shape:
         mask = b.Expand(mask, b.Concat([1, 1], size_of(b, queries, 2), size_of(b, keys, 2), axis=0))
     return Heads(mask, UNMOVED, full_shape)
 
 
-def _with_whole_batch(b: Rewrite, heads: Heads, others: Sequence[Heads], is_flat: bool) -> Value:
-    """Attention does not repeat one example for all, as MatMul does with one encoded text for several beams."""
-    value, batch = laid_out(b, heads, is_flat), heads.shape[0]
-    ones = [1, 1] if is_flat else [1, 1, 1]
-    for other in others:
-        if (wider := dims.broadcast(batch, other.shape[0])) != batch:
-            value, batch = b.Expand(value, b.Concat(size_of(b, other, 0), ones, axis=0)), wider
-    return value
+def _without_groups(op: Op, b: Rewrite, keys: Heads, values: Heads) -> tuple[Heads, Heads]:
+    """Return the keys and the values before their heads were repeated, if both were repeated alike."""
+    require(count_key(op, b, keys) == count_key(op, b, values))
+    fewer = ungrouped(op, b, keys), ungrouped(op, b, values)
+    return fewer if count_key(op, b, fewer[0]) == count_key(op, b, fewer[1]) else (keys, values)
+
+
+def _padded(b: Rewrite, value: Value, nonzero: NonzeroSizes) -> Value:
+    """Return a tensor with one row of zeros on each axis that is empty, unless no axis can be."""
+    if all(size in nonzero for size in b.shape(value)):
+        return value
+    missing = b.Max(b.Sub([1], b.Shape(value)), [0])
+    return b.Pad(value, b.Concat([0] * len(b.shape(value)), missing, axis=0))
+
+
+def _attention(op: Op, b: Rewrite, operands: Sequence[Value], gives_nan: bool, **attributes: object) -> Value:
+    """Add an Attention. onnxruntime's fails on empty tensors, so those are padded, and the result is cut back.
+
+    Most exports fail on empty tensors themselves, and need neither.
+    """
+    nonzero = NonzeroSizes(b.shapes, known(op.node.graph))
+    require(all(b.shape(value)[-1] in nonzero for value in operands[:3]))
+    padded = [_padded(b, value, nonzero) for value in operands]
+    result = b.Attention(*padded, **attributes)
+    if gives_nan:  # A row of minus infinity is NaN after a Softmax, and zero after an Attention.
+        result = b.Add(result, b.Mul(b.ReduceMax(padded[3], [-1]), 0.0))
+    if padded[0] is operands[0]:
+        return result
+    axes = range(len(b.shape(operands[0])) - 1)
+    return b.Slice(result, [0] * len(axes), b.Shape(operands[0], end=-1), list(axes))
 
 
 @rule("Softmax", exact=False, late=True)
@@ -103,23 +135,25 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     (left, left_scale), (right, right_scale) = unscaled(b, product[0]), unscaled(b, product[1])
     scale *= left_scale * right_scale
     queries, keys, values = heads_of(op, b, left), keys_of(op, b, right), heads_of(op, b, last[1])
-    _, count, _, _ = queries.shape
-    require(0 < scale < math.inf and isinstance(count, int) and keys.shape[1] == values.shape[1] == count)
-    fewer_keys, fewer_values = ungrouped(op, b, keys), ungrouped(op, b, values)
-    if fewer_keys.shape[1] == fewer_values.shape[1]:
-        keys, values = fewer_keys, fewer_values
+    has_all_heads = count_key(op, b, queries) == count_key(op, b, keys)
+    require(0 < scale < math.inf and (has_all_heads or (isinstance(keys.shape[1], int) and keys.shape[1] > 1)))
+    head_counts = [] if has_all_heads else [keys]
+    masks = [_full_mask(op, b, terms, queries, keys)] if terms else []
+    keys, values = _without_groups(op, b, keys, values)
     gives_nan = not is_guarded and sum(_largest_magnitude(op, term) for term in terms) > _LARGEST
     merge = reader_of(b, last, "Transpose")
     is_flat = all(heads.perm == HEADS_FIRST and dims.static(heads.shape[1::2]) for heads in (queries, keys, values))
-    is_flat = is_flat and not gives_nan and merge is not None and arguments.permutation(merge) == HEADS_FIRST
-    mask = _full_mask(op, b, terms, queries, keys) if terms else None
-    given = [queries, keys, values, mask] if mask else [queries, keys, values]
-    operands = [_with_whole_batch(b, heads, given, is_flat) for heads in (queries, keys, values)]
-    full_mask = mask.value if mask else None
-    if is_flat:
-        result = b.Attention(*operands, full_mask, scale=scale, q_num_heads=count, kv_num_heads=keys.shape[1])
-        return {known(merge).out: b.Reshape(result, [0, 0, *known(dims.static([count, values.shape[3]]))])}
-    result = b.Attention(*operands, full_mask, scale=scale)
-    if gives_nan:  # A row of minus infinity is NaN after a Softmax, and zero after an Attention.
-        result = b.Add(result, b.Mul(b.ReduceMax(full_mask, [-1]), 0.0))
-    return {last.out: result}
+    is_flat = is_flat and has_all_heads and not gives_nan
+    is_flat = is_flat and merge is not None and arguments.permutation(merge) == HEADS_FIRST
+    batches = [queries, keys, values, *masks]
+    operands = [
+        broadcast_against(b, queries, {0: batches, 1: head_counts, 2: masks}, is_flat),
+        broadcast_against(b, keys, {0: batches, 2: [values]}, is_flat),
+        broadcast_against(b, values, {0: batches}, is_flat),
+        *(mask.value for mask in masks),
+    ]
+    if not is_flat:
+        return {last.out: _attention(op, b, operands, gives_nan, scale=scale)}
+    count, size = queries.shape[1], values.shape[3]
+    result = _attention(op, b, operands, gives_nan, scale=scale, q_num_heads=count, kv_num_heads=keys.shape[1])
+    return {known(merge).out: b.Reshape(result, [0, 0, *known(dims.static([count, size]))])}

@@ -160,7 +160,7 @@ def fuse_layer_norm(op: Op, b: Rewrite) -> Result:
     x = difference[0]
     require(mean[0] is x and mean_axis == axis)
     shape = op.shape(x)[axis:]
-    require(0 not in shape)
+    require(min(map(dims.low, shape)) > 0)  # onnxruntime refuses to normalize over no elements.
     last, scale = _affine(b, last, "Mul", shape)
     last, bias = _affine(b, last, "Add", shape)
     if scale is None:
@@ -175,6 +175,6 @@ def fuse_rms_norm(op: Op, b: Rewrite) -> Result:
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
     x, axis, epsilon = _deviation(b, op)
     last, numerator = _quotient(b, op)
-    require(numerator is x and 0 not in op.shape(x)[axis:])
+    require(numerator is x and min(map(dims.low, op.shape(x)[axis:])) > 0)
     last, scale = _affine(b, last, "Mul", op.shape(x)[axis:])
     return {last.out: b.RMSNormalization(x, known(scale), axis=axis - op.rank(x), epsilon=epsilon)}

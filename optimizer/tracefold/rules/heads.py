@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tracefold.ir import traits
@@ -9,7 +10,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import require
 from tracefold.shapes import arguments, dims
-from tracefold.shapes.dims import Dim, Shape, Sym
+from tracefold.shapes.dims import Shape, Sym
 from tracefold.shapes.facts import Op, known
 
 HEADS_FIRST = (0, 2, 1, 3)  # between [batch, length, heads, size] and [batch, heads, length, size]
@@ -25,39 +26,36 @@ class Heads(NamedTuple):
     shape: Shape
 
 
-def _are_namesakes(b: Rewrite, given: Dim, wanted: Dim) -> bool:
-    name = b.shapes.axis_name(wanted)
-    return given == wanted or (name is not None and name in map(b.shapes.axis_name, dims.broadcast_parts(given)))
-
-
-def _split_count(b: Rewrite, value: Value) -> int | None:
-    """Return the -1 of Reshape(x, [batch, length, -1, size]), where the length may come from another input than x.
-
-    It holds if axes of one name are equal. If not, the Reshape of `laid_out` fails, so no result is wrong.
-    """
-    split = b.find(value, "Reshape")
-    given = split.facts_of(split[0]).shape if split else None
-    if split is None or given is None or len(given) != 3:
-        return None
-    batch, length, _, size = split.shape(value)
-    if not (_are_namesakes(b, given[0], batch) and _are_namesakes(b, given[1], length)):
-        return None
-    count = dims.divide(given[2], size)
-    return count if isinstance(count, int) else None
-
-
 def heads_of(op: Op, b: Rewrite, value: Value, perm: tuple[int, ...] = UNMOVED) -> Heads:
+    """Return a tensor as heads, looking through the Transposes before it."""
     require(op.rank(value) == 4)
     while transpose := b.find(value, "Transpose"):
         value, perm = transpose[0], tuple(arguments.permutation(transpose)[axis] for axis in perm)
-    batch, count, length, size = (op.shape(value)[axis] for axis in perm)
-    if perm == HEADS_FIRST and not isinstance(count, int):
-        count = _split_count(b, value) or count
-    return Heads(value, perm, (batch, count, length, size))
+    return Heads(value, perm, tuple(op.shape(value)[axis] for axis in perm))
+
+
+def count_key(op: Op, b: Rewrite, heads: Heads) -> Hashable:
+    """Return a key that is equal for equal numbers of heads.
+
+    A number that is left to a Reshape's -1 may be unknown. It is still the same for equal Reshapes of equal shapes.
+    """
+    count = heads.shape[1]
+    if heads.perm == UNMOVED and (rotary := b.find(heads.value, "RotaryEmbedding")):
+        heads = heads_of(op, b, rotary[0])
+    split = b.find(heads.value, "Reshape")
+    if isinstance(count, int) or split is None:
+        return count
+    given, target = split.facts_of(split[0]).shape, split.vector(1)
+    if given is None or target is None or None in target:
+        return count
+    return given, target, split.attr("allowzero"), heads.perm[1]
 
 
 def _sizes_unless_empty(reshape: Op) -> Shape:
-    """A computed size in a target stands for itself unless it is 0, and Attention fails on empty tensors anyway."""
+    """Return the sizes that a Reshape asks for. One that turns out to be 0 copies the input's size instead.
+
+    In the Reshapes around a transpose of the keys, that either gives 0 too or makes the last one fail.
+    """
     sizes = list(reshape.shape(reshape.out))
     for axis, asked in enumerate(reshape.vector(1) or ()):
         if isinstance(asked, Sym) and dims.low(asked) >= 0:
@@ -96,12 +94,10 @@ def ungrouped(op: Op, b: Rewrite, heads: Heads) -> Heads:
     batch, count, length, size = split.shape()
     if repeat.shape() != (batch, count, 1, length, size) or repeat.rank(repeat.out) != 5:
         return heads
-    fewer, (_, repeated, groups, _, _) = heads_of(op, b, split[0]), repeat.shape(repeat.out)
-    if repeated not in (count, fewer.shape[1]) or heads.shape[1:] != (fewer.shape[1] * groups, length, size):
+    examples, repeated, groups, *rest = repeat.shape(repeat.out)
+    if (examples, *rest) != (batch, length, size) or heads.shape[1:] != (repeated * groups, length, size):
         return heads
-    if batch == 1 and heads.shape[0] != 1:  # The Expand repeats the example too.
-        return heads
-    return fewer
+    return heads_of(op, b, split[0])
 
 
 def laid_out(b: Rewrite, heads: Heads, is_flat: bool) -> Value:
@@ -112,4 +108,25 @@ def laid_out(b: Rewrite, heads: Heads, is_flat: bool) -> Value:
 
 
 def size_of(b: Rewrite, heads: Heads, axis: int) -> Value:
+    """Return a vector that holds one size of [batch, heads, length, size]."""
     return b.Shape(heads.value, start=heads.perm[axis], end=heads.perm[axis] + 1)
+
+
+def broadcast_against(b: Rewrite, heads: Heads, others: Mapping[int, Sequence[Heads]], is_flat: bool) -> Value:
+    """Return `laid_out` heads, expanded along some axes to the sizes that other tensors have there.
+
+    The fused ops do not broadcast as MatMul and Mul do, such as one encoded text for several beams.
+    """
+    value, shape = laid_out(b, heads, is_flat), list(heads.shape)
+    axes = (0, 2, 3) if is_flat else UNMOVED
+    targets: list[dict[int, Value]] = []  # one for each Expand
+    for axis, sources in others.items():
+        for source in sources:
+            if (wider := dims.broadcast(shape[axis], source.shape[axis])) != shape[axis]:
+                shape[axis] = wider
+                if not targets or axis in targets[-1]:
+                    targets.append({})
+                targets[-1][axis] = size_of(b, source, axis)
+    for target in targets:
+        value = b.Expand(value, b.Concat(*(target.get(axis, [1]) for axis in axes), axis=0))
+    return value

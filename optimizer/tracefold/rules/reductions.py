@@ -7,6 +7,7 @@ from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.convolution import pads_with
 from tracefold.shapes import arguments
+from tracefold.shapes.dims import low
 from tracefold.shapes.facts import Op, known, normal_axes
 
 
@@ -27,6 +28,8 @@ def pad_into_pool(op: Op, b: Rewrite) -> Result:
     pad, window = b.source(op[0], "Pad", reader=op), arguments.window(op)
     require(op.attr("count_include_pad") or not any(window.before + window.after))
     pads = pads_with(op, pad)
+    for size, padded in zip(pad.shape(), op.shape(), strict=True):
+        require(size == padded or low(size) > 0)  # onnxruntime cannot pool an empty axis, whatever its pads.
     require(
         not op.flag("ceil_mode") and all(size < kernel for size, kernel in zip(pads, window.kernel * 2, strict=True))
     )

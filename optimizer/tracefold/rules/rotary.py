@@ -8,9 +8,10 @@ from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
-from tracefold.rules.heads import HEADS_FIRST, Heads, heads_of, laid_out, size_of
+from tracefold.rules.heads import HEADS_FIRST, UNMOVED, Heads, broadcast_against, heads_of
 from tracefold.rules.patterns import both_orders, unscaled
 from tracefold.shapes import arguments, dims
+from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import Op, UnknownError, known
 from tracefold.weights.datatypes import DataType
 
@@ -60,15 +61,20 @@ def _rotation(op: Op, b: Rewrite) -> tuple[Value, Value, Value]:
     raise UnknownError("no term has its halves swapped")
 
 
-def _cache(op: Op, b: Rewrite, table: Value, x: Heads) -> Value:
-    """Return the first half of a table as [batch, length, size / 2]."""
-    [size], shape = known(dims.static(x.shape[3:])), dims.padded(op.shape(table), 4)
+def _table(op: Op, b: Rewrite, table: Value, size: Dim) -> Heads:
+    """Return a table of cosines or sines as [batch, 1, length, size], once it is seen to have equal halves."""
+    shape = dims.padded(op.shape(table), 4)
     require(len(shape) == 4 and shape[1] == 1 and shape[3] == size and _has_equal_halves(op, b, table))
-    require(all(shape[axis] == 1 or x.shape[axis] != 1 for axis in (0, 2)))
-    half = b.slice(table, [(-1, 0, size // 2, 1)])
-    if op.rank(table) == 4:
+    return Heads(table, tuple(range(op.rank(table) - 4, op.rank(table))), shape)
+
+
+def _cache(op: Op, b: Rewrite, table: Heads, x: Value) -> Value:
+    """Return the first half of a table as [batch, length, size / 2], for the input x of a RotaryEmbedding."""
+    [size], length_axis = known(dims.static(table.shape[3:])), len(b.shape(x)) - 2
+    half = b.slice(table.value, [(-1, 0, size // 2, 1)])
+    if op.rank(table.value) == 4:
         half = b.with_axes("Squeeze", half, [1])
-    return b.Expand(half, b.Concat(size_of(b, x, 0), size_of(b, x, 2), [1], axis=0))
+    return b.Expand(half, b.Concat(b.Shape(x, end=1), b.Shape(x, start=length_axis, end=-1), [1], axis=0))
 
 
 @rule("Add", exact=False)
@@ -77,9 +83,13 @@ def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
     value, cos, sin = _rotation(op, b)
     x = heads_of(op, b, value)
-    caches = [_cache(op, b, table, x) for table in (cos, sin)]
-    sizes = dims.static(x.shape[1::2])
-    if x.perm != HEADS_FIRST or sizes is None:
-        return b.RotaryEmbedding(value, *caches)
-    rotated = b.RotaryEmbedding(laid_out(b, x, is_flat=True), *caches, num_heads=sizes[0])
+    tables = [_table(op, b, table, x.shape[3]) for table in (cos, sin)]
+    sizes = dims.static(x.shape[1::2]) if x.perm == HEADS_FIRST else None
+    if sizes is None:
+        x = Heads(value, UNMOVED, x.shape)
+    operand = broadcast_against(b, x, {0: tables, 2: tables}, is_flat=sizes is not None)
+    caches = [_cache(op, b, table, operand) for table in tables]
+    if sizes is None:
+        return b.RotaryEmbedding(operand, *caches)
+    rotated = b.RotaryEmbedding(operand, *caches, num_heads=sizes[0])
     return b.Transpose(b.Reshape(rotated, [0, 0, *sizes]), perm=HEADS_FIRST)

@@ -57,6 +57,7 @@ class ShapeAnalysis:
         self._facts: dict[Value, Facts] = {}
         self._unknowns: dict[tuple[Value, int], Sym] = {}
         self._invalid: set[Node] = set()
+        self._nonzero: dict[Graph | None, set[Dim]] = {}
         self._cache: dict[Hashable, list[Facts]] = {}
         for node in all_nodes(self.root):
             self.adopt(node)
@@ -246,7 +247,20 @@ class ShapeAnalysis:
             if facts != self._facts.get(value):
                 self._facts[value] = facts
                 changed = True
+        if node.op_type == "Reshape" and node.graph is not None and (op := self.op(node)):
+            self._note_nonzero(op)
         return changed
+
+    def _note_nonzero(self, reshape: Op) -> None:
+        """Record the sizes beside a Reshape's -1, which cannot be worked out if one of them is 0."""
+        target, shape = self[reshape[1]].values if reshape.get(1) else None, self[reshape.out].shape
+        if target and shape and -1 in target and not reshape.attr("allowzero"):
+            sizes = (size for size, asked in zip(shape, target, strict=False) if asked != -1)
+            self._nonzero.setdefault(reshape.node.graph, set()).update(sizes)
+
+    def nonzero_sizes(self, graph: Graph) -> set[Dim]:
+        """Return sizes for which a graph fails at 0, or did so before it was rewritten."""
+        return set(map(self._equalities.simplify, self._nonzero.get(graph, ())))
 
     def _outputs(self, node: Node) -> list[Facts]:
         signature = self.semantics.signature(node)
