@@ -22,6 +22,8 @@ BAD_INPUT, CHECK_FAILED, INTERRUPTED = 1, 3, 130
 
 
 class _Group(click.Group):
+    """The group of commands, which turns each exception into a message and an exit status."""
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:

@@ -18,7 +18,7 @@ def expand_home(path: str) -> str:
 
 
 class UserPath(click.Path):
-    """Paths are checked where they are opened, so that a missing file is bad input and not a usage error."""
+    """A path with `~` expanded. It is checked where it is opened, so that a missing file is no usage error."""
 
     def __init__(self) -> None:
         super().__init__(readable=False)
@@ -33,7 +33,7 @@ class UserPath(click.Path):
 
 
 def expand_patterns(ctx: click.Context, param: click.Parameter, paths: tuple[str, ...]) -> tuple[str, ...]:
-    """A pattern that matches nothing stays, and is reported as a missing file."""
+    """Return the paths with patterns expanded. One that matches nothing stays, and is reported as a missing file."""
     expanded: list[str] = []
     for path in paths:
         if not os.path.lexists(path) and (matches := _matches(path)):

@@ -17,7 +17,7 @@ def treat_signals_as_interrupts() -> None:
 
 
 def _interrupt_once(number: int, frame: FrameType | None) -> None:
-    """A closing terminal hangs up twice, through the shell and the kernel. The second must not stop the cleanup."""
+    """Raise KeyboardInterrupt, and ignore the signal from now on, as a closing terminal hangs up twice."""
     signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
 
@@ -28,5 +28,5 @@ def tune_for_short_run() -> None:
 
 
 def skip_final_collection() -> None:
-    """The interpreter would otherwise walk every graph once more on its way out."""
+    """Freeze all objects, so that the interpreter does not walk every graph once more on its way out."""
     gc.freeze()

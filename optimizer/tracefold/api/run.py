@@ -84,7 +84,7 @@ def run_log(report: RunReport) -> Iterator[str]:
 
 
 def _output_files(sources: Sequence[PathLike], folder: Path, given: PathLike | None) -> list[Path]:
-    """Name each model's file of outputs. It may replace only what an earlier run wrote."""
+    """Return each model's file of outputs. It may replace only what an earlier run wrote."""
     if folder.exists() and not folder.is_dir():
         raise TracefoldError("is not a folder", file=folder, hint="Give -o a folder for the STEM.outputs.npz files.")
     stems = Stems()
@@ -181,7 +181,7 @@ def _entry(bound: BoundSession, is_new: bool, run_seconds: float, saved: Path | 
 
 
 def _promotion_costs(entries: Sequence[RunEntry]) -> list[PromotionCost]:
-    """Compare runs with promoted and with baked constants, for each structure that had both."""
+    """Return the time of a run with promoted and with baked constants, for each structure that had both."""
     by_structure: dict[str, list[RunEntry]] = {}
     for entry in entries:
         by_structure.setdefault(entry.structure, []).append(entry)

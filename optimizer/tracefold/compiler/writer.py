@@ -36,7 +36,7 @@ class Staged:
 
 
 class OutputWriter:
-    """Stages compiled models in a `Destination`, each program once. They appear only in `commit`."""
+    """A writer that stages compiled models in a `Destination`, each program once. They appear only in `commit`."""
 
     def __init__(self, output: PathLike, sources: Sequence[SourceModel], **settings: Any) -> None:
         """Open the destination. `settings` are the keywords of `Destination`."""

@@ -42,6 +42,8 @@ _START_OVER = "Restore it, or delete it to start a new history."
 
 
 class NewProgram(NamedTuple):
+    """A program that a run had to compile, and why."""
+
     digest: str
     structure: str
     source: str
@@ -50,7 +52,7 @@ class NewProgram(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramEntry:
-    """Each field, here and in `StructureEntry`, is a key of `history show --json`."""
+    """A recorded program. Each field is a key of `history show --json`."""
 
     program: str
     source: str
@@ -60,6 +62,8 @@ class ProgramEntry:
 
 @dataclass(frozen=True)
 class StructureEntry:
+    """A recorded structure with its programs. Each field is a key of `history show --json`."""
+
     structure: str
     models: int
     promoted: list[str]
@@ -67,7 +71,7 @@ class StructureEntry:
 
 
 class History(PromotionPolicy):
-    """Reads on demand and writes only in `save`. A missing or empty file is an empty history."""
+    """A promotion policy in a file, read on demand and written only in `save`. A missing file is an empty one."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
@@ -148,7 +152,7 @@ class History(PromotionPolicy):
                 yield new
 
     def _execute(self, connection: sqlite3.Connection, statement: str, *arguments: object) -> list[Any]:
-        """Wait for a lock in short slices, as Python handles no signal during a call into SQLite."""
+        """Return a statement's rows. A lock is awaited in slices, as Python handles no signal inside SQLite."""
         start = time.monotonic()
         while time.monotonic() - start < _WAIT_SECONDS:
             try:
@@ -234,7 +238,7 @@ class History(PromotionPolicy):
         return bool(self._query("SELECT 1 FROM programs WHERE digest = ?", program))
 
     def save(self, programs: Iterable[NewProgram]) -> None:
-        """Under `locked`, write what was observed, and the new programs."""
+        """Write what was observed, and the new programs. Call it under `locked`."""
         assert self._transaction is not None
         now = datetime.now(UTC).isoformat(timespec="seconds")
         for structure, record in self.records.items():
@@ -249,7 +253,7 @@ class History(PromotionPolicy):
             self._transaction.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
 
     def layouts(self, program: str) -> set[str]:
-        """Under `locked`, return a digest for each distinct file that a program has been written as."""
+        """Return a digest for each distinct file that a program has been written as. Call it under `locked`."""
         return {layout for (layout,) in self._query("SELECT layout FROM files WHERE program = ?", program)}
 
     def save_layout(self, program: str, layout: str) -> None:
@@ -257,7 +261,7 @@ class History(PromotionPolicy):
         self._transaction.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", (program, layout))
 
     def contents(self) -> list[StructureEntry]:
-        """Describe each structure and its programs, the oldest first."""
+        """Return each structure with its programs, the oldest first."""
         programs: dict[str, list[ProgramEntry]] = {}
         rows = self._query("SELECT structure, digest, source, reason, seen FROM programs ORDER BY rowid")
         for structure, digest, source, reason, seen in rows:

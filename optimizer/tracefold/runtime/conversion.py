@@ -53,7 +53,7 @@ def holds_floats(declared: onnx.TypeProto) -> bool:
 
 
 def _map(value: Any, name: str, declared: onnx.TypeProto) -> dict[Any, float]:
-    """A map is a dict, or its JSON text, which is how an .npz file can hold one."""
+    """Return a map input from a dict or from its JSON text, which is how an .npz file can hold one."""
     if not holds_floats(declared):
         raise TracefoldError(
             f"{name!r} is a {type_text(declared)}, and {FLOAT_MAPS_ONLY}", hint="Export it with those."
@@ -115,7 +115,7 @@ def convert(array: Array, dtype: DataType) -> Array | None:
 
 
 def _keeps_values(original: Array, converted: Array, dtype: DataType) -> bool:
-    """Integers must stay the same. Floats may be rounded, but must not overflow."""
+    """Return whether a conversion kept the values. Floats may be rounded, but must not overflow."""
     if not dtype.is_floating_point():
         return np.array_equal(widened(converted), original)
     if dtype.bitwidth < 8 and np.any(np.abs(original) > dtype.largest):
@@ -124,12 +124,12 @@ def _keeps_values(original: Array, converted: Array, dtype: DataType) -> bool:
 
 
 def _is_saved_without_type(array: Array, wanted: np.dtype[Any]) -> bool:
-    """`numpy.save` writes bfloat16 and the other types of ml_dtypes as bare bytes."""
+    """Return whether an array is the bare bytes that `numpy.save` writes for a type of ml_dtypes."""
     return is_extension_type(wanted) and array.dtype == np.dtype((np.void, wanted.itemsize))
 
 
 def _strings(array: Array) -> Array | None:
-    """onnxruntime needs str objects: it would take b"a" for the four characters that Python prints."""
+    """Return an array as str objects, or None if it is no text. onnxruntime would take bytes for their repr."""
     if array.dtype.kind not in "OSTU":
         return None
     try:

@@ -26,7 +26,7 @@ def required(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def conform_to(graph: onnx.GraphProto, arrays: Mapping[str, Any], source: object) -> Feed:
-    """`conform` arrays to all that a graph takes."""
+    """Return arrays checked against, and converted to, all the inputs of a graph."""
     return conform(arrays, graph.input, [info.name for info in required(graph)], source)
 
 
@@ -48,7 +48,7 @@ def conform(
 def _with_input_named(
     arrays: Mapping[str, Any], types: Mapping[str, onnx.TypeProto], needed: Sequence[str]
 ) -> Mapping[str, Any]:
-    """An array that was saved without a name is for the only input."""
+    """Return the arrays, with one that was saved without a name given that of the only input."""
     if UNNAMED not in arrays or UNNAMED in types:
         return arrays
     names = list(needed or types)

@@ -31,7 +31,7 @@ _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
 
 
 class RunError(Exception):
-    """onnxruntime could not load or run a model."""
+    """A failure of onnxruntime to load or run a model."""
 
     def __init__(self, reason: str, fatal: bool = False, limit: bool = False) -> None:
         super().__init__(reason)
@@ -58,6 +58,8 @@ def _environment() -> dict[str, str]:
 
 
 class _Worker:
+    """A child process that runs `worker.py`."""
+
     def __init__(self) -> None:
         self.parent = os.getpid()
         self.cpus = cores.allowed_cpus()
@@ -135,7 +137,7 @@ def _take() -> _Worker:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How a model is opened."""
+    """The settings with which a model is opened."""
 
     seed: int = 1
     custom_ops: Path | None = None
@@ -144,6 +146,8 @@ class Setup:
 
 
 class Session:
+    """A model that is open in a child process."""
+
     def __init__(self, worker: _Worker, model_bytes: int) -> None:
         self._worker = worker
         self._model_bytes = model_bytes
@@ -164,7 +168,7 @@ class Session:
     def run_pairs(
         self, feed: Mapping[str, Any], pairs: list[tuple[str, str]], wanted: list[str], tolerance: Tolerance
     ) -> tuple[dict[str, Any], float]:
-        """Pairs of outputs that plainly agree stay in the child, and only the largest error among them comes back."""
+        """Return the `wanted` outputs and the pairs that may differ, with the largest error among the other pairs."""
         results, error = self._ask("run_pairs", feed, pairs=pairs, wanted=wanted, tolerance=tolerance)
         return {name: unpack(result) for name, result in results.items()}, error
 

@@ -20,7 +20,7 @@ _GPU_PROVIDERS = ("cuda", "tensorrt")
 
 
 def resolve_providers(names: str | Sequence[str] | None) -> list[str]:
-    """Accept `cuda` as well as `CUDAExecutionProvider`."""
+    """Return the full names of execution providers, such as `CUDAExecutionProvider` for `cuda`."""
     available = ort.get_available_providers()
     spellings = {text.lower(): name for name in available for text in (name, name.removesuffix(_SUFFIX))}
     if isinstance(names, str):
@@ -60,7 +60,7 @@ def translate(error: Exception, label: str, doing: str, hint: str = "") -> Trace
 def create_session(
     lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
 ) -> Any:
-    """`alone` says that no other session will run between the runs of this one."""
+    """Return a session of a model. `alone` says that no other session will run between the runs of this one."""
     require_supported_version()
     options = ort.SessionOptions()
     options.log_severity_level = 4

@@ -19,6 +19,8 @@ class Side(NamedTuple):
 
 
 class Stepper:
+    """A session of a training step, with one binding of arrays for each side."""
+
     def __init__(self, sides: Sequence[Side], label: str) -> None:
         self.sessions = 0
         self._sides, self._label = sides, label
@@ -27,7 +29,7 @@ class Stepper:
         self._fetched: Sequence[str] = ()
 
     def compile(self, step: LazyProto, fetched: Sequence[str], providers: Sequence[str], threads: int | None) -> None:
-        """`fetched` are the outputs that `run` can return."""
+        """Create the session and bind the arrays. `fetched` are the outputs that `run` can return."""
         self._session, self._bindings = None, []  # Free the old session before the new one takes its memory.
         self._session = create_session(step, self._label, providers, alone=len(self._sides) > 1, threads=threads)
         self._fetched = fetched

@@ -52,7 +52,7 @@ def _open(model: str | bytes, threads: int, library: str | None, optimized: bool
 
 
 class Runner:
-    """Runs a session. Types that numpy lacks travel both ways as (ONNX element type, shape, bytes)."""
+    """A session that takes and returns types that numpy lacks, as (ONNX element type, shape, bytes)."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -109,7 +109,7 @@ def _unwrap(value: Any) -> tuple[int, list[int], bytes]:
 
 
 class _Server:
-    """Answers the requests of `sandbox`, each of which names a method."""
+    """The child's state, with a method for each request of `sandbox`."""
 
     def __init__(self) -> None:
         self._runner: Runner | None = None

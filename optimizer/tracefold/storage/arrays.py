@@ -53,7 +53,7 @@ def _format_named(path: PathLike) -> ArrayFormat:
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A list whose items differ in shape, as those of a sequence input may, becomes an array of objects."""
+    """Return a value as an array. A list whose items differ in shape becomes an array of objects."""
     try:
         return _in_native_order(np.asarray(value))
     except (ValueError, TypeError, RuntimeError) as error:
@@ -63,7 +63,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _in_native_order(array: Array) -> Array:
-    """onnxruntime would read big-endian numbers as little-endian ones."""
+    """Return an array in this machine's byte order, which onnxruntime takes for granted."""
     if array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="))

@@ -69,6 +69,8 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class _Decoder:
+    """A builder of a model's graphs and functions from their protos."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.scopes: list[dict[str, Value]] = []

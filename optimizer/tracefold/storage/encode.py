@@ -22,7 +22,7 @@ def encode(model: Model) -> LazyProto:
 
 
 class Encoder:
-    """Writes graphs and nodes into protos. Where two values in one scope share a name, one gets a suffix."""
+    """A writer of graphs and nodes into protos. Where two values in one scope share a name, one gets a suffix."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -96,7 +96,7 @@ class Encoder:
         self._taken.pop()
 
     def _initializers(self, graph: Graph, proto: onnx.GraphProto) -> None:
-        """A subgraph can neither gain inputs nor return an initializer, so it gets Constant nodes in those cases."""
+        """Write a graph's weights. A subgraph can neither gain inputs nor return a weight, so it may get Constants."""
         is_subgraph = graph is not self.model.graph
         for value in graph.initializers.values():
             weight = value.weight
@@ -143,7 +143,7 @@ class Encoder:
                 self._inner_info(value, proto)
 
     def node(self, node: Node, proto: onnx.NodeProto) -> None:
-        """Start from the proto that the node keeps. If that has no op type, it holds only a doc string and metadata."""
+        """Write a node, starting from the proto that it keeps. If that has no op type, it holds only notes."""
         if node.proto is not None:
             proto.CopyFrom(node.proto)
             del proto.input[:], proto.output[:]

@@ -25,6 +25,8 @@ _RUNTIME_KEYS = {"location", "offset", "length", "checksum"}  # onnxruntime refu
 
 @dataclass
 class ExternalData:
+    """A model's data files, and whether onnxruntime would accept them as they are."""
+
     files: list[Path]
     plain: bool = True  # whether onnxruntime accepts the keys and the paths as they are written
     misplaced: bool = False  # whether some tensor in the files may be needed in the model file itself

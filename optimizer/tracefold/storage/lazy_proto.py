@@ -25,6 +25,8 @@ _ALIGNMENT = 16
 
 @dataclass
 class LazyProto:
+    """A model's proto in which each large tensor is a marker, and the payloads that the markers index."""
+
     proto: onnx.ModelProto
     payloads: list[Payload] = field(default_factory=list)
     external: bool = False  # whether the weights belong in a side file even if they would fit inline
@@ -95,6 +97,8 @@ def _write_file(path: Path, pieces: list[Payload]) -> Path:
 
 
 class _DataFile:
+    """The pieces of a data file that is being laid out."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.pieces: list[Payload] = []

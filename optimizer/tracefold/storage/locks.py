@@ -20,7 +20,7 @@ _logger = logging.getLogger("tracefold")
 
 
 class Wait:
-    """Says once, through `logging`, that a run is kept waiting for a lock."""
+    """A wait for a lock, which is logged once if it lasts."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

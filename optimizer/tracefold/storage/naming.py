@@ -49,7 +49,7 @@ class SideFiles:
 
 
 class Stems:
-    """Tells apart inputs from different folders that have one file name."""
+    """The stems in use in one folder. Inputs that have the same file name get different ones."""
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}

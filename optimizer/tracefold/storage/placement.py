@@ -44,12 +44,12 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def _may_be_sizes(tensor: onnx.TensorProto) -> bool:
-    """Judge by type and shape alone: sizes also reach their reader through functions, branches and arithmetic."""
+    """Return whether a tensor's type and shape are those of sizes, which can reach their reader by any route."""
     return tensor.data_type in _INDEX_TYPES and len(tensor.dims) <= 1 and math.prod(tensor.dims) <= _LONGEST_SIZES
 
 
 def _one_hot_indices(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> set[str]:
-    """The first version of OneHot checks its indices, of any type and shape, during shape inference."""
+    """Return the names of the indices of OneHot's first version, which reads them during shape inference."""
     for entry in model.opset_import:
         if entry.domain in ("", "ai.onnx") and entry.version < _ONE_HOT_READS_INDICES_BEFORE:
             return {node.input[0] for node in nodes if node.op_type == "OneHot" and node.input}

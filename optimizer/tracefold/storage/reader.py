@@ -84,6 +84,8 @@ class ModelFile:
 
 
 class _Parsed(NamedTuple):
+    """A model as it was parsed, before its external data is attached."""
+
     lazy: LazyProto
     may_have_data_files: bool  # False spares a walk over all tensors.
 
@@ -145,7 +147,7 @@ def peek(path: Path) -> onnx.ModelProto | None:
 
 
 def _from_memory(proto: onnx.ModelProto, folders: dict[str, Path]) -> ModelFile:
-    """`folders` says where each of the model's data files lies."""
+    """Return a proto as a `ModelFile`. `folders` says where each of its data files lies."""
     label = f"<{proto.graph.name or 'model'}>"
     if not proto.HasField("graph"):
         raise TracefoldError("the model has no graph", hint="Pass a loaded ONNX model or its path.")
@@ -175,7 +177,7 @@ def _is_unloaded(tensor: onnx.TensorProto, folders: dict[str, Path]) -> bool:
 
 
 def _fits_one_message(proto: onnx.ModelProto) -> bool:
-    """This costs as much as serializing it."""
+    """Return whether protobuf can serialize a model. This costs as much as serializing it."""
     try:
         return proto.ByteSize() <= INLINE_LIMIT
     except EncodeError:
@@ -243,7 +245,7 @@ def _parse(source: Source) -> _Parsed:
 
 
 def _check_is_model(proto: onnx.ModelProto) -> None:
-    """Protobuf parses many a file that is no model, and a model that was cut off between two fields."""
+    """Raise ValueError for a proto that is no whole model. Protobuf parses many other files, and cut-off ones."""
     if not proto.HasField("graph") or proto.ir_version < 1:
         raise ValueError("it has no graph or no IR version")
     if proto.ir_version >= 3 and not proto.opset_import:
@@ -278,7 +280,7 @@ def _parser_message(error: Exception) -> object:
 
 
 def _not_a_model(source: Source, error: Exception) -> TracefoldError:
-    """Say what a file is instead, if its first bytes show that."""
+    """Return the error for a file that is no model. It says what the file is, if its first bytes show that."""
     head = source.read(0, min(source.size, 512)).tobytes()
     for pattern, what, hint in _OTHER_FORMATS:
         if re.match(pattern, head, re.DOTALL):

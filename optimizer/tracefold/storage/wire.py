@@ -38,10 +38,12 @@ _MOST_NESTED = 100  # protobuf's own limit
 
 
 class WireError(ValueError):
-    """The bytes are not a protobuf message."""
+    """An error for bytes that are not a protobuf message."""
 
 
 class Field(NamedTuple):
+    """One field of a serialized message, with its offsets."""
+
     number: int
     wire_type: int
     start: int  # of the tag
@@ -115,6 +117,8 @@ def strip(source: Source) -> tuple[bytes, list[Payload]]:
 
 
 class _Stripper:
+    """A walker of a model file that puts a marker in place of each large tensor."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.payloads: list[Payload] = []
@@ -154,7 +158,7 @@ class _Stripper:
         return b"".join([*parts, self.read(copied, end)])
 
     def _is_only_annotated(self, node: Field) -> bool:
-        """Some exporters give every node kilobytes of stack trace, which are not worth walking through."""
+        """Return whether a large node can hold no large tensor, as with kilobytes of stack trace."""
         return node.end - node.body < 8 * LARGE and b"Constant" not in self.read(node.body, node.end)
 
     def _packed_as_raw(self, fields: list[Field]) -> Field | None:

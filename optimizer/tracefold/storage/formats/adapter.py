@@ -62,7 +62,7 @@ def _array(value: Any, name: str, path: PathLike) -> Array:
 
 
 def _last_words(error: Exception) -> str:
-    """Leave out the place in onnxruntime's source, and the condition that failed there."""
+    """Return an error's message without the place in onnxruntime's source and the condition that failed there."""
     return brief(str(error).rpartition(" was false. ")[2].rpartition(") ")[2])
 
 

@@ -20,6 +20,8 @@ Arrays = Mapping[str, Array | Weight]
 
 
 class ArrayFormat(Protocol):
+    """A module that reads and writes files of named arrays."""
+
     SUFFIX: str
 
     def is_start(self, head: bytes) -> bool:
@@ -34,7 +36,7 @@ class ArrayFormat(Protocol):
         """Return why the format cannot hold these arrays."""
 
     def write(self, path: Path, arrays: Arrays) -> None:
-        """The same arrays give the same bytes. A failure is an `OSError`."""
+        """Write arrays to a file. The same arrays give the same bytes, and a failure is an `OSError`."""
 
 
 def check_version(version: int, path: PathLike) -> None:

@@ -26,7 +26,7 @@ _TYPES |= {f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)}
 
 
 def is_start(head: bytes) -> bool:
-    """The JSON header follows its length, which is far below 2**32."""
+    """Return whether a file starts with a length below 2**32 and a JSON header."""
     return head[4:9] == b"\0\0\0\0{"
 
 
