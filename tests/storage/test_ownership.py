@@ -137,9 +137,10 @@ def test_a_users_own_report_is_overwritten_only_when_named(name, output):
     optimize(model(), output)
 
 
-def test_feeds_whose_model_was_moved_away_are_not_removed():
+@pytest.mark.parametrize("options", [{}, {"promote_input": "k", "feeds_format": "safetensors"}])
+def test_feeds_whose_model_was_moved_away_are_not_removed(options):
     os.rename(promoted("out.onnx"), "best.onnx")
-    optimize(model(3.0), "out.onnx")
+    optimize(model(3.0), "out.onnx", **options)
     assert_computes("best.onnx", 2.0, "out.feeds.npz")
 
 

@@ -199,7 +199,7 @@ class Destination(Staging):
             return False
         require_storable(files.feeds, {**inherited, **promoted}, self._feeds_format)
         self._add_arrays({**inherited, **promoted}, files.feeds, files, self._feeds_format)
-        for path in filter(self._is_unused, old):
+        for path in filter(self._is_unused, old if self.output.exists() else []):  # A moved model may need them.
             self._claim_side_file(path, files)
             self._superseded.append(path)
         self.limits |= access_of(old)
