@@ -10,7 +10,7 @@ import pytest
 
 from support import assert_same, feeds_for, floats, parse, run, save
 from tracefold import TraceCache, load_feeds
-from tracefold.promotion.sizes import memory
+from tracefold.promotion.sizes import stored
 from tracefold.promotion.sizes.formulas import fit
 
 
@@ -208,7 +208,7 @@ def test_what_is_remembered_holds_no_weights(monkeypatch):
     monkeypatch.setattr("tracefold.promotion.policy.PromotionPolicy.keep_plan", lambda _, key, plan: kept.append(plan))
     TraceCache(promote_shapes=True).load(heads(2))
     assert "." not in json.dumps(kept)
-    assert memory.as_json(memory.from_json(kept[0])) == kept[0]
+    assert stored.as_json(stored.from_json(kept[0])) == kept[0]
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ def test_what_cannot_run_is_not_verified(cli, report, graph, arguments, why):
     assert "not verified" in cli("verify", path, "m.opt.onnx", status=3).stderr
 
 
-def test_the_first_value_at_which_two_models_part_is_named(difference, pair):
+def test_the_first_value_that_differs_is_named(difference, pair):
     nodes = "a = Sin(x) b = {}(a) c = Exp(b) y = Neg(c)"
-    assert "they part at 'b', the result of Cos" in difference(*pair(nodes.format("Cos"), nodes.format("Abs")))
+    assert "they first differ at 'b', the result of Cos" in difference(*pair(nodes.format("Cos"), nodes.format("Abs")))
 
 
 def test_a_pass_states_the_sizes_and_the_largest_error(cli, pair):

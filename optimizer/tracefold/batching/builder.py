@@ -22,6 +22,8 @@ from tracefold.shapes.facts import Op, UnknownError, known
 
 
 class BatchBuilder(Builder):
+    """A node builder that also tracks where the examples lie in each value."""
+
     def __init__(self, shapes: ShapeAnalysis, fixed: int) -> None:
         super().__init__(shapes)
         self.fixed = fixed  # the batch size of the export
@@ -69,7 +71,7 @@ class BatchBuilder(Builder):
         return reduce(self.Add, (reduce(self.Mul, map(self._size, factors)) for factors in terms))
 
     def reshape(self, value: Value, shape: Shape) -> Value:
-        """The size that is hardest to come by is left for the runtime to work out."""
+        """Return a value reshaped to dynamic sizes. The size that is hardest to compute is left to a -1."""
         if 0 in shape:
             if self.opset < 14:
                 raise RefusedError("reshapes an empty tensor, which takes opset 14")
@@ -88,7 +90,7 @@ class BatchBuilder(Builder):
         return self.reshape(value, (self.batch, *place.resized(shape, 1)))
 
     def unstacked(self, stack: Value, shape: Shape, place: Place) -> Value:
-        """The inverse of `stacked`, for a value of this shape and place."""
+        """Return the inverse of `stacked`: a value of this shape, with its examples at `place`."""
         before = dims.product(shape[: place.axis]) * place.outer
         if before != 1:
             after = place.inner * dims.product(shape[place.axis + 1 :])

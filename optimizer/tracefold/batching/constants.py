@@ -1,4 +1,4 @@
-"""Judges the values that no example reaches. An export may hold its batch size in them."""
+"""Evaluates constants, and finds out whether they are the same for every example."""
 
 from __future__ import annotations
 

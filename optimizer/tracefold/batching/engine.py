@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tracefold.batching.builder import BatchBuilder
-from tracefold.batching.hazards import Hazards
 from tracefold.batching.place import Place, RefusedError
 from tracefold.batching.registry import Replaced
 from tracefold.batching.rules import RULES
+from tracefold.batching.size_uses import BatchSizeUses
 from tracefold.errors import TracefoldError
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
@@ -19,18 +19,18 @@ from tracefold.shapes.facts import UnknownError
 
 
 class FixedBatchError(TracefoldError):
-    """A model's batch size cannot be made dynamic."""
+    """An error for a model whose batch size cannot be made dynamic."""
 
 
 def follow_batch(shapes: ShapeAnalysis, axes: Mapping[Value, int], fixed: int) -> dict[Value, Place]:
     """Make the main graph take any size along these axes of its inputs. Return where the examples lie in each value."""
     graph, b = shapes.model.graph, BatchBuilder(shapes, fixed)
-    hazards = Hazards(b)
+    uses = BatchSizeUses(b)
     for value in graph.inputs:
         b.note(value, Place(axes[value]) if value in axes else None)
     for node in list(graph):
         try:
-            _visit(node, b, hazards)
+            _visit(node, b, uses)
         except RefusedError as error:
             raise _refusal(node, b, str(error)) from error
         except (UnknownError, InvalidNodeError) as error:
@@ -46,15 +46,15 @@ def _refusal(node: Node, b: BatchBuilder, reason: str) -> FixedBatchError:
     return FixedBatchError(cause, file=b.model.label, hint=hint)
 
 
-def _visit(node: Node, b: BatchBuilder, hazards: Hazards) -> None:
+def _visit(node: Node, b: BatchBuilder, uses: BatchSizeUses) -> None:
     reached = [value for value in reads(node) if value in b.places]
     if not reached or node.op_type in ("Shape", "Size"):
-        hazards.follow(node)
+        uses.follow(node)
     if not reached or (node.op_type == "CastLike" and node.inputs[0] not in reached):
         for value in node.outputs:
             b.note(value, None)
         return
-    hazards.check(node)
+    uses.check(node)
     op = b.shapes.op(node)
     if op is None or op.type not in RULES:
         raise RefusedError("is an op for which tracefold has no batch rule")
@@ -70,7 +70,7 @@ def _visit(node: Node, b: BatchBuilder, hazards: Hazards) -> None:
 
 
 def _replace(node: Node, result: Replaced, b: BatchBuilder) -> None:
-    """The old output stays, so that what is known of it does too."""
+    """Replace a node with an Identity of its replacement, so that its output keeps its inferred facts."""
     [old] = node.outputs
     b.add(Node("Identity", [result.value], [old], name=node.name))
     b.move_before(node)
@@ -79,7 +79,7 @@ def _replace(node: Node, result: Replaced, b: BatchBuilder) -> None:
 
 
 def _put_examples_in_order(output: Value, b: BatchBuilder) -> None:
-    """An output is the outputs of the examples, one after another along an axis.
+    """Rearrange an output so that the examples follow one another along an axis.
 
     Where a single example has lost its own axis on the way, that is the first axis of size 1, or else the first.
     """

@@ -8,7 +8,7 @@ from tracefold.shapes.dims import Dim, Shape
 
 
 class Place(NamedTuple):
-    """The batch is a factor of one axis, which is laid out as [outer, batch, inner]."""
+    """The position of the batch in a tensor: one axis, which is laid out as [outer, batch, inner]."""
 
     axis: int
     outer: Dim = 1
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 class RefusedError(Exception):
-    """A node cannot take another batch size. The text completes "the node ..."."""
+    """An error for a node that cannot take another batch size. Its text completes "the node ..."."""
 
 
 MIXES = "mixes the examples of a batch"

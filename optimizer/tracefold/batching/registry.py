@@ -13,7 +13,7 @@ from tracefold.shapes.facts import Op
 
 
 class Replaced(NamedTuple):
-    """What takes the place of a node's only output."""
+    """A value that replaces a node's only output, and the place of its examples."""
 
     value: Value
     place: Place | None

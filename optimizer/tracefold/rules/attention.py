@@ -36,6 +36,8 @@ _JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
 
 class _Scores(NamedTuple):
+    """The parts of a Softmax's input: the product of queries and keys, its scale, and the terms added to it."""
+
     product: Op
     scale: float
     terms: tuple[Value, ...]  # a mask, a bias for each pair of positions, or both
@@ -69,7 +71,7 @@ def _weighted_sum(op: Op, b: Rewrite) -> tuple[Op, bool]:
 
 
 def _largest_magnitude(op: Op, term: Value) -> float:
-    """Estimate from the constants that a mask is made of. It is infinite if the mask may be."""
+    """Return how large a mask may be, going by the constants that it is made of. That may be infinite."""
 
     def float_inputs(node: Node) -> list[Value]:
         return [value for value in node.inputs if value and op.facts_of(value).dtype in FLOATS]

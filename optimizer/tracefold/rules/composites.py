@@ -23,7 +23,7 @@ def _right_number(op: Op) -> float | None:
 
 
 def _product(b: Rewrite, op: Op) -> tuple[float, list[Value]]:
-    """Multiply out a tree of Mul, Div by a number and small powers: return its number and its other factors."""
+    """Return the number and the other factors of a tree of Mul, Div by a number and small powers."""
     number = 1.0
     factors: list[Value] = []
     parts = [op]
@@ -132,7 +132,7 @@ def _quotient(b: Rewrite, root: Op) -> tuple[Op, Value]:
 
 
 def _affine(b: Rewrite, last: Op, op_type: str, shape: dims.Shape) -> tuple[Op, Value | None]:
-    """Take in a following Mul or Add with one value for each normalized element."""
+    """Return a following Mul or Add and its operand, if that has one value for each normalized element."""
     reader = reader_of(b, last, op_type)
     if reader is None:
         return last, None

@@ -37,7 +37,7 @@ class ChainPlanner:
             self._pool_bytes = work.settings.max_growth
 
     def sized_chains(self, nodes: list[Node]) -> Iterator[Chain]:
-        """Try each connected group whole, since its members may free a weight only together; then its nodes."""
+        """Yield the chains of known size. A connected group is tried whole first, as it may free a weight only so."""
         planned = 0
         for group in self._groups([node for node in nodes if self._size(node.outputs) is not None]):
             members = set(group)
@@ -88,7 +88,7 @@ class ChainPlanner:
         return Chain(results, ancestors(results, self._derived.__contains__), self._size(results) or 0)
 
     def _short_chain(self, results: list[Value]) -> Chain | None:
-        """Like `_chain`, but give up on a long one without walking all of it."""
+        """Return the chain of some results, or None for a long one, without walking all of it."""
         visits = 0
 
         def within(node: Node) -> bool:

@@ -55,7 +55,7 @@ def _bias(layer: Op, b: Rewrite) -> Array:
 
 
 def _by_channel(layer: Op, weight: Array) -> Array:
-    """View a layer's weight as [group, input, channel of the group, position]."""
+    """Return a view of a layer's weight as [group, input, channel of the group, position]."""
     if layer.type == "ConvTranspose":
         return weight.reshape(layer.attr("group", 1), -1, weight.shape[1], weight[0, 0].size)
     if layer.type == "Gemm" and not layer.attr("transB"):
@@ -86,7 +86,7 @@ def _scaled_weight(layer: Op, scale: Array) -> Array:
 
 
 def _underflow_is_harmless(weight: Array, exact: Array, scaled: Array) -> bool:
-    """A few denormal weights do no harm, if no channel is further off than ordinary rounding could leave it.
+    """Return whether denormal weights leave each channel no further off than ordinary rounding could.
 
     A normal weight may not vanish even so, as the input that it meets may be as large as it is small.
     """

@@ -51,7 +51,10 @@ def clip_bounds(op: Op) -> tuple[float, float]:
 
 
 def _must_be_written(name: str, bound: float, inner: Op, outer: Op) -> bool:
-    """An extreme that neither Clip spells out stays implicit, as onnxruntime's float16 Clip has float32's extremes."""
+    """Return whether a merged Clip needs a bound spelled out.
+
+    An extreme that neither Clip spells out stays implicit, as onnxruntime's float16 Clip has float32's extremes.
+    """
     is_spelled_out = _given_bound(inner, name) is not None or _given_bound(outer, name) is not None
     return is_spelled_out or bound not in _extremes(inner)
 

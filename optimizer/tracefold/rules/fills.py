@@ -42,7 +42,7 @@ def _target(broadcast: Op) -> Value:
 
 
 def _may_tie_zeros(op: Op, b: Rewrite, value: Value) -> bool:
-    """Which of 0 and -0 onnxruntime's Max and Min choose depends on whether an operand is a scalar."""
+    """Return whether a Max or Min may meet 0 and -0. onnxruntime's choice depends on whether an operand is a scalar."""
     if op.type not in ("Max", "Min") or op.dtype().is_integer():
         return False
     element = b.fill(value)

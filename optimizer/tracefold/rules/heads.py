@@ -64,7 +64,7 @@ def _sizes_unless_empty(reshape: Op) -> Shape:
 
 
 def _before_swap(b: Rewrite, outer: Op) -> Op | None:
-    """PyTorch's dynamo exporter transposes keys as [batch * heads, length, size]. Return the Reshape to that."""
+    """Return the Reshape to [batch * heads, length, size], in which PyTorch's dynamo exporter transposes keys."""
     swap = b.find(outer[0], "Transpose")
     inner = swap and b.find(swap[0], "Reshape")
     if swap is None or inner is None or arguments.permutation(swap) != (0, 2, 1):

@@ -26,7 +26,7 @@ def _own_array(op: Op, value: Value) -> Array:
 
 
 def _times(array: Array, scale: Array) -> Array:
-    """Decline if a product overflows, or if a normal number vanishes."""
+    """Return an array times a scale. Decline if a product overflows, or if a normal number vanishes."""
     with np.errstate(all="ignore"):
         product: Array = array * scale.astype(array.dtype)
     vanishes = (product == 0) & (np.abs(array) >= np.finfo(array.dtype).smallest_normal)

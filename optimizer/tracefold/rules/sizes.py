@@ -131,7 +131,7 @@ def _is_int64_vector(facts: Facts) -> bool:
 
 
 class _Sources:
-    """Where sizes can be had at a node: earlier vectors, the model's inputs, and what it measures itself."""
+    """The values that hold sizes at a node: earlier vectors, the model's inputs, and tensors whose shape it reads."""
 
     def __init__(self, op: Op, b: Rewrite) -> None:
         self.op, self.b = op, b

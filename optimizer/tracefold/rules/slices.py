@@ -120,7 +120,7 @@ def slice_of_concat(op: Op, b: Rewrite) -> Result:
 
 
 def _have_same_axis(first: Op, second: Op) -> bool:
-    """Attributes that are equal need no known rank."""
+    """Return whether two ops work along one axis. Equal attributes show that without a known rank."""
     return first.attr("axis", 0) == second.attr("axis", 0) or first.axis() == second.axis()
 
 

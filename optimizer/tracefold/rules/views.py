@@ -15,7 +15,7 @@ _MAY_BE_VIEWS = traits.VIEWS | {"Transpose", "Expand", "Gather"}
 
 
 def is_view(op: Op) -> bool:
-    """Beside the usual ones: a Transpose, Expand or Gather that only moves, adds or drops axes of size 1."""
+    """Return whether an op keeps the order of elements. A Transpose, Expand or Gather of axes of size 1 does."""
     if op.type == "Transpose":
         moved = [axis for axis in arguments.permutation(op) if op.shape()[axis] != 1]
         return moved == sorted(moved)
@@ -42,7 +42,7 @@ def _added_ones(short: Shape, long: Shape) -> list[int] | None:
 
 
 def _view_as(op: Op, b: Rewrite, origin: Value) -> Value:
-    """Give `origin` the shape of the op's output with at most one node."""
+    """Return `origin` with the shape of the op's output, through at most one node."""
     given, shape = op.facts_of(origin).shape, op.shape(op.out)
     if given == shape:
         return origin
@@ -73,7 +73,7 @@ def _reshape_to_same_target(op: Op, b: Rewrite, origin: Value) -> Value:
 
 
 def _copies_zero(size: dims.Dim, given: Shape | None, axis: int) -> bool:
-    """A 0 in a target copies the input's size. Return whether that is 0 too whenever `size` is."""
+    """Return whether the input's size, which a 0 in a target copies, is 0 whenever `size` is."""
     return given is not None and axis < len(given) and low(size) >= 0 and dims.vanishes_with(given[axis], size)
 
 

@@ -29,6 +29,8 @@ _ROWS_AT_ONCE = 64  # of a matrix that is read across; so many stay in the cache
 
 
 class Pair(NamedTuple):
+    """A value of the original, and the result's value that must equal it."""
+
     original: Value
     result: Value
 
@@ -57,12 +59,15 @@ def unique_names(model: Model) -> set[str]:
 
 
 class Diff:
-    """Both models have initializers in place of Constant nodes, and no functions."""
+    """The changed nodes of a result, and the pairs of values to compare.
+
+    Both models must have initializers in place of Constant nodes, and no functions.
+    """
 
     def __init__(
         self, original: Model, result: Model, feeds: Mapping[str, Weight], twins: Mapping[Node, Node], guess: bool
     ) -> None:
-        """`twins` gives, for the result's random and custom nodes, the original's. Their inputs become pairs.
+        """Match the graphs. `twins` maps random and custom nodes to the original's; their inputs become pairs.
 
         To `guess` is to do the same for a heavy node that has kept its name, which spares running it twice.
         """
@@ -87,7 +92,7 @@ class Diff:
             self._pair(old, self._mapped[new])
 
     def _adopt_transposed_weights(self) -> None:
-        """A matrix that the result stores transposed is compared here, once, and not in every run."""
+        """Give the original each matrix that the result stores transposed, once its bytes are seen to be right."""
         for name, value in self._result.graph.initializers.items():
             old, weight = self._named.get(name), constant(self._result, value)
             if old is not None and old.producer and weight and _gives(self._original, old.producer, weight):

@@ -1,4 +1,4 @@
-"""Finds the first value at which two models that differ part."""
+"""Finds the first intermediate value on which two models disagree."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_BYTES = 8 * MIB  # of one value that is compared
 def first_mismatch(
     original: ModelFile, result: ModelFile, feed: Feed, feeds: Feed, tolerance: Tolerance, setup: Setup
 ) -> str | None:
-    """Compare the values that bear the same name in both, in the order in which the original computes them."""
+    """Return a phrase that names the first value that differs from its namesake, in the original's order."""
     first, second = decode(original.lazy), decode(result.lazy)
     ours, theirs = _computed_values(first), _computed_values(second)
     shared = [name for name in ours if name in theirs]
@@ -34,7 +34,7 @@ def first_mismatch(
     for name in shared:
         want, got = expected[name], actual[name]
         if want is not None and got is not None and compare(want, got, tolerance).problem:
-            return f"they part at {name!r}, the result of {makers[name]} in the original"
+            return f"they first differ at {name!r}, the result of {makers[name]} in the original"
     return None
 
 

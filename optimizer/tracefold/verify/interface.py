@@ -15,7 +15,7 @@ _IF_MEANT = "if that is meant, name the sizes with --test-dim or --test-shape"
 
 
 def interface_fault(original: Model, result: Model, fed: Collection[str], may_narrow: bool) -> str | None:
-    """The result must take all that the original takes. `fed` are the inputs that its feeds file has."""
+    """Return how the result's interface falls short of the original's, if it does. `fed` are its promoted inputs."""
     before, after = ([value.name for value in model.graph.outputs] for model in (original, result))
     if before != after:
         return f"the outputs are {after}, expected {before}"
@@ -62,7 +62,7 @@ def narrow_inputs(original: Model, result: Model) -> list[str]:
 
 
 def misdeclared_output(original: onnx.GraphProto, result: onnx.GraphProto, outputs: Mapping[str, Any]) -> str | None:
-    """Other runtimes believe a declared shape, so the result's must hold wherever the original's does."""
+    """Return a phrase on an output whose shape fits the original's declaration but not the result's, if any."""
     for old, new in zip(original.output, result.output, strict=True):
         shape = getattr(outputs[old.name], "shape", None)
         if shape is not None and fits(shape, read_type(old.type).shape) and not fits(shape, read_type(new.type).shape):

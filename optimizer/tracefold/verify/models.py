@@ -55,7 +55,10 @@ def not_guessable(error: CannotGuessError) -> Verdict:
 
 
 def verify_models(original: ModelFile, result: ModelFile, request: Request, feeds: Feed, may_narrow: bool) -> Verdict:
-    """`feeds` holds the inputs that only `result` has. If it `may_narrow` an input, only those sizes are tried."""
+    """Return the verdict on two models that are run whole.
+
+    `feeds` holds the inputs that only `result` has. If it `may_narrow` an input, only those sizes are tried.
+    """
     first, second = flattened(original), flattened(result)
     if fault := interface_fault(first, second, feeds, may_narrow):
         return Verdict(FAILED, fault, may_be_rounding=False)
@@ -76,7 +79,7 @@ def verify_models(original: ModelFile, result: ModelFile, request: Request, feed
         return Verdict(NOT_VERIFIED, f"onnxruntime cannot load the original{advice}: {error}")
     if not expected:
         return _when_none_ran(pair, trial, narrowed)
-    return _judged(pair, trial, expected, [*trial.notes(), *notes])
+    return _compare(pair, trial, expected, [*trial.notes(), *notes])
 
 
 def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
@@ -106,7 +109,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
     return expected, watch.notes()
 
 
-def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str]) -> Verdict:
+def _compare(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str]) -> Verdict:
     agreement = pair.compare(expected, locate=True)
     if agreement.fault is not None:
         return Verdict(FAILED, agreement.fault, may_be_rounding=agreement.has_run)
@@ -125,7 +128,7 @@ def _judged(pair: ModelPair, trial: Trial, expected: Expected, notes: list[str])
 
 
 def _when_none_ran(pair: ModelPair, trial: Trial, narrowed: list[str]) -> Verdict:
-    """It is a failure if the original runs, but not at the sizes that are fixed in the result."""
+    """Return the verdict if no probe ran: a failure if the original runs, but not at the result's fixed sizes."""
     is_refusal = bool(trial.errors) and not any(error.limit for error in trial.errors)
     if not (narrowed and is_refusal and trial.is_generated and _runs_at_some_size(pair)):
         return Verdict(NOT_VERIFIED, trial.why_none_ran())

@@ -20,7 +20,7 @@ _EMPTY = "empty"
 
 
 class OutputLog:
-    """What the original's outputs were like over all runs. Outputs that are constant by design are left out."""
+    """A record of the original's outputs over all runs. Outputs that are constant by design are left out."""
 
     def __init__(self, graph: Graph) -> None:
         names = _outputs_of_inputs(graph)

@@ -22,7 +22,10 @@ _LEAST_FED = 64 * KIB  # Shape inference and some kernels need smaller constants
 
 
 class Program:
-    """Uses up a model. Large weights become inputs, which spares writing them out and parsing them again."""
+    """A model with any of its values as outputs, ready to run. It takes over the model's graph.
+
+    Large weights become inputs, which spares writing them out and parsing them again.
+    """
 
     def __init__(self, model: Model, outputs: Iterable[Value]) -> None:
         graph = model.graph
@@ -51,7 +54,7 @@ class Program:
 
 
 def _computed(model: Model, value: Value) -> Value:
-    """onnxruntime takes an input or a constant as an output only if it is declared as one."""
+    """Return a value that can be an output. An input or a constant needs an Identity for that."""
     if value.producer is not None or value.is_graph_output:
         return value
     copy = Value(model.fresh_name("copy"))

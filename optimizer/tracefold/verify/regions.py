@@ -36,13 +36,18 @@ _GELU_SCALE = 0.17
 
 @dataclass
 class RegionFindings:
+    """The outcome of running the changed regions."""
+
     fault: str | None = None
     refusals: list[tuple[Probe, RunError]] = field(default_factory=list)  # where the result may be what did not run
     outputs: list[tuple[Probe, dict[str, Any]]] = field(default_factory=list)  # the original's
 
 
 class RegionCheck:
-    """Uses up the original's graph. Its nodes come first, so a run that they cannot take fails at one of them."""
+    """One graph that holds the original and the result's changed regions. It takes over the original's graph.
+
+    The original's nodes come first, so a run that they cannot take fails at one of them.
+    """
 
     def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
         self._request, self._diff = request, diff
@@ -78,13 +83,13 @@ class RegionCheck:
         model.graph.extend(list(diff.changed))
 
     def run(self) -> RegionFindings:
-        """Raises `RunError` if onnxruntime cannot load the graph."""
+        """Run all probes and return the findings. Raise `RunError` if onnxruntime cannot load the graph."""
         with self._program.opened(Setup(custom_ops=self._request.custom_ops, in_order=True)) as session:
             self.trial.explore(_BUDGET, lambda probe: self._run_probe(session, probe))
             self._run_untaken_branches(session)
             self.trial.explore_empty()
         if faults := self.tally.finish():
-            self.findings.fault = _worded(faults[0])
+            self.findings.fault = _describe_fault(faults[0])
         return self.findings
 
     def _run_probe(self, session: Session, probe: Probe) -> dict[str, Any]:
@@ -142,7 +147,7 @@ def _least_scale(pair: Pair) -> float:
 
 
 def _only_shapes(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of later runs would only take memory."""
+    """Return outputs that keep their shapes and take no memory."""
     return {
         name: np.broadcast_to(0, value.shape) if hasattr(value, "shape") else None for name, value in outputs.items()
     }
@@ -155,5 +160,5 @@ def _described(value: Value) -> str:
     return f"the {node.op_type} node's value {value.name!r}"
 
 
-def _worded(fault: Fault) -> str:
+def _describe_fault(fault: Fault) -> str:
     return f"{fault.name} {fault.problem}{circumstances(fault.probe)}"

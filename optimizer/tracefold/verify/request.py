@@ -23,6 +23,8 @@ from tracefold.storage.reader import ModelFile
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The inputs, sizes and tolerance that the user gave for the check of one model."""
+
     tolerance: Tolerance = field(default_factory=Tolerance)
     given: Sequence[Feed] = ()  # Inputs that one of these lacks are generated.
     test_shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # by input
@@ -36,7 +38,7 @@ class Request:
 
 
 class Requests:
-    """Reads the files of --inputs once, for all the models of a call."""
+    """The source of each model's `Request`. It reads the files of --inputs once for all of them."""
 
     def __init__(self, options: VerifyOptions) -> None:
         self._options = options
@@ -66,7 +68,7 @@ class Requests:
         return request
 
     def for_part_of_model(self, graph: onnx.GraphProto) -> Request:
-        """For a graph that a pass is working on, which may lack some of the inputs or named axes."""
+        """Return the request for a graph that a pass is working on, which may lack some inputs or named axes."""
         names = {info.name for info in graph.input}
         ignored = {name for _, arrays in self._given for name in arrays if name not in names and name != UNNAMED}
         given = self._fitted_inputs(graph, ignored)
@@ -119,7 +121,7 @@ def _check_library(path: Path) -> None:
 
 
 def _fitted(graph: onnx.GraphProto, arrays: Feed, source: object) -> Feed:
-    """A file may give only some inputs. One that gives none is a mistake."""
+    """Return a file's arrays with the types of a graph's inputs. It may give only some inputs, but not none."""
     if not arrays or UNNAMED in arrays:
         return conform_to(graph, arrays, source)
     return conform(arrays, graph.input, (), source)

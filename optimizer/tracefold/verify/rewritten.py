@@ -37,6 +37,8 @@ _IN_DEFAULT_SESSION = "with onnxruntime's own optimizations on, as in a default 
 
 @dataclass
 class RewriteCheck:
+    """The check of a rewritten model against its original."""
+
     original: ModelFile
     result: ModelFile  # as it was read back, if it was written
     request: Request
@@ -64,7 +66,7 @@ class RewriteCheck:
         except CannotGuessError as error:
             return not_guessable(error)
         except RunError as error:
-            return self._without_regions(regions, error)
+            return self._after_regions_failed(regions, error)
         if findings.fault is not None and diff.has_guessed:
             return self.verdict(guess=False)
         if (findings.fault is not None or findings.refusals) and not self.request.trusts_names:
@@ -72,8 +74,8 @@ class RewriteCheck:
         if fault := findings.fault or self._refusal(regions) or self._misdeclaration(findings):
             return _wrong(fault)
         if not findings.outputs:
-            return self._without_regions(regions, None)
-        return self._completed(regions, is_steady)
+            return self._after_regions_failed(regions, None)
+        return self._after_regions_agreed(regions, is_steady)
 
     @cached_property
     def _arrays(self) -> Feed:
@@ -90,8 +92,8 @@ class RewriteCheck:
             return verdict
         return replace(verdict, detail=f"{verdict.detail}; compared whole and not by regions, as {reason}")
 
-    def _without_regions(self, regions: RegionCheck, error: RunError | None) -> Verdict:
-        """The graph with the regions did not load or never ran. The models on their own show whose fault that is."""
+    def _after_regions_failed(self, regions: RegionCheck, error: RunError | None) -> Verdict:
+        """Return the verdict if the graph with the regions did not load or never ran."""
         if regions.stand_ins:
             ops, reason = ", ".join(regions.stand_ins[:3]), error or regions.trial.why_none_ran()
             return Verdict(NOT_VERIFIED, f"no values could be made up in place of {ops} (pass --custom-ops): {reason}")
@@ -117,8 +119,8 @@ class RewriteCheck:
         graphs = self.original.lazy.proto.graph, self.result.lazy.proto.graph
         return next(filter(None, (misdeclared_output(*graphs, outputs) for _, outputs in findings.outputs)), None)
 
-    def _completed(self, regions: RegionCheck, is_steady: bool) -> Verdict:
-        """The regions agree. See that the result loads, and run it whole where that can tell more."""
+    def _after_regions_agreed(self, regions: RegionCheck, is_steady: bool) -> Verdict:
+        """Return the verdict once the result is seen to load, and has run whole where that can tell more."""
         trial, notes = regions.trial, regions.notes()
         probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
         whole, served = Agreement(), None
@@ -156,7 +158,7 @@ class RewriteCheck:
             return Agreement(f"the result does not load: {error}", has_run=False)
 
     def _compare_whole(self, probes: list[Probe], setup: Setup) -> Agreement:
-        """Raises `RunError` if the original does not run."""
+        """Return how the whole models agree. Raise `RunError` if the original does not run."""
         pair = ModelPair(self.original, self.result, self._arrays, self.request.tolerance, setup)
         return pair.compare(pair.run_original(probes))
 

@@ -51,7 +51,7 @@ def _unseeded(model: Model) -> list[Node]:
 
 
 def pair_nodes(ours: list[Node], theirs: list[Node]) -> dict[Node, Node] | None:
-    """Pair by the name of the output, then by the node's, then by order if what is left is alike."""
+    """Return our node for each of theirs: by the output's name, the node's name, or order. None if some lack one."""
     pairs: dict[Node, Node] = {}
     for by_output in (True, False):
         groups: dict[tuple[str, object], tuple[list[Node], list[Node]]] = {}

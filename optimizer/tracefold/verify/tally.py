@@ -14,6 +14,8 @@ _EXTREME_SLACK = 30
 
 
 class Fault(NamedTuple):
+    """A value that differed on one probe."""
+
     name: str  # of the value
     problem: str
     probe: Probe
@@ -24,7 +26,10 @@ def tolerance_for(probe: Probe, tolerance: Tolerance) -> Tolerance:
 
 
 class Tally:
-    """A tensor of a few elements may be near 0 by chance. It is judged last, by its scale over all probes."""
+    """The faults and the largest error over all probes.
+
+    A tensor of a few elements may be near 0 by chance. It is judged last, by its scale over all probes.
+    """
 
     def __init__(self, tolerance: Tolerance) -> None:
         self.tolerance = tolerance

@@ -100,7 +100,7 @@ class Trial:
 
 
 def circumstances(probe: Probe) -> str:
-    """Say at which inputs a fault showed."""
+    """Return a phrase in parentheses that says on which inputs a fault showed."""
     if probe.is_given:
         return " (on the given inputs)"
     facts = [f"{label}={size}" for label, size in list(probe.sizes.items())[:_MOST_AXES_SHOWN]]

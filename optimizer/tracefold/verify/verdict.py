@@ -17,6 +17,8 @@ Run = tuple[Feed, dict[str, Any]]  # inputs, with the original's outputs
 
 @dataclass(frozen=True)
 class Verdict:
+    """The status of a check, a sentence on it, and what recovery and later checks need to know."""
+
     status: Status
     detail: str
     first_run: Run | None = None  # of a pass, unless the model has ops that only stand-ins or a library can run

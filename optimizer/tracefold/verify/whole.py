@@ -25,6 +25,8 @@ _NUDGE = 1e-6  # relative; a few units in the last place of a float32
 
 @dataclass
 class Agreement:
+    """The outcome of comparing the outputs of two whole models."""
+
     fault: str | None = None
     max_error: float = 0.0
     random_outputs: set[str] = field(default_factory=set)  # of which only the type and rank were compared
@@ -33,7 +35,7 @@ class Agreement:
 
 
 class ModelPair:
-    """`feeds` holds the inputs that only the result has."""
+    """An original and its result, with their random nodes seeded alike. `feeds` are the result's extra inputs."""
 
     def __init__(self, original: ModelFile, result: ModelFile, feeds: Feed, tolerance: Tolerance, setup: Setup) -> None:
         self.original, self.result, self.setup = original, result, setup
@@ -49,7 +51,7 @@ class ModelPair:
             return [(probe, session.run(probe.feed)) for probe in probes]
 
     def compare(self, expected: Expected, locate: bool = False) -> Agreement:
-        """To `locate` a fault is to name the first value at which the models part. In float16, all values do."""
+        """Run the result and return how it agrees. With `locate`, a fault names the first inner value that differs."""
         actual: list[Outputs] = []
         where = ""
         try:
@@ -66,7 +68,7 @@ class ModelPair:
             chaotic = self._chaotic_probes(expected, tally.faults)
             tally = self._tally(expected, actual, random_outputs, chaotic)
         if faults := tally.finish():
-            return Agreement(self._worded(faults, locate and not self._tolerance.in_float16))
+            return Agreement(self._describe_fault(faults, locate and not self._tolerance.in_float16))
         return Agreement(None, tally.max_error, random_outputs, self.is_seeded)
 
     def _tally(
@@ -103,7 +105,7 @@ class ModelPair:
                 chaotic.add(probe.number)
         return chaotic
 
-    def _worded(self, faults: list[Fault], locate: bool) -> str:
+    def _describe_fault(self, faults: list[Fault], locate: bool) -> str:
         probe = faults[0].probe
         problems = [f"output {fault.name!r} {fault.problem}" for fault in faults if fault.probe is probe]
         text = "; ".join(problems[:3]) + circumstances(probe)

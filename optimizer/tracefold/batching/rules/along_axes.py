@@ -59,7 +59,7 @@ def pad(op: Op, b: BatchBuilder) -> Result:
 
 @batch_rule("Slice")
 def slice_(op: Op, b: BatchBuilder) -> Result:
-    """A cut that takes all of the batch axis is dropped."""
+    """Return the place after a Slice. A cut that takes all of the batch axis is dropped."""
     b.require_shared(op)
     place = b.place_of(op[0])
     axes = [cut.axis for cut in arguments.cuts(op)]

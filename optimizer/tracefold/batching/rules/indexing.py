@@ -106,7 +106,7 @@ def _of_one_example(op: Op, b: BatchBuilder, axes: list[int], picks: Shape) -> t
 
 
 def _of_each_example(op: Op, b: BatchBuilder, axes: list[int], picks: Shape) -> tuple[Value, Place]:
-    """The indices must be constants that pick the same from each example."""
+    """Return one example's indices and their place. They must be constants that pick the same from each example."""
     data, indices = b.place_of(op[0]), contents(b.shapes, op[1]) if op[1] not in b.places else None
     if indices is None or not indices.size:
         raise RefusedError("picks from the batch axis with indices that are not known before the model runs")

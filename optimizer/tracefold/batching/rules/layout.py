@@ -12,7 +12,7 @@ from tracefold.shapes.facts import Op, known, normal_axes
 
 @batch_rule("Shape")
 def shape(op: Op, b: BatchBuilder) -> Result:
-    """It goes on giving the shape at the fixed batch size. The rules of its readers put the real one in."""
+    """Return the shape at the fixed batch size. The rules of its readers put the real size in."""
     return Replaced(b.sizes(op.shape()[op.attr("start") : op.attr("end")]), None)
 
 

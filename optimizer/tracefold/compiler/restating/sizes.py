@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from tracefold.compiler.source import SourceModel
 from tracefold.options import Options
 from tracefold.promotion.policy import PromotionPolicy
-from tracefold.promotion.sizes import memory
+from tracefold.promotion.sizes import stored
 from tracefold.promotion.sizes.applying import apply_plan
 from tracefold.promotion.sizes.exports import Export, Summary
-from tracefold.promotion.sizes.memory import Memory, Seen
-from tracefold.promotion.sizes.plan import DynamicAxis, NoPlanError, Plan, make_plan
+from tracefold.promotion.sizes.plan import DynamicAxis, NoPlanError, SizePlan, make_plan
+from tracefold.promotion.sizes.stored import ExportFamily, ExportGroup
 from tracefold.report.records import SizesEntry
 
 Exports = dict[SourceModel, Export]
@@ -21,17 +21,17 @@ def generalize_sizes(
     sources: Sequence[SourceModel], policy: PromotionPolicy, options: Options
 ) -> Sequence[SourceModel]:
     is_remembered = options.history is not None or len(sources) == 1
-    by_skeleton: dict[str, Exports] = {}
+    families: dict[str, Exports] = {}
     for source in sources:
         export = _export(source, evaluated=False)
-        by_skeleton.setdefault(export.skeleton, {})[source] = export
+        families.setdefault(export.dynamic_nodes_hash, {})[source] = export
     restated: dict[SourceModel, SourceModel] = {}
-    for skeleton, exports in by_skeleton.items():
-        key = f"sizes {memory.VERSION} {skeleton}"
-        known = memory.from_json(policy.recall_plan(key)) or Memory()
+    for nodes_hash, exports in families.items():
+        key = f"sizes {stored.VERSION} {nodes_hash}"
+        known = stored.from_json(policy.recall_plan(key)) or ExportFamily()
         restated |= _restate_family(exports, known, is_remembered)
         if is_remembered:
-            policy.keep_plan(key, memory.as_json(known))
+            policy.keep_plan(key, stored.as_json(known))
     return [restated.get(source, source) for source in sources]
 
 
@@ -39,35 +39,37 @@ def _export(source: SourceModel, evaluated: bool) -> Export:
     return Export(source.take_context({}).model, evaluated)
 
 
-def _by_frame(exports: Exports) -> dict[str, Exports]:
+def _by_structure(exports: Exports) -> dict[str, Exports]:
     groups: dict[str, Exports] = {}
     for source, export in exports.items():
-        groups.setdefault(export.summary.frame, {})[source] = export
+        groups.setdefault(export.summary.structure_hash, {})[source] = export
     return groups
 
 
-def _restate_family(exports: Exports, known: Memory, is_remembered: bool) -> dict[SourceModel, SourceModel]:
+def _restate_family(exports: Exports, known: ExportFamily, is_remembered: bool) -> dict[SourceModel, SourceModel]:
     """Constants are evaluated only if the exporter did so at some sizes, as nodes extend to more sizes than tables."""
-    groups = _by_frame(exports)
+    groups = _by_structure(exports)
     evaluated = len(groups.keys() | known.as_given.keys()) > 1
     if evaluated:
-        groups = _by_frame({source: _export(source, evaluated=True) for source in exports})
-    seen_by_frame = known.evaluated if evaluated else known.as_given
+        groups = _by_structure({source: _export(source, evaluated=True) for source in exports})
+    seen_by_structure = known.evaluated if evaluated else known.as_given
     restated: dict[SourceModel, SourceModel] = {}
-    for frame, group in groups.items():
-        seen = seen_by_frame.setdefault(frame, Seen())
+    for structure, group in groups.items():
+        seen = seen_by_structure.setdefault(structure, ExportGroup())
         is_new = any(export.summary not in seen.summaries for export in group.values())
         restated |= _restate_group(group, seen, evaluated, may_slice=not is_remembered)
         if is_remembered and is_new and not evaluated:  # A later export may call for the other form.
             for source in group:
                 summary = _export(source, evaluated=True).summary
-                known.evaluated.setdefault(summary.frame, Seen()).add(summary)
+                known.evaluated.setdefault(summary.structure_hash, ExportGroup()).add(summary)
     for export in exports.values():
-        known.as_given.setdefault(export.summary.frame, Seen())
+        known.as_given.setdefault(export.summary.structure_hash, ExportGroup())
     return restated
 
 
-def _restate_group(group: Exports, seen: Seen, evaluated: bool, may_slice: bool) -> dict[SourceModel, SourceModel]:
+def _restate_group(
+    group: Exports, seen: ExportGroup, evaluated: bool, may_slice: bool
+) -> dict[SourceModel, SourceModel]:
     exports, earlier = list(group.values()), list(seen.summaries)
     for export in exports:
         seen.add(export.summary)
@@ -86,7 +88,7 @@ def _restate_group(group: Exports, seen: Seen, evaluated: bool, may_slice: bool)
     return {source: _restated(source, export, seen.plan, evaluated, reasons) for source, export in group.items()}
 
 
-def _restated(source: SourceModel, export: Export, plan: Plan, evaluated: bool, reasons: list[str]) -> SourceModel:
+def _restated(source: SourceModel, export: Export, plan: SizePlan, evaluated: bool, reasons: list[str]) -> SourceModel:
     result = source.restated(
         "SizePromotionPass", lambda context, _: apply_plan(context, Export(context.model, evaluated), plan)
     )
@@ -100,7 +102,7 @@ def _restated(source: SourceModel, export: Export, plan: Plan, evaluated: bool, 
     return result
 
 
-def _freed_axes(export: Export, summaries: Sequence[Summary], old: Plan | None, new: Plan) -> list[str]:
+def _freed_axes(export: Export, summaries: Sequence[Summary], old: SizePlan | None, new: SizePlan) -> list[str]:
     reasons = []
     for place, (name, index) in enumerate(export.input_axes):
         if isinstance(new.inputs[place], DynamicAxis) and (old is None or isinstance(old.inputs[place], int)):

@@ -13,14 +13,13 @@ from tracefold.ir.model import Model, all_graphs, all_values, unused_name
 from tracefold.passes.contract import PassContext
 from tracefold.promotion.sizes.builder import SizeBuilder
 from tracefold.promotion.sizes.exports import Axis, Export
-from tracefold.promotion.sizes.plan import DynamicAxis, Plan
+from tracefold.promotion.sizes.plan import DynamicAxis, SizePlan
 from tracefold.promotion.sizes.recipes import Table
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import known
 from tracefold.weights.weight import Weight
 
 
-def apply_plan(context: PassContext, export: Export, plan: Plan) -> list[Changed]:
+def apply_plan(context: PassContext, export: Export, plan: SizePlan) -> list[Changed]:
     model, axes = export.model, list(export.input_axes)
     weights = [read.weight for read in export.reads]
     _free_names(model, {constant.name for constant in plan.constants})
@@ -57,13 +56,17 @@ def _free_names(model: Model, wanted: set[str]) -> None:
             value.rename(model.fresh_name(value.name))
 
 
-def _require_sizes(b: SizeBuilder, export: Export, plan: Plan) -> None:
-    """Inputs that disagree on their first axis are the caller's mistake, as with any dynamic export."""
+def _require_sizes(b: SizeBuilder, export: Export, plan: SizePlan) -> None:
+    """Add the guard's conditions: tied axes agree, and no size is past its limit or differs from its pinned value.
+
+    As with any dynamic export, nothing checks that the inputs agree on their first axis.
+    """
     for place, (axis, planned) in enumerate(zip(export.input_axes, plan.inputs, strict=True)):
         if isinstance(planned, int) or place in plan.symbols:
             continue
         if axis[1] != 0 or planned.name != plan.symbol_name(0):
-            b.require_equal(b.size(axis), b.formula(known(planned.formula)))
+            assert planned.formula is not None
+            b.require_equal(b.size(axis), b.formula(planned.formula))
     for symbol, largest in plan.limits:
         b.require_at_most(b.symbol(symbol), largest)
     if plan.pinned:

@@ -20,7 +20,7 @@ GUARD = "tracefold_guard: this program does not take these input sizes"
 
 
 class SizeBuilder(Builder):
-    """Each size is a vector with one element."""
+    """A node builder for arithmetic on input sizes. Each size is a vector with one element."""
 
     def __init__(self, shapes: ShapeAnalysis, symbols: Sequence[Axis]) -> None:
         super().__init__(shapes)
@@ -60,7 +60,7 @@ class SizeBuilder(Builder):
         return reduce(self.Mul, factors)
 
     def _divided(self, total: Value, divisor: int) -> Value:
-        """The exports do not show how the model rounds, so only sizes that divide evenly are taken."""
+        """Return a quotient, and require that it is exact, as the exports do not show how the model rounds."""
         quotient = self.Div(total, self.number(divisor))
         self.require_equal(self.Mul(quotient, self.number(divisor)), total)
         return quotient

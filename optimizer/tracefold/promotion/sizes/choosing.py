@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tracefold.promotion.sizes.exports import ConstantSummary, Read
 from tracefold.promotion.sizes.formulas import Formula, Point, fit
 from tracefold.promotion.sizes.recipes import Computed, Progression, Recipe, Table
-from tracefold.shapes.facts import known
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 _FIRST_WITH_RANGE = 11
+_T = TypeVar("_T")
 
 
 class Sample(NamedTuple):
@@ -28,13 +28,17 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Choice:
+class RecipeChoice:
+    """A constant's recipe, and the bounds that it puts on the input sizes."""
+
     recipe: Recipe
     pinned: set[int] = field(default_factory=set)  # the sizes that must be those of the export whose feeds are used
     limited: set[int] = field(default_factory=set)  # the sizes that must not pass the largest of the exports
 
 
-class Chooser:
+class RecipeChooser:
+    """Finds the first kind of recipe that explains one constant in all exports."""
+
     def __init__(self, samples: Sequence[Sample], reads: Sequence[Read], opset: int, may_slice: bool) -> None:
         self._samples, self._reads = samples, reads
         self._is_recent = opset >= _FIRST_WITH_RANGE
@@ -43,68 +47,72 @@ class Chooser:
         self._at_hand = [(sample.point, sample.weight) for sample in samples if sample.weight is not None]
         self._sizes = self._fit([sample.summary.dims for sample in samples])
 
-    def choose(self) -> Choice:
+    def choose(self) -> RecipeChoice:
         summaries = [sample.summary for sample in self._samples]
         has_one_shape = all(list(each.dims) == list(summaries[0].dims) for each in summaries)
         if has_one_shape and len({each.digest for each in summaries}) == 1:
-            return Choice(Table(self._sizes, [None] * len(self._sizes), "baked", summaries[0].digest))
+            return RecipeChoice(Table(self._sizes, [None] * len(self._sizes), "baked", summaries[0].digest))
         if has_one_shape and (computed := self._computed()):
-            return Choice(computed)
+            return RecipeChoice(computed)
         if progression := self._progression():
-            return Choice(progression)
+            return RecipeChoice(progression)
         return self._table()
 
     def _fit(self, rows: Sequence[Sequence[int | None]]) -> list[Formula | None]:
         return [fit(self._points, column) for column in zip(*rows, strict=True)]
 
     def _computed(self) -> Computed | None:
-        rows = [sample.summary.numbers for sample in self._samples]
-        if None in rows:
+        rows = _all_or_none([sample.summary.numbers for sample in self._samples])
+        if rows is None:
             return None
-        formulas = self._fit([known(row) for row in rows])
+        formulas = self._fit(rows)
         is_target = all((read.node.op_type, read.place) == ("Reshape", 1) for read in self._reads)
-        may_leave_one = is_target and all(min(known(row)) > 0 for row in rows)
+        may_leave_one = is_target and all(min(row) > 0 for row in rows)
         if formulas.count(None) > may_leave_one:
             return None
         return Computed(self._samples[0].summary.dims, formulas)
 
     def _progression(self) -> Progression | None:
-        rows = [sample.summary.steps for sample in self._samples]
+        rows, sizes = _all_or_none([sample.summary.steps for sample in self._samples]), _all_or_none(self._sizes)
         kinds = {read.holds_coordinates for read in self._reads}
-        if None in rows or not self._is_recent or len(kinds) > 1 or len({len(known(row)) for row in rows}) > 1:
+        if rows is None or not self._is_recent or len(kinds) > 1 or len(set(map(len, rows))) > 1:
             return None
-        if not all(map(self._may_extend, range(len(self._sizes)))):
+        if sizes is None or not all(map(self._may_extend, range(len(sizes)))):
             return None
-        columns = zip(*map(known, rows), strict=True)
-        steps = [fit(self._points, column) if any(column) else Formula.of_number(0) for column in columns]
-        if None in steps or not any(known(step).at(self._points[0]) or known(step).symbols for step in steps[1:]):
+        columns = zip(*rows, strict=True)
+        steps = _all_or_none([fit(self._points, each) if any(each) else Formula.of_number(0) for each in columns])
+        if steps is None or not any(step.at(self._points[0]) or step.symbols for step in steps[1:]):
             return None
-        return Progression(list(map(known, self._sizes)), list(map(known, steps)), kinds.pop())
+        return Progression(sizes, steps, kinds.pop())
 
     def _may_extend(self, axis: int) -> bool:
-        """A table over pairs of positions may change its pattern at a distance that no export reaches."""
+        """Return whether an axis can be extrapolated: its size has a formula, and shares no symbol with another axis.
+
+        A table over pairs of positions may change its pattern at a distance that no export reaches.
+        """
         size, others = self._sizes[axis], [*self._sizes[:axis], *self._sizes[axis + 1 :]]
         return size is not None and all(other is None or size.symbols.isdisjoint(other.symbols) for other in others)
 
-    def _table(self) -> Choice:
+    def _table(self) -> RecipeChoice:
         table = Table(self._sizes, [self._period(axis) for axis in range(len(self._sizes))], "fed")
         cores = [(point, table.core(weight)) for point, weight in self._at_hand]
         if self._predicts_all(table, cores[0][1]):
-            return Choice(Table(table.sizes, table.periods, "baked", cores[0][1].digest()))
+            return RecipeChoice(Table(table.sizes, table.periods, "baked", cores[0][1].digest()))
         varying = [size for size, period in zip(self._sizes, table.periods, strict=True) if not period]
         if None in varying:
-            return Choice(table, pinned=set(range(len(self._points[0]))))
+            return RecipeChoice(table, pinned=set(range(len(self._points[0]))))
         symbols = {symbol for size in varying if size for symbol in size.symbols}
         if symbols and self._may_slice and (largest := _largest([core for _, core in cores])):
-            return Choice(Table(table.sizes, table.periods, "sliced", largest=largest), limited=symbols)
+            return RecipeChoice(Table(table.sizes, table.periods, "sliced", largest=largest), limited=symbols)
         digests = [(sample.point, sample.summary.digest) for sample in self._samples]
         if any(table.periods):
             digests = [(point, core.digest()) for point, core in cores]
-        return Choice(table, pinned=symbols | _possible_dependencies(digests))
+        return RecipeChoice(table, pinned=symbols | _possible_dependencies(digests))
 
     def _period(self, axis: int) -> int | None:
         """Return the length of what an axis of varying size repeats, if some export shows that it does."""
-        if not self._may_extend(axis) or not known(self._sizes[axis]).symbols:
+        size = self._sizes[axis]
+        if size is None or not size.symbols or not self._may_extend(axis):
             return None
         longest = max((weight for _, weight in self._at_hand), key=lambda weight: weight.dims[axis])
         lengths = [sample.summary.dims[axis] for sample in self._samples]
@@ -124,6 +132,11 @@ class Chooser:
             if (list(whole.dims), whole.digest()) != (list(summary.dims), summary.digest):
                 return False
         return True
+
+
+def _all_or_none(items: Sequence[_T | None]) -> list[_T] | None:
+    present = [item for item in items if item is not None]
+    return present if len(present) == len(items) else None
 
 
 def _repeats(array: Array, axis: int, period: int) -> bool:

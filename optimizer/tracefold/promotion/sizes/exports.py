@@ -25,7 +25,7 @@ from tracefold.promotion.roles import shape_deciders
 from tracefold.promotion.sizes.progressions import Steps, steps_of
 from tracefold.rewrite.workspace import ModelRewrite, Settings
 from tracefold.rules import CONSTANT_RULES
-from tracefold.shapes.facts import MOST_VALUES, known
+from tracefold.shapes.facts import MOST_VALUES
 from tracefold.shapes.fallback import read_type
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
@@ -35,16 +35,21 @@ Axis = tuple[str, int]  # the name of an input or an output, and an index
 
 
 class Read(NamedTuple):
+    """One use of a constant as an input of a node."""
+
     node: Node
     place: int  # among its inputs
 
     @property
     def value(self) -> Value:
-        return known(self.node.inputs[self.place])
+        value = self.node.inputs[self.place]
+        assert value is not None
+        return value
 
     @property
     def weight(self) -> Weight:
-        return known(self.value.weight)
+        assert self.value.weight is not None
+        return self.value.weight
 
     @property
     def holds_coordinates(self) -> bool:
@@ -52,6 +57,8 @@ class Read(NamedTuple):
 
 
 class ConstantSummary(NamedTuple):
+    """A constant's shape and digest, and the integers that formulas may explain."""
+
     dims: Sequence[int]
     digest: str
     numbers: Sequence[int] | None  # of a few integers
@@ -60,16 +67,19 @@ class ConstantSummary(NamedTuple):
 
 @dataclass
 class Summary:
-    """What is remembered of an export. It holds no weights."""
+    """An export's structure, sizes and constants, as a history keeps them. It holds no weights."""
 
-    frame: str
+    structure_hash: str  # of all nodes, and of the types and ranks of their constants
     input_sizes: list[int]
     output_sizes: list[int]
     constants: list[ConstantSummary]  # for each read
 
 
 class Export:
-    """Changes the model into an equal one. With `evaluated`, that has no node that reads only constants."""
+    """A static export in a normal form, into which its model is changed in place.
+
+    With `evaluated`, nodes that read only constants are folded.
+    """
 
     def __init__(self, model: Model, evaluated: bool) -> None:
         self.model = model
@@ -89,8 +99,8 @@ class Export:
         return {(name, i): n for name, shape in shapes.items() for i, n in enumerate(shape) if isinstance(n, int)}
 
     @cached_property
-    def skeleton(self) -> str:
-        """A digest of the nodes that the inputs reach. Exporters fold the others at some sizes and not at all."""
+    def dynamic_nodes_hash(self) -> str:
+        """A hash of the nodes that depend on inputs. Exporters fold constant nodes at some sizes but not at others."""
         return self._digest(skips_constant_nodes=True, details=())
 
     @cached_property
@@ -109,7 +119,7 @@ class Export:
         tokens: dict[Value | None, int] = {value: index for index, value in enumerate(model.graph.inputs)}
         wiring: list[object] = []
         for node, attributes in zip(fingerprint.nodes, fingerprint.attributes, strict=True):
-            for value in known(node.graph).inputs if node.graph is not model.graph else ():
+            for value in node.graph.inputs if node.graph is not None and node.graph is not model.graph else ():
                 tokens.setdefault(value, len(tokens))
             if not skips_constant_nodes or node.subgraphs or any(value in tokens for value in node.inputs):
                 wiring.append([node.op_id, attributes, list(map(tokens.get, node.inputs))])

@@ -45,7 +45,7 @@ def fit(points: Sequence[Point], numbers: Sequence[int | None]) -> Formula | Non
 
 
 def _candidates(pairs: Sequence[tuple[Point, int]]) -> Iterator[Formula]:
-    """Any two points lie on a line, so a formula with two free numbers needs three."""
+    """Yield formulas, the simplest first. Those with two free numbers need three points, as any two lie on a line."""
     (point, number), count = pairs[0], min(len(pairs[0][0]), _MOST_SYMBOLS)
     degrees = range(1, _MOST_FACTORS + 1)
     monomials = [each for degree in degrees for each in combinations_with_replacement(range(count), degree)]
@@ -66,7 +66,7 @@ def _candidates(pairs: Sequence[tuple[Point, int]]) -> Iterator[Formula]:
 
 
 def _with_two_factors(pairs: Sequence[tuple[Point, int]], first: Sequence[int], second: Sequence[int]) -> list[Formula]:
-    """Solve number = a * first + b * second, if the points are more than it takes."""
+    """Return the solution of number = a * first + b * second, only if there are more exports than unknowns."""
     rows = sorted({(_product(first, point), _product(second, point), number) for point, number in pairs})
     if len(rows) < 3:
         return []

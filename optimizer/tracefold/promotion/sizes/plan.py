@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracefold.ir.model import unused_name
-from tracefold.promotion.sizes.choosing import Chooser, Sample
+from tracefold.promotion.sizes.choosing import RecipeChooser, Sample
 from tracefold.promotion.sizes.exports import Axis, Export, Summary
 from tracefold.promotion.sizes.formulas import Formula, Point, fit
 from tracefold.promotion.sizes.recipes import Recipe
@@ -14,18 +14,20 @@ from tracefold.shapes.facts import PLAIN
 
 
 class NoPlanError(Exception):
-    """The exports differ in something that one program cannot take."""
+    """An error for exports that differ in something that one program cannot take."""
 
 
 @dataclass
 class DynamicAxis:
+    """An axis whose size differs between the exports."""
+
     name: str
     formula: Formula | None  # of an output, None if nothing explains it
 
 
 @dataclass
 class SharedConstant:
-    """Reads whose constants are equal in every export."""
+    """A group of reads that get the same constant within each export, and the recipe for it."""
 
     name: str
     reads: list[int]
@@ -33,7 +35,9 @@ class SharedConstant:
 
 
 @dataclass
-class Plan:
+class SizePlan:
+    """The dynamic axes of a program, the recipe of each constant, and the sizes that it must refuse."""
+
     symbols: list[int] = field(default_factory=list)  # the input axes that vary freely, by their place in a summary
     inputs: list[DynamicAxis | int] = field(default_factory=list)  # for each axis of a summary
     outputs: list[DynamicAxis | int] = field(default_factory=list)
@@ -66,9 +70,9 @@ class Plan:
         return None
 
 
-def make_plan(exports: Sequence[Export], remembered: Sequence[Summary], may_slice: bool) -> Plan:
-    """All have one frame. With `may_slice`, a table of the largest export may be baked in."""
-    plan, summaries = Plan(), [*remembered, *(export.summary for export in exports)]
+def make_plan(exports: Sequence[Export], remembered: Sequence[Summary], may_slice: bool) -> SizePlan:
+    """Return the plan for exports of one structure. With `may_slice`, a table of the largest may be baked in."""
+    plan, summaries = SizePlan(), [*remembered, *(export.summary for export in exports)]
     _plan_axes(plan, exports[0], summaries)
     points = list(map(plan.point, summaries))
     groups: dict[object, list[int]] = {}
@@ -87,7 +91,7 @@ def make_plan(exports: Sequence[Export], remembered: Sequence[Summary], may_slic
         taken.add(name)
         if reads[0].weight.dtype not in PLAIN and len({sample.summary.digest for sample in samples}) > 1:
             raise NoPlanError(f"`{name}` differs, and its type cannot be fed")
-        choice = Chooser(samples, reads, exports[0].model.opset, may_slice).choose()
+        choice = RecipeChooser(samples, reads, exports[0].model.opset, may_slice).choose()
         plan.constants.append(SharedConstant(name, indices, choice.recipe))
         pinned |= choice.pinned
         limited |= choice.limited
@@ -96,8 +100,8 @@ def make_plan(exports: Sequence[Export], remembered: Sequence[Summary], may_slic
     return plan
 
 
-def _plan_axes(plan: Plan, export: Export, summaries: Sequence[Summary]) -> None:
-    """An axis that earlier ones explain is tied to them, as no constant can show which of the two it follows."""
+def _plan_axes(plan: SizePlan, export: Export, summaries: Sequence[Summary]) -> None:
+    """Decide which axes are dynamic. One that earlier axes explain is tied to them, as no constant tells them apart."""
     taken = {dim.dim_param for info in export.model.declared.values() for dim in info.type.tensor_type.shape.dim}
     names: dict[tuple[int, ...], str] = {}
 

@@ -12,13 +12,12 @@ from tracefold.ir.graph import Value
 from tracefold.promotion.sizes.builder import SizeBuilder
 from tracefold.promotion.sizes.exports import ConstantSummary
 from tracefold.promotion.sizes.formulas import Formula, Point
-from tracefold.shapes.facts import known
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 
-def _give(formulas: Sequence[Formula | None], point: Point, numbers: Sequence[int | None]) -> bool:
-    """None, on either side, agrees with anything."""
+def _predict(formulas: Sequence[Formula | None], point: Point, numbers: Sequence[int | None]) -> bool:
+    """Return whether formulas give these numbers at a point. None, on either side, agrees with anything."""
     pairs = zip(formulas, numbers, strict=False)
     return len(formulas) == len(numbers) and all(f is None or n is None or f.at(point) == n for f, n in pairs)
 
@@ -31,8 +30,9 @@ class Computed:
     formulas: Sequence[Formula | None]
 
     def explains(self, summary: ConstantSummary, weight: Weight, point: Point) -> bool:
-        is_alike = summary.numbers is not None and list(summary.dims) == list(self.dims)
-        return is_alike and _give(self.formulas, point, known(summary.numbers))
+        if summary.numbers is None or list(summary.dims) != list(self.dims):
+            return False
+        return _predict(self.formulas, point, summary.numbers)
 
     def build(self, b: SizeBuilder, name: str, weight: Weight) -> Value:
         vector = b.vector([formula or Formula.of_number(-1) for formula in self.formulas])
@@ -50,8 +50,8 @@ class Progression:
     holds_coordinates: bool
 
     def explains(self, summary: ConstantSummary, weight: Weight, point: Point) -> bool:
-        has_steps = summary.steps is not None and _give(self.steps, point, summary.steps)
-        return has_steps and _give(self.sizes, point, summary.dims)
+        has_steps = summary.steps is not None and _predict(self.steps, point, summary.steps)
+        return has_steps and _predict(self.sizes, point, summary.dims)
 
     def build(self, b: SizeBuilder, name: str, weight: Weight) -> Value:
         width = weight.dims[-1] if self.holds_coordinates else 1
@@ -66,7 +66,7 @@ class Progression:
 
 @dataclass
 class Table:
-    """A core, repeated along the axes that have a period. A constant that never changes is its own core."""
+    """A constant that is stored or fed as a core, which is repeated along the axes that have a period."""
 
     sizes: Sequence[Formula | None]
     periods: Sequence[int | None]
@@ -83,7 +83,7 @@ class Table:
         return np.tile(core, [size // period if period else 1 for size, period in zip(dims, self.periods, strict=True)])
 
     def explains(self, summary: ConstantSummary, weight: Weight, point: Point) -> bool:
-        if not _give(self.sizes, point, summary.dims):
+        if not _predict(self.sizes, point, summary.dims):
             return False
         core = self.core(weight)
         if any(self.periods) and Weight.from_array(self.whole(core.numpy(), weight.dims)).digest() != weight.digest():
@@ -102,8 +102,8 @@ class Table:
             value = b.const(self.largest or core)
             value.name = name
         if self.source == "sliced":
-            axes = [axis for axis, size in enumerate(fixed) if size is None]
-            value = b.Slice(value, [0] * len(axes), b.vector([known(self.sizes[axis]) for axis in axes]), axes)
+            ends = {axis: formula for axis, formula in enumerate(self.sizes) if formula and fixed[axis] is None}
+            value = b.Slice(value, [0] * len(ends), b.vector(list(ends.values())), list(ends))
         if not any(self.periods):
             return value
         repeats = b.vector([_repeats(size, period) for size, period in zip(self.sizes, self.periods, strict=True)])

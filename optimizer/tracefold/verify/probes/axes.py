@@ -1,4 +1,4 @@
-"""Which dynamic axes of the inputs are free, and how the others follow from them."""
+"""Solves which dynamic axes of the inputs are free, and how the others follow from them."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ _CACHE = re.compile("past|cache", re.IGNORECASE)
 
 
 class Role(Enum):
+    """The meaning of a free axis, which decides the sizes that it gets."""
+
     BATCH = "batch"
     LENGTH = "length"  # a number of tokens, of samples or of pixels
     PAST = "past"  # the length of a key/value cache, which may be 0
 
 
 class Ties(Enum):
-    """Which equations between axes are kept."""
+    """A choice of the equations between axes that are kept."""
 
     ALL = "all"  # also those that are likely, by names and by where sizes meet
     BY_ORDER = "by order"  # those that nodes demand, and that the n-th dynamic axes of all inputs are equal
@@ -35,6 +37,8 @@ class Ties(Enum):
 
 @dataclass(frozen=True)
 class Axis:
+    """A dynamic axis of an input."""
+
     value: Value
     index: int
     size: Dim
@@ -67,7 +71,7 @@ def _by_order(axes: Sequence[Axis]) -> Iterator[SizePair]:
 
 
 class AxisSystem:
-    """Equations between axes are taken in the order of their weight. One that contradicts the earlier is dropped."""
+    """The solved equations between dynamic axes. Stronger ones go first, and one that contradicts them is dropped."""
 
     def __init__(
         self, clues: Clues, axes: Sequence[Axis], fixed: Mapping[InputAxis, int], ties: Ties = Ties.ALL
@@ -114,7 +118,7 @@ class AxisSystem:
         return axis.index > 0 and rank >= 3 and bool(_CACHE.search(f"{axis.value.name} {axis.name}"))
 
     def _masks_over_cache(self) -> Iterator[SizePair]:
-        """Where the graph does not show it, go by names: a decoder's mask covers the past and the new tokens."""
+        """Yield the equation that a decoder's mask covers the past and the new tokens, going by the inputs' names."""
         pasts = [axis for axis in self.axes if self._is_in_cache(axis) and "encoder" not in axis.value.name]
         lengths = [axis for axis in self.axes if axis.index == 1 and not re.search("past|encoder", axis.value.name)]
         masks = [axis for axis in lengths if "mask" in axis.value.name]
@@ -163,7 +167,7 @@ class AxisSystem:
         return [atom for atom, its_role in self.roles.items() if its_role is role]
 
     def size(self, size: Dim, free_sizes: Mapping[Atom, int], otherwise: int = 1) -> int:
-        """Evaluate any size of the model. An unknown that the inputs' sizes do not decide counts as `otherwise`."""
+        """Return any size of the model as a number. An unknown that the inputs do not decide counts as `otherwise`."""
         return evaluate(self._reduced(size), lambda atom: free_sizes.get(atom, otherwise))
 
     def sizes(self, free_sizes: Mapping[Atom, int]) -> dict[InputAxis, int]:

@@ -1,4 +1,4 @@
-"""What a graph says about the inputs that it is meant for, and about those at which it changes its behaviour."""
+"""Reads from a graph which inputs it is meant for, and at which it changes its behaviour."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _inputs_behind(value: Value | None, through: frozenset[str]) -> list[str]:
 
 
 class Clues:
-    """Gathered from one or more models that take the same inputs."""
+    """The table sizes, thresholds and equal sizes that guide the choice of a model's inputs."""
 
     def __init__(self, shapes: ShapeAnalysis) -> None:
         self.shapes = shapes
@@ -154,7 +154,7 @@ def _compared_with_constants(op: Op) -> Iterator[tuple[Value, float]]:
 
 
 def _meeting_sizes(op: Op) -> list[SizePair]:
-    """Broadcasts of two symbolic sizes show in the output's shape, so they are not among these."""
+    """Return pairs of sizes that are likely equal. Broadcasts of two symbols show in the output's shape instead."""
     if op.type == "Gather":
         indices = op[1].producer
         if indices is not None and indices.op_type == "Range" and not isinstance(op.shape()[op.axis()], int):

@@ -23,6 +23,8 @@ _UNKNOWN_WIDTH = 256  # A value of unknown shape is taken to have this many elem
 
 
 class CostModel:
+    """The work of one run of a model, as a function of its sizes."""
+
     def __init__(self, shapes: ShapeAnalysis) -> None:
         self.weight_bytes = sum(value.weight.nbytes for value in all_values(shapes.root) if value.weight is not None)
         self._fixed = _WEIGHT_BYTE * self.weight_bytes

@@ -40,12 +40,16 @@ class Budget:
 
 @dataclass
 class Exploration:
+    """A record of the probes that were not run, and why."""
+
     is_only_given: bool = False  # true if the user's files have every input, so that none was generated
     unchecked: list[str] = field(default_factory=list)  # notes on what the user asked for, and did not get
     unaffordable: int = 0  # the probes that the budget had no room for
 
 
 class Explorer:
+    """Chooses probes one after another, going by which of them the original takes."""
+
     def __init__(self, maker: ProbeMaker, request: Request, attempt: Attempt) -> None:
         self._outcome = Exploration()
         self._maker, self._request, self._attempt = maker, request, attempt
@@ -54,7 +58,7 @@ class Explorer:
         self._base: tuple[ProbeSizes, Style] | None = None  # the first probe that ran, which the others vary
 
     def explore(self, budget: Budget) -> Exploration:
-        """The user's probes all run. Those of our own follow, the most telling first, while the budget lasts."""
+        """Run all of the user's probes, and then generated ones, the most telling first, while the budget lasts."""
         needed = {value.name for value in self._maker.required}
         given = self._request.given
         self._outcome.is_only_given = bool(given) and all(needed <= feed.keys() for feed in given)
@@ -84,7 +88,10 @@ class Explorer:
             self._try(replace(start, exceptions={atom: 0}), style)
 
     def _requested_sizes(self) -> Iterator[tuple[dict[InputAxis, int], str]]:
-        """The first size given for each name goes with the first of the others, and so on. A last one is kept."""
+        """Yield the sizes that the user named, with their flags.
+
+        The n-th sizes go together; a short list repeats its last.
+        """
         shapes, named = self._request.test_shapes, self._request.test_dims
         for turn in range(max(map(len, [*shapes.values(), *named.values()]), default=0)):
             fixed: dict[InputAxis, int] = {}
@@ -100,7 +107,7 @@ class Explorer:
             yield fixed, " ".join(flags)
 
     def _start(self, fixed: Mapping[InputAxis, int], given: Feed, asked_as: str) -> tuple[ProbeSizes, Style] | None:
-        """Climb the ladder until the original runs."""
+        """Return the first sizes and style at which the original runs, if any."""
         is_complete = bool(given) and all(value.name in given for value in self._maker.required)
         for rung, (choice, style) in enumerate(ladder(self._maker, fixed)):
             choice = replace(choice, given=given, batch=1 if fixed else choice.batch)
@@ -123,7 +130,7 @@ class Explorer:
         return None
 
     def _try_all(self, candidates: Candidates, safe_style: Style | None) -> None:
-        """If the original refuses a probe, its sizes get another try with the values that it is known to take."""
+        """Try each candidate that the budget allows. One that is refused gets another try in the `safe_style`."""
         for choice, style in candidates:
             if self._maker.cost(choice) > self._work_left:
                 self._outcome.unaffordable += 1
@@ -183,12 +190,12 @@ class Explorer:
         return sorted((length for length in lengths if length <= longest), reverse=True)
 
     def _fallbacks(self, lengths: list[int]) -> list[int]:
-        """If the longest is refused, a table is the likely cause. Failing that, take long strides."""
+        """Return the lengths to try, the longest first: those of tables, and every few of the others."""
         tables = [length for length in lengths[1:] if length in self._table_lengths()]
         return sorted({*lengths[::_STRIDE], *tables[:_MOST_TABLES_TRIED]}, reverse=True)
 
     def _thresholds(self, start: ProbeSizes, style: Style) -> Candidates:
-        """Try both sides of each constant that a size or a value is compared with."""
+        """Yield probes on both sides of each constant that a size or a value is compared with."""
         clues = self._maker.clues
         free = [*start.system.roles][:_MOST_AXES_ALONE]
         for limit in [limit for limit in clues.size_thresholds if limit > 1][:_MOST_SIZE_THRESHOLDS]:
@@ -231,7 +238,7 @@ def _sizes_of(feed: Feed) -> dict[InputAxis, int]:
 
 
 def _lengthened(start: ProbeSizes, role: Role, total: int) -> ProbeSizes:
-    """The past and the new tokens together make up the total."""
+    """Return sizes at which the past and the new tokens together make up a total length."""
     if role is Role.PAST:
         return replace(start, batch=1, step=0, length=1, past=total - 1)
     past = start.past if start.system.free(Role.PAST) else 0

@@ -1,4 +1,4 @@
-"""The search for sizes and values that a model runs on at all."""
+"""Lists sizes and values to try until a model runs at all."""
 
 from __future__ import annotations
 

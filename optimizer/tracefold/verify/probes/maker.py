@@ -12,7 +12,7 @@ from tracefold.shapes.facts import FLOATS, PLAIN
 from tracefold.verify.probes.axes import AxisSystem, InputAxis, Role, Ties, dynamic_axes
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.cost import CostModel
-from tracefold.verify.probes.values import Sizes, Style, ValueMaker
+from tracefold.verify.probes.values import InputSizes, Style, ValueMaker
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class ProbeSizes:
 
 @dataclass(frozen=True)
 class Probe:
+    """One set of inputs, and how it was made."""
+
     number: int
     feed: Feed
     sizes: dict[str, int]  # by the label of each dynamic axis
@@ -49,6 +51,8 @@ class Probe:
 
 
 class ProbeMaker:
+    """Makes the probes of one model, each with a seed of its own."""
+
     def __init__(self, clues: Clues, left_out: Collection[str] = (), fewest_ties: Ties = Ties.DECLARED) -> None:
         self.clues, self.fewest_ties = clues, fewest_ties
         inputs = [value for value in clues.shapes.root.inputs if value.name not in left_out]
@@ -87,7 +91,7 @@ class ProbeMaker:
         if min(by_axis.values(), default=0) < 0:
             return None
         lengths = [size for (_, index), size in by_axis.items() if index == 1]
-        sizes = Sizes(by_axis, choice.batch, min(lengths, default=choice.length))
+        sizes = InputSizes(by_axis, choice.batch, min(lengths, default=choice.length))
         maker = ValueMaker(self.clues, sizes, style, seed=self._made)
         self._made += 1
         declared, feed = self.clues.shapes.model.declared, dict(choice.given)

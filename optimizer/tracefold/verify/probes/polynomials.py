@@ -11,7 +11,7 @@ Lookup = Callable[[Atom], Dim]
 
 
 def substitute(size: Dim, lookup: Lookup) -> Dim:
-    """Replace each unknown. Sizes that are broadcast together are taken to be equal, unless they are numbers."""
+    """Return a size with each unknown replaced. Broadcast sizes are taken to be equal, unless they are numbers."""
     if isinstance(size, int):
         return size
     total: Dim = 0

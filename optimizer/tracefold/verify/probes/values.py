@@ -29,12 +29,12 @@ _MOST_AXES = 32
 
 
 class CannotGuessError(Exception):
-    """No inputs can be made up."""
+    """An error for inputs that cannot be generated."""
 
 
 @dataclass(frozen=True)
 class Style:
-    """What kind of values a probe has."""
+    """The kind of values that a probe has."""
 
     numbers: Numbers = "normal"
     paddings: tuple[Padding, ...] = ("right", "left", "none", "holes")  # for one row of a mask after another
@@ -53,7 +53,9 @@ class Style:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class InputSizes:
+    """The size of each dynamic axis in one probe."""
+
     by_axis: Mapping[InputAxis, int]
     rows: int  # `rows` and `length` are for inputs that are no plain tensors, or that declare no rank
     length: int
@@ -62,7 +64,7 @@ class Sizes:
 class ValueMaker:
     """Makes the inputs of one probe."""
 
-    def __init__(self, clues: Clues, sizes: Sizes, style: Style, seed: int) -> None:
+    def __init__(self, clues: Clues, sizes: InputSizes, style: Style, seed: int) -> None:
         self._clues, self._sizes, self._style = clues, sizes, style
         self._rng = np.random.default_rng(seed)
         self._bytes = 0
@@ -150,7 +152,10 @@ class ValueMaker:
         return mask
 
     def _floats(self, name: str, shape: list[int]) -> Array:
-        """Positive values keep roots and logarithms from being all NaN, and suit a scale or a rate."""
+        """Return random floats.
+
+        Positive ones keep roots and logarithms from being all NaN, and suit a scale or a rate.
+        """
         numbers = self._style.numbers
         is_scale = "scale" in name.lower() or (math.prod(shape) == 1 and numbers == "normal")
         if is_scale or numbers == "positive":

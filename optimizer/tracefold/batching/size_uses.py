@@ -1,4 +1,4 @@
-"""Follows the values that no example reaches, and that still would not be what they are at another batch size."""
+"""Tracks values that depend on the batch size but not on the batch's data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from tracefold.shapes.facts import FLOATS, Op
 _KEEP_NUMBERS = traits.UNARY | traits.BROADCASTING | traits.VIEWS | {"Identity", "CastLike"}
 
 
-class Hazards:
+class BatchSizeUses:
+    """The shapes, counts and random numbers that depend on the batch size."""
+
     def __init__(self, b: BatchBuilder) -> None:
         self._b = b
         self._shapes: dict[Value, int] = {}  # vectors of sizes, with the index at which they hold the batch size
@@ -21,7 +23,7 @@ class Hazards:
         self._noise: set[Value] = set()
 
     def follow(self, node: Node) -> None:
-        """Look at a node whose outputs no example reaches."""
+        """Record which outputs depend on the batch size, for a node whose outputs hold no examples."""
         if self._b.shapes.semantics.is_random(node) or not self._noise.isdisjoint(reads(node)):
             self._noise.update(node.outputs)
         op = self._b.shapes.op(node)
@@ -56,7 +58,7 @@ class Hazards:
             self._shapes[op.out] = taken.index(index)
 
     def check(self, node: Node) -> None:
-        """Look at a node that examples reach."""
+        """Refuse a node that combines examples with the batch size, or with noise drawn for a fixed batch."""
         for index, value in enumerate(node.inputs):
             if value in self._noise:
                 raise RefusedError("reads random numbers that are drawn for a fixed batch")

@@ -7,19 +7,19 @@ from typing import Any
 
 from tracefold.promotion.sizes.exports import ConstantSummary, Summary
 from tracefold.promotion.sizes.formulas import Formula
-from tracefold.promotion.sizes.plan import DynamicAxis, Plan, SharedConstant
+from tracefold.promotion.sizes.plan import DynamicAxis, SharedConstant, SizePlan
 from tracefold.promotion.sizes.recipes import Computed, Progression, Table
 
-VERSION = 1  # The names of the classes below, and of their fields, are part of the format.
+VERSION = 1  # The names in `_CLASSES`, and those of their fields, are part of the format.
 _MOST_SUMMARIES = 8
 
 
 @dataclass
-class Seen:
-    """The exports that have one frame."""
+class ExportGroup:
+    """Summaries of the exports that have one `structure_hash`, and their plan."""
 
     summaries: list[Summary] = field(default_factory=list)
-    plan: Plan | None = None
+    plan: SizePlan | None = None
 
     def add(self, summary: Summary) -> None:
         if summary not in self.summaries:
@@ -29,20 +29,28 @@ class Seen:
 
 
 @dataclass
-class Memory:
-    """The exports that have one skeleton, by frame: as they came, and with their constants evaluated."""
+class ExportFamily:
+    """The exports that have one `dynamic_nodes_hash`, by `structure_hash`: as given, and with constants folded."""
 
-    as_given: dict[str, Seen] = field(default_factory=dict)
-    evaluated: dict[str, Seen] = field(default_factory=dict)
+    as_given: dict[str, ExportGroup] = field(default_factory=dict)
+    evaluated: dict[str, ExportGroup] = field(default_factory=dict)
 
 
-_CLASSES = [Memory, Seen, Summary, Plan, DynamicAxis, SharedConstant, Computed, Progression, Table, Formula]
-_BY_NAME = {each.__name__: each for each in _CLASSES}
+_CLASSES: dict[str, type] = {
+    "Memory": ExportFamily,
+    "Seen": ExportGroup,
+    "Plan": SizePlan,
+    **{each.__name__: each for each in (Summary, DynamicAxis, SharedConstant, Computed, Progression, Table, Formula)},
+}
+_STORED_NAMES: dict[type, str] = {each: name for name, each in _CLASSES.items()}
+_STORED_FIELDS = {"structure_hash": "frame"}
 
 
 def as_json(item: Any) -> Any:
+    """Return an `ExportFamily`, or a part of one, as JSON data."""
     if is_dataclass(item):
-        return {"class": type(item).__name__} | {each.name: as_json(getattr(item, each.name)) for each in fields(item)}
+        content = {_STORED_FIELDS.get(each.name, each.name): getattr(item, each.name) for each in fields(item)}
+        return {"class": _STORED_NAMES[type(item)], **as_json(content)}
     if isinstance(item, dict):
         return {key: as_json(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
@@ -51,11 +59,13 @@ def as_json(item: Any) -> Any:
 
 
 def from_json(item: Any) -> Any:
+    """Return what `as_json` was given."""
     if isinstance(item, list):
         return list(map(from_json, item))
     if not isinstance(item, dict):
         return item
     content = {key: from_json(value) for key, value in item.items() if key != "class"}
     if item.get("class") == "Summary":
+        content["structure_hash"] = content.pop("frame")
         content["constants"] = [ConstantSummary(*each) for each in content["constants"]]
-    return _BY_NAME[item["class"]](**content) if "class" in item else content
+    return _CLASSES[item["class"]](**content) if "class" in item else content
