@@ -58,7 +58,8 @@ def free_batch_axis(context: PassContext) -> list[Changed]:
     model = context.model
     axes, fixed = _batch_axes(model, context.options.batch_axis)
     if not axes:
-        context.notes.append("--dynamic-batch changed nothing, as the batch size is not fixed; to fix it, add --dim")
+        advice = "if the model still holds the size at which it was traced, give that size with --dim"
+        context.notes.append(f"--dynamic-batch changed nothing, as no input has a fixed batch size; {advice}")
         return []
     if others := [value.name for value in _required(model) if value not in axes and _sizes(model, value)]:
         context.notes.append(f"all examples share {some(others)}; if that has a batch axis, pass --batch-axis")
