@@ -120,10 +120,7 @@ class WrongRule:
     @contextmanager
     def installed(self) -> Iterator[None]:
         rules = RuleSet([self.rule]) + STANDARD_RULES
-        with (
-            patch("tracefold.passes.fold.STANDARD_RULES", rules),
-            patch("tracefold.compiler.compiler.STANDARD_RULES", rules),
-        ):
+        with patch("tracefold.rules.STANDARD_RULES", rules):
             yield
 
 

@@ -22,7 +22,7 @@ from base_models import BASES, Array, Feeds, Source
 from measure import table
 from sabotage import WRONG_RULES, WRONG_WRITERS, WrongRule, WrongWriter
 from tracefold.api.verify import compare_files
-from tracefold.options import VerifyOptions
+from tracefold.verify.options import VerifyOptions
 from wrong_models import Mutant, mutants
 
 LEVELS = ort.GraphOptimizationLevel

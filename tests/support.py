@@ -140,8 +140,7 @@ def folded(model, feeds=None, rtol=0.0, **options):
 
 def use_rules(monkeypatch, rules):
     """Make folding use another set of rules."""
-    for module in ("tracefold.passes.fold", "tracefold.compiler.compiler"):
-        monkeypatch.setattr(f"{module}.STANDARD_RULES", rules)
+    monkeypatch.setattr("tracefold.rules.STANDARD_RULES", rules)
 
 
 def is_valid(model):

@@ -1,4 +1,4 @@
-"""tracefold history"""
+"""The `history` command."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tracefold.errors import printable
 from tracefold_cli import flags, terminal
 
 if TYPE_CHECKING:
-    from tracefold.promotion.history import History, StructureEntry
+    from tracefold.history.database import StoredHistory, StructureEntry
 
 _file = click.argument("file", type=flags.PATH, envvar="TRACEFOLD_HISTORY")
 
@@ -25,12 +25,12 @@ def history() -> None:
     """Show or clear the file that `optimize --history` keeps. FILE defaults to $TRACEFOLD_HISTORY."""
 
 
-def _open(file: str) -> History:
-    from tracefold.promotion.history import History
+def _open(file: str) -> StoredHistory:
+    from tracefold.history.database import StoredHistory
 
     if not os.path.exists(file):
         raise TracefoldError("does not exist", file=file, hint="`tracefold optimize --history FILE` creates one.")
-    return History(file)
+    return StoredHistory(file)
 
 
 @history.command()
@@ -38,7 +38,7 @@ def _open(file: str) -> History:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def show(file: str, as_json: bool) -> None:
     """List each structure with its promoted constants and its programs."""
-    from tracefold.promotion.history import VERSION
+    from tracefold.history.database import VERSION
 
     structures = _open(file).contents()
     if as_json:

@@ -1,4 +1,4 @@
-"""tracefold inspect"""
+"""The `inspect` command."""
 
 from __future__ import annotations
 
@@ -6,31 +6,29 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracefold.options import Options
 from tracefold_cli import flags, terminal
+from tracefold_cli.command import Command
 
 if TYPE_CHECKING:
     from tracefold.api.inspect import Format
 
+_COMMON = "--format -v --config --keep-output --opset --dim --dynamic-batch --promote --train"
+_FORMATS = ["log", "trace", "json", "dot", "summary"]
 
-@click.command(short_help="Print a model's graph and orders.")
+
+@click.command(cls=Command, common=_COMMON, short_help="Print a model's graph and orders.")
 @flags.models
-@click.option(
+@flags.own(
     "--format",
     "form",
-    type=click.Choice(["log", "trace", "json", "dot", "summary"]),
+    type=click.Choice(_FORMATS),
+    metavar="FORMAT",
     default="log",
-    show_default=True,
-    help="How to print the graph.",
+    default_text="log",
+    help="log, trace, json, dot or summary.",
 )
-@click.option("-v", "--verbose", is_flag=True, help="Show names, types and shapes beside the numbers.")
-@click.option("--promote", is_flag=True, help="Make inputs of constants that differ from the models before.")
-@flags.promote_input
-@click.option("--train", is_flag=True, help="Append a loss, split shared parameters and show the backward order.")
-@flags.objective
-@flags.tuning
-@flags.keep_tied
-def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool, **given: Any) -> None:
+@flags.own("-v", "--verbose", is_flag=True, help="Show names, types and shapes too.")
+def inspect(models: tuple[str, ...], form: Format, verbose: bool, **given: Any) -> None:
     """Print models in linear order. Nothing is folded and nothing is written.
 
     \b
@@ -40,12 +38,9 @@ def inspect(models: tuple[str, ...], form: Format, verbose: bool, promote: bool,
       tracefold inspect a.onnx b.onnx --promote --format trace
       tracefold inspect model.onnx --format dot | dot -Tsvg > model.svg
     """
-    if promote:  # Otherwise it stays unset, as False would contradict --promote-input.
-        given["promote"] = True
-    options = Options(fold=False, **given)
     from tracefold.api.inspect import inspect_models
 
-    lines, notes = inspect_models(models, options, form, verbose)
+    lines, notes = inspect_models(models, flags.typed(given), form, verbose)
     if form == "log":
         terminal.log(lines)
     else:

@@ -8,13 +8,7 @@ from typing import Any
 
 import click
 
-
-def expand_home(path: str) -> str:
-    if os.path.lexists(path):
-        return path
-    if os.name == "nt":  # as click does there, for cmd and PowerShell
-        path = os.path.expandvars(path)
-    return os.path.expanduser(path)
+from tracefold.options.values import expand_home
 
 
 class UserPath(click.Path):

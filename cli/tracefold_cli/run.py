@@ -1,27 +1,30 @@
-"""tracefold run"""
+"""The `run` command."""
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import click
 
-from tracefold_cli import flags, habits, summary, terminal
+from tracefold_cli import flags, habits, terminal
+from tracefold_cli.command import Command
 
-if TYPE_CHECKING:
-    from tracefold.report.records import RunReport
+_running = partial(flags.own, heading="The run")
 
 
-@click.command(short_help="Run models through one cache of sessions, and time them.")
+@click.command(cls=Command, short_help="Run models through one cache of sessions, and time them.")
 @flags.models
-@flags.inputs
-@click.option("-o", "--output", type=flags.PATH, metavar="DIR", help="Save each model's outputs as STEM.outputs.npz.")
-@click.option("--promote/--no-promote", default=True, help="--no-promote compiles every distinct model.")
-@click.option("--provider", metavar="NAME", help="The execution provider, such as cpu or cuda.  [default: cpu]")
-@click.option("--runs", type=click.IntRange(min=1), default=5, show_default=True, help="Timed runs of each model.")
-@click.option("--json", "prints_json", is_flag=True, help="Print the report as JSON in place of the log.")
+@flags.own("-o", "--output", type=flags.PATH, metavar="DIR", help="Save outputs as STEM.outputs.npz.")
+@flags.own("--json", "prints_json", is_flag=True, help="Print the report as JSON in place of the log.")
 @flags.quiet
+@_running("--inputs", type=flags.PATH, metavar="FILE.npz", help="The inputs, by name.", default_text="generated")
+@_running("--promote/--no-promote", default=True, spelling="--no-promote", help="Compile every distinct model.")
+@_running("--provider", metavar="NAME", help="An execution provider, such as cuda.", default_text="cpu")
+@_running(
+    "--runs", type=click.IntRange(min=1), default=5, metavar="N", help="Timed runs of each model.", default_text="5"
+)
 def run(
     models: tuple[str, ...], inputs: str | None, output: str | None, prints_json: bool, quiet: bool, **given: Any
 ) -> None:
@@ -35,7 +38,8 @@ def run(
     habits.check_models(models, output)
     with terminal.progress(not quiet) as progress:
         from tracefold.api.run import run_log, run_models
-        from tracefold.report.records import as_json
+        from tracefold.report.render import as_json
+        from tracefold.report.view import run_findings
 
         report = run_models(models, given=inputs, folder=output, progress=progress, **given)
     if prints_json:
@@ -43,34 +47,4 @@ def run(
     elif not quiet:
         terminal.log(run_log(report))
     if not quiet:
-        _summarize(report)
-
-
-def _milliseconds(seconds: float) -> str:
-    if seconds < 0.001:
-        return f"{seconds * 1000:,.3f} ms"
-    return f"{seconds * 1000:,.1f} ms"
-
-
-def _summarize(report: RunReport) -> None:
-    rows = [
-        [
-            model.source,
-            _milliseconds(model.compile_seconds),
-            _milliseconds(model.run_seconds),
-            summary.some(model.promoted) or "nothing",
-        ]
-        for model in report.models
-        if model.compiled
-    ]
-    terminal.show(terminal.table(["compiled for", "compile", "run", "promoted"], rows, numeric=("compile", "run")))
-    terminal.say(f"Sessions created: {report.sessions:,} for {len(report.models):,} models", style="bold")
-    terminal.say(f"Time compiling: {_milliseconds(report.compile_seconds)}")
-    terminal.say(f"Time per run: {_milliseconds(report.run_seconds)} (median)")
-    for cost in report.promotion_cost:
-        promoted, baked = _milliseconds(cost.promoted_seconds), _milliseconds(cost.baked_seconds)
-        ratio = cost.promoted_seconds / cost.baked_seconds
-        terminal.say(f"Cost of promotion: {promoted} per run, against {baked} baked ({ratio:.2f}x)")
-    saved = [model.outputs for model in report.models if model.outputs]
-    if saved:
-        terminal.say(f"Wrote {summary.some(saved)}")
+        terminal.show(run_findings(report))

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
     from rich.table import Table
 
+    from tracefold.report import view
+
 _PIPED_WIDTH = 200
+_FIRST_LINES, _LAST_LINES = 14, 4  # of a shortened log
 _TAG_END = 18  # Each line of the log starts with a tag of this width, in brackets.
 _DIM, _RESET = "\x1b[2m", "\x1b[0m"
 _stop_progress: list[Callable[[], None]] = []  # how to stop each progress bar that was started
@@ -75,15 +78,16 @@ def out(lines: Iterable[str]) -> None:
     _write(sys.stdout, "".join(f"{line}\n" for line in lines))
 
 
-def log(lines: Iterable[str]) -> None:
-    """Like `out`, with dimmed tags on a terminal."""
-    if _stdout_shows_color():
-        lines = (f"{_DIM}{line[:_TAG_END]}{_RESET}{line[_TAG_END:]}" for line in lines)
-    out(lines)
-
-
-def _stdout_shows_color() -> bool:
-    return sys.stdout is not None and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.name != "nt"
+def log(lines: Iterable[str], may_shorten: bool = False) -> None:
+    """Print a log. A terminal gets dimmed tags and, if a long log `may_shorten`, only its two ends."""
+    shown = list(lines)
+    if sys.stdout is not None and sys.stdout.isatty():
+        if not os.environ.get("NO_COLOR") and os.name != "nt":
+            shown = [f"{_DIM}{line[:_TAG_END]}{_RESET}{line[_TAG_END:]}" for line in shown]
+        if may_shorten and len(shown) > 2 * (_FIRST_LINES + _LAST_LINES):
+            left_out = len(shown) - _FIRST_LINES - _LAST_LINES
+            shown[_FIRST_LINES:-_LAST_LINES] = [f"... {left_out:,} more lines; --log or a pipe gets them all"]
+    out(shown)
 
 
 def _stderr_is_terminal() -> bool:
@@ -101,7 +105,18 @@ def _console() -> Console:
     )
 
 
-def show(item: RenderableType) -> None:
+def show(blocks: Iterable[view.Block]) -> None:
+    """Print the lines and tables of a report."""
+    from tracefold.report.view import Line
+
+    for block in blocks:
+        if isinstance(block, Line):
+            say(block.text, style=block.style)
+        else:
+            _print(_table(block))
+
+
+def _print(item: RenderableType) -> None:
     console = _console()
     is_table = hasattr(item, "columns")
     with console.capture() as captured:
@@ -112,7 +127,7 @@ def show(item: RenderableType) -> None:
 def say(*lines: str, style: str = "") -> None:
     from rich.text import Text
 
-    show(Text("\n".join(map(printable, lines)), style))
+    _print(Text("\n".join(map(printable, lines)), style))
 
 
 def error(message: str) -> None:
@@ -139,16 +154,17 @@ def library_warnings() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def table(headings: list[str], rows: Iterable[Iterable[object]], numeric: Iterable[str] = ()) -> Table:
+def _table(table: view.Table) -> Table:
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
-    for row in rows:
-        result.add_row(*(Text(printable(str(cell))) for cell in row))
+    for heading in table.headings:
+        result.add_column(heading, justify="right" if heading in table.numeric else "left", overflow="fold")
+    for count, row in enumerate(table.rows, start=1):
+        is_before_totals = bool(table.totals) and count == len(table.rows) - table.totals
+        result.add_row(*(Text(printable(str(cell))) for cell in row), end_section=is_before_totals)
     return result
 
 

@@ -1,4 +1,4 @@
-"""tracefold verify"""
+"""The `verify` command."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from typing import Any
 import click
 
 from tracefold import CheckError
-from tracefold.options import VerifyOptions
+from tracefold.verify.options import VerifyOptions
 from tracefold_cli import flags, terminal
+from tracefold_cli.command import Command
 
 
-@click.command(short_help="Check that two models give the same outputs.")
+@click.command(cls=Command, short_help="Check that two models give the same outputs.")
 @click.argument("original", type=flags.PATH, metavar="A")
 @click.argument("result", type=flags.PATH, metavar="B")
-@click.option("--feeds", type=flags.PATH, metavar="FILE", help="The values of B's promoted inputs, in any format.")
-@flags.verification
+@flags.own(
+    "--feeds", type=flags.PATH, metavar="FILE", heading="Verification", help="The values of B's promoted inputs."
+)
 @flags.quiet
 def verify(original: str, result: str, feeds: str | None, quiet: bool, **given: Any) -> None:
     """Run A and B in onnxruntime and compare their outputs. Exit 3 if they differ, or if A cannot run.
@@ -26,7 +28,7 @@ def verify(original: str, result: str, feeds: str | None, quiet: bool, **given: 
       tracefold verify model.onnx converted.onnx --test-dim sequence=512
       tracefold verify v7.onnx out/9f2c41aa07d1e6b3.onnx --feeds out/v7.feeds.npz
     """
-    options = VerifyOptions(**given)
+    options = VerifyOptions(**flags.typed(given))
     with terminal.progress(not quiet) as progress:
         progress("Verifying", 0, 1)
         from tracefold.api.verify import compare_files

@@ -9,7 +9,8 @@ from tracefold.errors import CheckError, OptionError, TracefoldError
 if TYPE_CHECKING:
     from tracefold import lazy
     from tracefold.api.cache import TraceCache
-    from tracefold.api.optimize import Result, optimize
+    from tracefold.api.optimize import optimize
+    from tracefold.api.result import Result
     from tracefold.api.train import TrainResult, train
     from tracefold.storage.arrays import load_feeds
 
@@ -32,7 +33,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())  # The library nev
 
 # These import onnx and numpy, which `tracefold --help` should not wait for.
 _HOMES = {
-    "Result": "api.optimize",
+    "Result": "api.result",
     "optimize": "api.optimize",
     "load_feeds": "storage.arrays",
     "TraceCache": "api.cache",

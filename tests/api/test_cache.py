@@ -55,7 +55,7 @@ def test_a_rewritten_file_is_read_again(pause):
 
 
 def forbid_work(monkeypatch):
-    for name in ("compiler.compiler.read_model", "compiler.sessions.decide", "weights.spans.read"):
+    for name in ("compiler.compiler.read_model", "compiler.compiler.Compiler.merge", "weights.spans.read"):
         monkeypatch.setattr(f"tracefold.{name}", None)
 
 

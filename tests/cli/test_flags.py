@@ -7,8 +7,7 @@ import pytest
 
 import tracefold
 from support import SAMPLES, parse, save, shell
-from tracefold.options import parse_size
-from tracefold_cli import shapes
+from tracefold.options import parse_size, shape_syntax
 
 MODEL = SAMPLES / "shared_bias.onnx"
 
@@ -91,7 +90,7 @@ TWO = {"a": [1, 3], "b": [1, 8]}
     ],
 )
 def test_several_shapes_in_one_flag(typed, expected):
-    assert shapes.shapes(None, None, (typed,)) == expected
+    assert shape_syntax.shapes((typed,)) == expected
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,7 @@ def test_several_shapes_in_one_flag(typed, expected):
     ],
 )
 def test_several_axes_in_one_flag(typed, expected):
-    assert shapes.axes(None, None, (typed,)) == expected
+    assert shape_syntax.axes((typed,)) == expected
 
 
 def test_shapes_and_axes_in_one_flag_reach_the_model(cli):

@@ -15,7 +15,7 @@ import pytest
 
 import tracefold
 from support import COMMAND, SAMPLES, floats, layer, parse, run, save, shell, weights
-from tracefold.promotion.history import History
+from tracefold.history.database import StoredHistory
 
 X = {"x": floats(1, 300)}
 
@@ -43,7 +43,7 @@ def test_default_names_and_relative_paths(cli, report):
 def test_the_markdown_report(cli):
     cli("optimize", *sorted(SAMPLES.glob("update_*.onnx")), "--promote", "--report", "r.md")
     text = Path("r.md").read_text(encoding="utf-8")
-    assert "Compiles: 6 before, 1 after." in text
+    assert "Compiles: 6 before, 1 after" in text
     assert "| Transpose | 1 | 0 |" in text
 
 
@@ -182,7 +182,7 @@ def test_a_stop_at_any_point_never_leaves_a_model_beside_another_runs_files(cli,
             feeds = dict(np.load("o/m.feeds.npz")) if len(onnx.load("o/m.onnx").graph.input) > 1 else {}
             got = run("o/m.onnx", X | feeds)[0]
             assert any(np.allclose(got, want, atol=1e-3) for want in allowed)
-        assert len(History("h.db").contents()) == (result.returncode == 0)
+        assert len(StoredHistory("h.db").contents()) == (result.returncode == 0)
         if result.returncode == 0:
             break
         assert result.returncode == (130 if number == signal.SIGINT else -number)

@@ -1,14 +1,20 @@
-"""Every entry point goes through the one compiler, and a pass needs only its line in the list."""
+"""Every entry point goes through the one pipeline, and a pass needs only its line in the list."""
+
+import re
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tracefold
-from support import SAMPLES, floats, parse
-from tracefold import lazy
-from tracefold.compiler import pipeline
-from tracefold.dump.events import Changed
-from tracefold.passes.contract import compiler_pass
+from support import ROOT, SAMPLES, entry, floats, parse
+from tracefold import pipeline
+from tracefold.events import Changed
+from tracefold.options import OptionGroup, option
+from tracefold.program.passes import Pass
+from tracefold.verify.verdict import FAILED, PASSED, Verdict
 
 MODEL = SAMPLES / "shared_bias.onnx"
 DATA = {"image": floats(2, 1, 8, 8), "target": floats(2, 320)}
@@ -18,24 +24,67 @@ DATA = {"image": floats(2, 1, 8, 8), "target": floats(2, 320)}
 def counted(monkeypatch):
     seen = []
 
-    @compiler_pass("CountingPass", when=lambda options: True, log_tag="Count")
-    def count_nodes(context):
-        seen.append(len(context.model.graph))
-        return [Changed("nodes counted", seen[-1])]
+    def count_nodes(program):
+        seen.append(len(program.model.graph))
+        yield Changed("nodes counted", seen[-1])
 
-    monkeypatch.setattr(pipeline, "_OPTIMIZATION", [*pipeline._OPTIMIZATION, count_nodes])
+    monkeypatch.setattr(
+        pipeline, "OPTIMIZE", [*pipeline.OPTIMIZE, lambda: [Pass("CountingPass", count_nodes, log_tag="Count")]]
+    )
     return seen
 
 
 def test_every_entry_point_runs_the_listed_passes(cli, counted):
-    lazy.cache.clear()
     tracefold.optimize(MODEL, verify=False)
     tracefold.train(MODEL, DATA, verify=False)
     tracefold.TraceCache().run(MODEL, {"image": DATA["image"]})
     cli("inspect", MODEL)
     cli("run", MODEL)
-    (lazy.Tensor([1.0]) + 1).numpy()
-    assert counted == [9, 9, 9, 9, 9, 1]
+    assert counted == [9, 9, 9, 9, 9]
+
+
+class NamingOptions(OptionGroup):
+    heading = "Cleanup"
+
+    prefix: str | None = option(None, "Name each node with this prefix.", "TEXT")
+
+
+def name_nodes(program, prefix):
+    for node in program.model.graph:
+        node.name = prefix + node.outputs[0].name
+    return [Changed("nodes named", len(program.model.graph))]
+
+
+def check_names(comparison):
+    if all(node.name.startswith("net/") for node in comparison.after.lazy.proto.graph.node):
+        return Verdict(PASSED, "all nodes are named")
+    return Verdict(FAILED, "a node has another name")
+
+
+def naming(options: NamingOptions):
+    if options.prefix:
+        yield Pass("NamingPass", partial(name_nodes, prefix=options.prefix), check_names)
+
+
+@pytest.mark.parametrize("stage", ["EDIT", "OPTIMIZE", "EMIT"])
+def test_a_builder_in_a_list_brings_its_option_and_its_check(monkeypatch, stage):
+    monkeypatch.setattr(pipeline, stage, [*getattr(pipeline, stage), naming])
+    assert entry(tracefold.optimize(MODEL, prefix="net/"))["verification"].endswith("; all nodes are named")
+    with pytest.raises(tracefold.CheckError, match="a node has another name"):
+        tracefold.optimize(MODEL, prefix="other/")
+
+
+def test_the_compiler_names_no_feature():
+    names = "float16|opset|batch|bake\\b|cut\\b|lora|base\\b|adapter|strip|promote_shapes|train\\b|passes\\.(?!Pass)"
+    for path in (ROOT / "optimizer" / "tracefold" / "compiler").glob("*.py"):
+        assert re.findall(names, path.read_text(encoding="utf-8"), re.IGNORECASE) == [], path.name
+
+
+def test_a_plain_run_loads_nothing_of_training():
+    code = "import sys, tracefold_cli.main as m; m.cli(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, "optimize", MODEL, "--no-log"], capture_output=True, text=True)
+    assert "tracefold.verify.rewritten" in done.stdout.split()
+    assert re.findall(r"tracefold\.(?:training|autodiff)\S*", done.stdout) == []
 
 
 def test_a_pass_with_a_tag_is_in_the_log(counted):

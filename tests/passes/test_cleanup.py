@@ -7,7 +7,7 @@ import pytest
 import tracefold
 from support import FUNCTION, assert_same, counts, entry, floats, layer, ops, parse, run, save, weights
 from tracefold import TracefoldError
-from tracefold.compiler import checking
+from tracefold.passes.opset import changing
 from tracefold.verify.verdict import FAILED, Verdict
 
 X = floats(2, 3)
@@ -224,7 +224,7 @@ def test_the_jobs_combine_with_promotion(cli, report):
 
 def test_a_conversion_that_fails_is_not_blamed_on_a_rewrite(monkeypatch):
     checks = []
-    monkeypatch.setattr(checking, "verify_models", lambda *_, **__: checks.append(1) or Verdict(FAILED, "it differs"))
+    monkeypatch.setattr(changing, "verify_models", lambda *_, **__: checks.append(1) or Verdict(FAILED, "it differs"))
     model = parse("(float[2] x) => (float[2] y) { a = Neg(x) b = Neg(a) y = Tanh(b) }", 17)
     with pytest.raises(tracefold.CheckError, match="at the other opset, it differs"):
         tracefold.optimize(model, opset=20)

@@ -46,7 +46,8 @@ def test_onnxruntime_switches_between_adapters(cli, report, paths):
     cli("optimize", *paths, "--promote", "--feeds-format", "adapter", "-o", "out")
     entries = report("out/report.json")["models"]
     program = session(Path("out", entries[0]["output"]), optimized=True)
-    assert_same(run(paths[0], X), program.run(None, X), 1e-6)
+    with pytest.raises(Exception, match="needs an active adapter"):
+        program.run(None, X)
     for path, entry in zip(paths, entries, strict=True):
         adapter, options = ort.LoraAdapter(), ort.RunOptions()
         adapter.Load(f"out/{entry['feeds']}")

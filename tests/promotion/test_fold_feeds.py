@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 import tracefold
-from support import assert_same, counts, floats, ops, parse, run
+from support import assert_same, counts, floats, ops, parse, run, weights
 from variants import Call, changed, low_rank
 
 NET = """(float[N,3,6,6] x) => (float[N,1,5] y) {{
@@ -61,11 +61,13 @@ def test_a_history_reuses_the_program(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--fold-feeds"]])
-def test_without_a_base_an_adapter_program_runs_as_the_first_model(cli, tmp_path, flags):
+def test_without_a_base_an_adapter_program_holds_no_models_values(cli, tmp_path, flags):
     call = Call(cli, tmp_path, [net(0), net(1)], "--promote", "--feeds-format", "adapter", *flags)
     feed = {"x": floats(2, 3, 6, 6)}
     assert call.compiles == 1
-    assert_same(run(net(0), feed), run(call.path(1), feed), 1e-5)
+    assert {weights(call.program())[name].size for name in call.feeds(0)} == {0}
+    with pytest.raises(Exception, match="needs an active adapter"):
+        run(call.path(1), feed)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,6 @@ def test_without_a_base_an_adapter_program_runs_as_the_first_model(cli, tmp_path
         ({"fold_feeds": True}, "needs --promote"),
         ({"fold_feeds": True, "promote": True, "fold": False}, "contradicts --no-fold"),
         ({"base": "base.onnx", "promote": False}, "contradicts --no-promote"),
-        ({"feeds_format": "adapter", "history": "history.db"}, "needs --base"),
         ({"feeds_format": "pickle"}, "one of npz, safetensors, adapter"),
     ],
 )

@@ -11,7 +11,7 @@ import pytest
 
 import tracefold
 from support import COMMAND, FUNCTION, entry, floats, layer, nodes_of, parse, run, save
-from tracefold.promotion.history import History
+from tracefold.history.database import StoredHistory
 
 
 def step(model, **options):
@@ -121,14 +121,14 @@ def test_a_bad_history_is_refused_and_left_untouched(cli, make, message):
 
 
 def test_a_decision_that_another_run_overtook_is_made_again(monkeypatch):
-    locked = History.locked
+    locked = StoredHistory.locked
 
     def overtaken(self, limits):
-        monkeypatch.setattr(History, "locked", locked)
+        monkeypatch.setattr(StoredHistory, "locked", locked)
         step(layer(w=5))
         return locked(self)
 
-    monkeypatch.setattr(History, "locked", overtaken)
+    monkeypatch.setattr(StoredHistory, "locked", overtaken)
     result = step(layer(w=2), output="out.onnx")
     assert list(result.feeds) == ["w"]
     assert run("out.onnx", {"x": floats(2, 3), **result.feeds})[0].shape == (6, 2)

@@ -14,8 +14,8 @@ import pytest
 
 import tracefold
 from support import COMMAND, layer, save
-from tracefold.promotion import history
-from tracefold.promotion.history import History
+from tracefold.history import database as history
+from tracefold.history.database import StoredHistory
 from tracefold.storage import locks
 
 PROBE = "import sqlite3; sqlite3.connect('h.db', timeout=0, isolation_level=None).execute('BEGIN IMMEDIATE')"
@@ -34,7 +34,7 @@ def holder():
 
 def test_reading_keeps_the_lock_of_another_thread(holder):
     holder.execute("BEGIN IMMEDIATE")
-    assert len(History("h.db").contents()) == 1
+    assert len(StoredHistory("h.db").contents()) == 1
     assert b"locked" in subprocess.run([sys.executable, "-c", PROBE], capture_output=True).stderr
 
 
@@ -67,7 +67,7 @@ def test_a_run_goes_on_when_a_writer_or_a_reader_has_left(holder, monkeypatch, s
     for statement in statements:
         holder.execute(statement).fetchall()
     step(2)
-    assert (len(told), History("h.db").contents()[0].models) == (1, 2)
+    assert (len(told), StoredHistory("h.db").contents()[0].models) == (1, 2)
 
 
 def test_a_wait_does_not_last_for_ever(holder, monkeypatch):
@@ -86,8 +86,8 @@ def test_a_commit_that_was_cut_short_is_rolled_back(holder):
     size = os.path.getsize("h.db")
     holder.execute("COMMIT")
     Path("cut.db").write_bytes(Path("h.db").read_bytes()[:size])
-    assert not History("cut.db").knows("p")
-    assert len(History("cut.db").contents()) == 1
+    assert not StoredHistory("cut.db").knows("p")
+    assert len(StoredHistory("cut.db").contents()) == 1
 
 
 def test_a_foreign_database_with_a_log_is_left_as_it_is():
@@ -99,5 +99,5 @@ def test_a_foreign_database_with_a_log_is_left_as_it_is():
             shutil.copy(name, "odd ?#% name")
     before = {path: path.read_bytes() for path in Path("odd ?#% name").iterdir()}
     with pytest.raises(tracefold.TracefoldError, match="is not a tracefold history"):
-        History("odd ?#% name/live.db")
+        StoredHistory("odd ?#% name/live.db")
     assert {path: path.read_bytes() for path in Path("odd ?#% name").iterdir()} == before

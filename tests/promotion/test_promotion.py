@@ -152,14 +152,32 @@ def test_constants_of_branches_defaults_and_outputs_are_promoted(cli, report):
         reproduce("optimized", result["models"][1], {"x": floats(2), "p": np.array(flag)})
 
 
-def test_metadata_that_a_shared_file_cannot_hold_goes_into_the_report(cli, report):
-    second = layer(w=2)
-    onnx.helper.set_model_props(second, {"labels": "cat"})
-    assert (
-        "has the metadata of an earlier model"
-        in cli("optimize", save(layer(), "a.onnx"), save(second, "b.onnx"), "--promote").stderr
-    )
-    assert report("optimized/report.json")["models"][1]["metadata"] == {"labels": "cat"}
+def described(customer, w=1.0):
+    model = layer(w=w)
+    onnx.helper.set_model_props(model, {"licence": "MIT", "labels": f"{customer}'s classes"})
+    model.doc_string = model.graph.name = model.graph.doc_string = model.producer_name = f"for {customer}"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.frombuffer(customer.encode(), np.uint8), "unread"))
+    return save(model, f"{customer}.onnx")
+
+
+@pytest.mark.parametrize("flags", [["--promote"], ["--promote", "--no-fold"], ["--promote-input", "w"]])
+def test_a_shared_program_holds_only_the_metadata_that_all_its_models_have(cli, report, flags):
+    cli("optimize", described("alice"), described("bob", w=2), "-o", "out", *flags)
+    first, second = report("out/report.json")["models"]
+    program = onnx.load(f"out/{second['output']}")
+    onnx.checker.check_model(program)
+    assert first["output"] == second["output"]
+    assert [(each.key, each.value) for each in program.metadata_props] == [("licence", "MIT")]
+    assert [name for name in (b"alice", b"bob") if name in program.SerializeToString()] == []
+    assert second["metadata"]["labels"] == "bob's classes"
+
+
+def test_without_promotion_equal_models_keep_their_own_metadata(cli, report):
+    cli("optimize", described("alice"), described("bob"), "-o", "out")
+    result = report("out/report.json")
+    for customer, model in zip(["alice", "bob"], result["models"], strict=True):
+        assert onnx.load(f"out/{model['output']}").doc_string == f"for {customer}"
+    assert result["compiles"]["after"] == 1
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import pytest
 
 import tracefold
 from support import floats, parse, save
-from tracefold.compiler import source
 from tracefold.compiler.compiler import Compiler
-from tracefold.options import Options
+from tracefold.program import variant
+from tracefold.program.passes import Pipeline
+from tracefold.program.variant import Identity
 from variants import changed
 
 
@@ -39,14 +40,14 @@ def described():
     ],
 )
 def test_the_fingerprint_is_that_of_the_decoded_model(tmp_path, monkeypatch, other, decodings):
-    compiler = Compiler(Options(promote=True))
+    compiler = Compiler(Pipeline())
     paths = [save(model(), tmp_path / "a.onnx"), save(other, tmp_path / "b.onnx")]
-    alone = compiler.read(paths[1])
-    decoded, decode = [], source.decode
-    monkeypatch.setattr(source, "decode", lambda *arguments: decoded.append(arguments) or decode(*arguments))
+    alone = Identity.of(compiler.read(paths[1]).source)
+    decoded, decode = [], variant.decode
+    monkeypatch.setattr(variant, "decode", lambda *arguments: decoded.append(arguments) or decode(*arguments))
     _, second = compiler.read_all(paths)
     assert len(decoded) == decodings
-    assert (second.candidate, second.metadata, second.label) == (alone.candidate, alone.metadata, alone.label)
+    assert second.outline == alone.outline
     assert [weight.digest() for weight in second.weights] == [weight.digest() for weight in alone.weights]
 
 
@@ -54,4 +55,4 @@ def test_a_damaged_sibling_is_named(tmp_path):
     damaged = model()
     damaged.graph.initializer[0].raw_data = bytes(2000)
     with pytest.raises(tracefold.TracefoldError, match=r"b\.onnx: tensor 'w' has 2000 bytes"):
-        Compiler(Options(promote=True)).read_all([model(), save(damaged, tmp_path / "b.onnx")])
+        Compiler(Pipeline()).read_all([model(), save(damaged, tmp_path / "b.onnx")])

@@ -205,7 +205,7 @@ def test_with_a_history_and_in_a_cache(cli, report, make, sizes, compiles):
 
 def test_what_is_remembered_holds_no_weights(monkeypatch):
     kept = []
-    monkeypatch.setattr("tracefold.promotion.policy.PromotionPolicy.keep_plan", lambda _, key, plan: kept.append(plan))
+    monkeypatch.setattr("tracefold.history.memory.History.keep_plan", lambda _, key, plan: kept.append(plan))
     TraceCache(promote_shapes=True).load(heads(2))
     assert "." not in json.dumps(kept)
     assert stored.as_json(stored.from_json(kept[0])) == kept[0]

@@ -3,15 +3,17 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tracefold
 from support import assert_same, entry, floats, ops, parse, run, save
-from tracefold.compiler import checking, compiler
+from tracefold.passes.opset import changing
 from tracefold.rewrite.rule import rule
 from tracefold.storage import destination
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.verify.verdict import PASSED, Verdict
+from variants import changed
 
 
 @rule("Tanh")
@@ -131,13 +133,12 @@ def variants():
     return [save(dense(seed), f"v{seed}.onnx") for seed in range(4)]
 
 
-def test_variants_that_share_a_program_are_run_once(cli, report, monkeypatch):
-    checks = []
-    check = compiler.check_program
-    monkeypatch.setattr(compiler, "check_program", lambda *arguments: checks.append(None) or check(*arguments))
-    cli("optimize", *variants(), "--promote", "-o", "out")
-    assert [model["verified"] for model in report("out/report.json")["models"]] == ["passed"] * 4
-    assert len(checks) == 1
+def test_each_variant_of_a_program_is_run_with_its_own_feeds(cli, report):
+    diverged = changed(dense(0), w=np.nan)
+    cli("optimize", *variants(), save(diverged, "nan.onnx"), "--promote", "-o", "out")
+    models = report("out/report.json")["models"]
+    assert len({model["program"] for model in models}) == 1
+    assert [model["verified"] for model in models] == ["passed"] * 4 + ["not verified"]
 
 
 @pytest.mark.parametrize("damage", ["changed", "missing", "cut short"])
@@ -236,8 +237,8 @@ def test_a_gelu_that_is_mostly_near_zero_is_no_false_alarm():
 
 def test_another_opset_is_checked_once_while_a_wrong_rewrite_is_looked_for(add_rule, monkeypatch):
     add_rule(drop_tanh)
-    checks, check = [], checking.verify_models
-    monkeypatch.setattr(checking, "verify_models", lambda *a, **k: checks.append(None) or check(*a, **k))
+    checks, check = [], changing.verify_models
+    monkeypatch.setattr(changing, "verify_models", lambda *a, **k: checks.append(None) or check(*a, **k))
     model = parse("(float[N,3] x) => (float[N,3] y) { i = Identity(x) t = Tanh(i) y = Sin(t) }")
     assert ops(tracefold.optimize(model, opset=20).model)["Tanh"] == 1
     assert len(checks) == 1

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tracefold.compiler.sessions import BoundSession, SessionCache
+from tracefold.backends.onnxruntime import OnnxRuntime
+from tracefold.cache.sessions import BoundSession, SessionCache
 from tracefold.options import ArraysLike, check
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.reader import ModelLike
@@ -43,7 +44,7 @@ class TraceCache:
     ):
         check(promote or not promote_shapes, "promote_shapes contradicts promote=False")
         self._promote = promote
-        self._cache = SessionCache(max_sessions, providers, promote_shapes)
+        self._cache = SessionCache(max_sessions, OnnxRuntime(providers), promote_shapes)
 
     def load(self, model: ModelLike) -> LoadedModel:
         """Find or compile the session of a path, a `ModelProto` or an onnx-ir model, for many runs."""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tracefold.compiler.compiler import Compiler
-from tracefold.compiler.deciding import decide
 from tracefold.dump import log, structured
 from tracefold.dump.dot import as_dot
 from tracefold.dump.summary import summary
 from tracefold.dump.trace import trace
-from tracefold.options import Options
-from tracefold.passes.contract import PassContext
-from tracefold.promotion.policy import PromotionPolicy
+from tracefold.dump.view import View
+from tracefold.events import Note, events_of
+from tracefold.history.memory import History
+from tracefold.pipeline import options_for, pipeline_of
+from tracefold.program.program import Program
 from tracefold.storage.reader import ModelLike
 
 Format = Literal["log", "trace", "json", "dot", "summary"]
@@ -25,33 +26,30 @@ class Inspection(NamedTuple):
     notes: list[str]
 
 
-def inspect_models(models: Sequence[ModelLike], options: Options, form: Format, verbose: bool) -> Inspection:
-    """With promotion, each model knows only those before it."""
-    compiler, policy = Compiler(options), PromotionPolicy()
-    lines: list[str] = []
-    notes: list[str] = []
-    json_models: list[structured.ModelJson] = []
+def inspect_models(models: Sequence[ModelLike], given: Mapping[str, Any], form: Format, verbose: bool) -> Inspection:
+    """Return the text that shows some models, and the warnings. With promotion, each knows only those before it."""
+    pipeline = pipeline_of(options_for("inspect", given, fold=False, step=False, keep_metadata=True))
+    compiler, history = Compiler(pipeline), History(is_kept=len(models) > 1)
+    result, json_models = Inspection([], []), []
     for model in models:
-        [source], [decision] = decide([compiler.read(model)], policy, options)
-        context = compiler.transform(source, decision.promoted)
-        notes += [*source.notes, *context.notes]
+        [variant] = compiler.merge([compiler.read(model)], history)
+        program = compiler.optimize([variant])
+        program.run(pipeline.emit)
+        result.notes.extend(map(str, events_of(Note, [*variant.snapshot.records, *program.records])))
         if form == "json":
-            json_models.append(structured.as_json(context.view(verbose)))
+            json_models.append(structured.as_json(View.of(program, verbose)))
             continue
         if form == "log" and len(models) > 1:
-            lines.append(log.heading(source.label))
-        lines += _text(context, form, verbose)
+            result.lines.append(log.heading(variant.label))
+        result.lines.extend(_text(program, form, verbose))
     if form == "json":
-        lines = [json.dumps({"version": structured.JSON_VERSION, "models": json_models}, indent=2)]
-    return Inspection(lines, notes)
+        result.lines.append(json.dumps({"version": structured.JSON_VERSION, "models": json_models}, indent=2))
+    return result
 
 
-def _text(context: PassContext, form: Format, verbose: bool) -> Iterable[str]:
+def _text(program: Program, form: Format, verbose: bool) -> Iterable[str]:
     if form == "summary":
-        return summary(context.model)
-    view = context.view(verbose)
+        return summary(program.model)
     if form == "log":
-        return log.model_log(context.records, view)
-    if form == "trace":
-        return trace(view)
-    return as_dot(view)
+        return log.program_log(program, verbose)
+    return (trace if form == "trace" else as_dot)(View.of(program, verbose))

@@ -2,117 +2,72 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
-
-from tracefold.compiler.compiled import Build, CompiledModel
-from tracefold.compiler.compiler import Compiler, RequestFor, rounding_suspects
-from tracefold.compiler.deciding import decide
-from tracefold.compiler.reporting import make_report, with_paths
-from tracefold.compiler.source import SourceModel
-from tracefold.compiler.writer import OutputWriter
-from tracefold.dump.log import heading
-from tracefold.errors import CheckError, TracefoldError
+from tracefold.api.outputs import model_files, open_writer
+from tracefold.api.recording import note_other_bytes, record
+from tracefold.api.result import Result
+from tracefold.compiler.building import Builder
+from tracefold.compiler.compiled import Build, Compiled
+from tracefold.compiler.compiler import Compiler, Progress, no_progress
+from tracefold.compiler.recovery import rounding_suspects
+from tracefold.dump.log import heading, program_log
+from tracefold.errors import CheckError
+from tracefold.history.database import StoredHistory
+from tracefold.history.memory import History
 from tracefold.ir.model import unused_name
-from tracefold.options import Options, PathLike, check
-from tracefold.promotion.history import History, NewProgram
-from tracefold.promotion.policy import Decision, PromotionPolicy
-from tracefold.report.records import BeforeAfter, OptimizeReport, as_json
+from tracefold.options import PathLike, check
+from tracefold.options.chosen import Options
+from tracefold.options.training import StepOptions
+from tracefold.pipeline import LogOptions, options_for, pipeline_of
+from tracefold.program.passes import SAME_AT_FIXED_SIZES
+from tracefold.program.variant import Variant
+from tracefold.promotion import PromotionOptions
+from tracefold.report.building import make_report
+from tracefold.report.records import OptimizeReport
+from tracefold.report.render import as_json
+from tracefold.report.view import warnings
 from tracefold.runtime import sandbox
-from tracefold.storage.annotations import layout_digest
-from tracefold.storage.arrays import same_array
 from tracefold.storage.destination import check_output
 from tracefold.storage.privacy import access_of
-from tracefold.storage.reader import ModelLike, files_of_model
+from tracefold.storage.reader import ModelLike
+from tracefold.verify.options import VerifyOptions
 from tracefold.verify.request import Request, Requests, check_fits_fixed_sizes
-from tracefold.weights.blocks import Array
 
-_OTHER_BYTES = (
-    "the history has this program, but the file differs from the earlier ones in its inner names, its declared shapes, "
-    "the model's own metadata or how it is stored, so a cache that is keyed on its bytes will miss"
-)
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class Outcome:
+    """What a call has made, and the files that it has written."""
+
     report: OptimizeReport
     builds: list[Build]
     files: list[Path] = field(default_factory=list)
 
-    def raise_if_failed(self) -> None:
+    def log(self) -> list[str]:
+        """Return the log of each program, under its first model's name if the call had several."""
+        firsts = [build for build in self.builds if build.index == 0 and build.compiled.log]
+        if len(self.builds) == 1:
+            return list(self.builds[0].compiled.log)
+        return [line for build in firsts for line in (heading(build.variant.label), *build.compiled.log)]
+
+    def warn_or_raise(self) -> None:
+        """Log the warnings, or raise `CheckError` if a check has failed."""
         if self.report.error is None:
+            for text in warnings(self.report):
+                _log.warning("%s", text)
             return
         hint = "No model was written."
         if suspects := sorted({name for build in self.builds for name in rounding_suspects(build)}):
             hint += f" If rounding is the cause, pass --skip-rule {','.join(suspects)}."
         raise CheckError(self.report.error, hint=hint, report=as_json(self.report))
-
-
-class Result:
-    """An optimized model. Its weights stay in their files until `model` or `save` asks for them."""
-
-    def __init__(self, outcome: Outcome, options: Options) -> None:
-        [self._build] = outcome.builds
-        self._report, self._options = outcome.report, options
-        self.report: dict[str, Any] = as_json(outcome.report)
-        self.log: list[str] = self._build.log
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        return self._build.compiled.lazy.to_proto()
-
-    @cached_property
-    def feeds(self) -> dict[str, Array]:
-        """The values of the promoted inputs."""
-        weights = self._build.compiled.feeds_of(self._build.source)
-        return {name: weight.numpy().copy() for name, weight in weights.items()}
-
-    @cached_property
-    def step(self) -> onnx.ModelProto | None:
-        """The training step, if `train` asked for one."""
-        step = self._build.compiled.step
-        return step.lazy.to_proto() if step else None
-
-    @cached_property
-    def state(self) -> dict[str, Array]:
-        """The initial state of the training step."""
-        step = self._build.compiled.step
-        return {name: array.copy() for name, array in step.arrays()} if step else {}
-
-    def save(self, output: PathLike, *, report: PathLike | None = None) -> list[Path]:
-        """Write the files that `tracefold optimize -o output` would, and return their paths."""
-        self._require_unedited()
-        source, [entry] = self._build.source, self._report.models
-        with _writer(output, [source], report, self._options) as writer:
-            staged = writer.stage(source, self._build.compiled)
-            entry = replace(
-                with_paths(entry, staged.paths),
-                bytes=BeforeAfter(entry.bytes.before, staged.model.size()),
-                notes=list(dict.fromkeys([*entry.notes, *staged.notes])),
-            )
-            return writer.commit(replace(self._report, models=[entry], training=entry.training))
-
-    def _require_unedited(self) -> None:
-        """Refuse to go on if the caller has changed a member, since `save` writes only what was verified."""
-        for name in ("model", "feeds", "step", "state"):
-            if name in vars(self) and not _are_equal(vars(self)[name], vars(Result)[name].func(self)):
-                how = "onnx.save" if name in ("model", "step") else "numpy.savez"
-                cause = f"`result.{name}` has been edited, and `save` writes only the result as it was made"
-                raise TracefoldError(cause, hint=f"Write your version with {how}.")
-
-
-def _are_equal(first: object, second: object) -> bool:
-    """Return whether two protos, or two dicts of arrays, have the same contents."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(same_array(first[name], second[name]) for name in first)
-    return first == second
 
 
 def optimize(
@@ -122,127 +77,75 @@ def optimize(
 
     `options` are the flags of `tracefold optimize`, spelled as in Python: `fold_policy="pool"`, `verify=False`.
     Files are written only if `output` is given. Bad input raises `TracefoldError`, and a failed verification or
-    compile limit raises `CheckError`.
+    compile limit raises `CheckError`. Warnings go to the logger `tracefold`.
     """
     check(output is not None or report is None, "a report is written only beside an output", "Give `output` too.")
-    chosen = Options(**options)
-    compiler = Compiler(chosen, keeps_log=chosen.log)
-    outcome = optimize_models(compiler, [model], output, report)
-    outcome.raise_if_failed()
-    return Result(outcome, compiler.options)
+    chosen = options_for("optimize", options)
+    outcome = optimize_models([model], chosen, output, report)
+    outcome.warn_or_raise()
+    return Result(outcome.builds[0], outcome.report, chosen)
 
 
 def optimize_models(
-    compiler: Compiler,
     models: Sequence[ModelLike],
+    options: Options,
     output: PathLike | None,
     report_path: PathLike | None,
-    show_log: Callable[[Iterable[str]], None] | None = None,
+    *,
     is_named: bool = True,
+    verbose: bool = False,
+    progress: Progress = no_progress,
 ) -> Outcome:
     """Compile the models of one call and write them. If a check fails, only the report is written.
 
     `is_named` is false if `output` is a default, which then replaces only an earlier result.
     """
-    options = compiler.options
+    make_log = partial(program_log, verbose=verbose) if options[LogOptions].log else None
+    compiler, verifies = Compiler(pipeline_of(options), progress, make_log), options[VerifyOptions].verify is not False
     if output is not None:
         check_output(output, len(models))
-    history = None if options.history is None else History(options.history)
-    if options.verify is not False:
+    path = options[PromotionOptions].history
+    history = None if path is None else StoredHistory(path)
+    if verifies:
         sandbox.warm_up()
-    sources = compiler.read_all(models)
+    variants = compiler.read_all(models)
     with ExitStack() as stack:
         writer = None
         if output is not None:
-            writer = stack.enter_context(_writer(output, sources, report_path, options, is_named))
-        build = partial(compiler.build, writer=writer, request_for=_requests(options))
-        decided = decide(sources, history or PromotionPolicy(), options)
-        builds = build(*decided)
-        report = make_report(builds, decided.decisions, options, history)
+            writer = stack.enter_context(open_writer(output, variants, report_path, options, is_named))
+        request_for = partial(_request, Requests(options[VerifyOptions]), options)
+        builder = Builder(compiler, writer, request_for, verifies)
+        merged = compiler.merge(variants, history or History(is_kept=False))
+        builds = builder.build(merged)
+        report = make_report(builds, options, history)
         if history is not None and report.error is None:
             # Other runs were free to use the history meanwhile. If that changes the decision, work is redone.
             history.reopen()
-            stack.enter_context(history.locked(access_of(_model_files(sources, options))))
-            earlier, decided = decided, decide(sources, history, options)
-            if earlier.programs() != decided.programs():
-                builds = build(*decided)
-            report = _record(history, builds, decided.decisions, options)
-        if show_log is not None:
-            _show_logs(builds, show_log)
-        return Outcome(report, builds, _write(compiler, writer, report))
+            stack.enter_context(history.locked(access_of(model_files(variants, options))))
+            again = compiler.merge(variants, history)
+            if [each.group for each in again] != [each.group for each in merged]:
+                builds = builder.build(again)
+            builds = note_other_bytes(builds, history)
+            report = make_report(builds, options, history)
+            if report.error is None:
+                record(history, builds, report)
+        if writer is None:
+            return Outcome(report, builds)
+        if report.error is not None:
+            writer.commit_report_only(report)
+            return Outcome(report, builds)
+        progress("Writing", len(builds), len(builds))
+        return Outcome(report, builds, writer.commit(report))
 
 
-def _writer(
-    output: PathLike, sources: Sequence[SourceModel], report: PathLike | None, options: Options, is_named: bool = True
-) -> OutputWriter:
-    return OutputWriter(
-        output,
-        sources,
-        is_named=is_named,
-        report=report,
-        derived_from=_model_files([], options),
-        keep=_paths([*options.given_inputs, options.custom_ops, options.history]),
-        feeds_format=options.feeds_format,
-    )
-
-
-def _model_files(sources: Sequence[SourceModel], options: Options) -> list[PathLike]:
-    """Return the files whose weights go into the results: those of the sources, the base and --bake."""
-    base = files_of_model(options.base) if options.base else []
-    return [*(file for source in sources for file in source.file.files), *base, *_paths(options.bake_sources)]
-
-
-def _paths(values: Iterable[object]) -> list[PathLike]:
-    return [value for value in values if isinstance(value, str | os.PathLike)]
-
-
-def _requests(options: Options) -> RequestFor:
-    requests = Requests(options)
-
-    def request_for(source: SourceModel, compiled: CompiledModel) -> Request:
-        graph = source.reference.lazy.proto.graph
-        target = unused_name("target", {info.name for info in graph.input})  # --inputs may name the training data.
-        gone = {info.name for info in source.file.lazy.proto.graph.input} - {info.name for info in graph.input}
-        request = requests.for_model(graph, source.label, ignored=[*gone, *([target] if options.train else [])])
-        if options.verify is not False and options.fixes_sizes:
-            check_fits_fixed_sizes(request, source.reference, compiled.lazy.proto.graph)
-        return request
-
-    return request_for
-
-
-def _record(history: History, builds: list[Build], decisions: list[Decision], options: Options) -> OptimizeReport:
-    """Under the history's lock, make the report. If all checks pass, save what is new."""
-    layouts = {build.compiled.backend_digest(): layout_digest(build.compiled.backend_file) for build in builds[::-1]}
-    for build in builds:
-        program = build.compiled.backend_digest()
-        earlier = history.layouts(program)
-        if earlier and layouts[program] not in earlier and history.knows(program):
-            build.notes.append(_OTHER_BYTES)
-    report = make_report(builds, decisions, options, history)
-    if report.error is None:
-        for program, layout in layouts.items():
-            history.save_layout(program, layout)
-        history.save(
-            NewProgram(build.compiled.backend_digest(), build.source.structure, entry.source, entry.reason)
-            for build, entry in zip(builds, report.models, strict=True)
-            if entry.compiled
-        )
-    return report
-
-
-def _show_logs(builds: Sequence[Build], show_log: Callable[[Iterable[str]], None]) -> None:
-    for build in builds:
-        if build.log and len(builds) > 1:
-            show_log([heading(build.source.label)])
-        show_log(build.log)
-
-
-def _write(compiler: Compiler, writer: OutputWriter | None, report: OptimizeReport) -> list[Path]:
-    if writer is None:
-        return []
-    if report.error is not None:
-        writer.commit_report_only(report)
-        return []
-    compiler.progress("Writing", len(report.models), len(report.models))
-    return writer.commit(report)
+def _request(requests: Requests, options: Options, variant: Variant, compiled: Compiled) -> Request:
+    """Return how a variant is to be verified. --inputs may hold inputs that an edit has removed, and a target."""
+    graph = variant.reference.lazy.proto.graph
+    names = {info.name for info in graph.input}
+    ignored = {info.name for info in variant.source.lazy.proto.graph.input} - names
+    if options[StepOptions].train:
+        ignored.add(unused_name("target", names))
+    request = requests.for_model(graph, variant.label, ignored)
+    if options[VerifyOptions].verify is not False and variant.segments[-1].check is SAME_AT_FIXED_SIZES:
+        check_fits_fixed_sizes(request, variant.reference, compiled.snapshot.file.lazy.proto.graph)
+    return request

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from tracefold.backends.onnxruntime import OnnxRuntime
+from tracefold.cache.sessions import BoundSession, SessionCache
 from tracefold.compiler.compiler import Progress
-from tracefold.compiler.sessions import BoundSession, SessionCache
 from tracefold.dump import log
 from tracefold.errors import TracefoldError, writing
 from tracefold.options import PathLike
@@ -42,7 +43,7 @@ def run_models(
     progress: Progress,
 ) -> RunReport:
     """Run each model once for its outputs and `runs` more times for its speed."""
-    sessions = SessionCache(_SESSIONS_KEPT, provider)
+    sessions = SessionCache(_SESSIONS_KEPT, OnnxRuntime(provider))
     arrays = None
     if given is not None:
         arrays = read_arrays(given)
@@ -58,7 +59,7 @@ def run_models(
             saved = None
             if files:
                 saved = files[index]
-                staging.limits |= access_of(bound.source.file.files)
+                staging.limits |= access_of(bound.variant.source.files)
                 with writing(saved):
                     write_arrays(staging.path(saved), _as_arrays(outputs, source))
             entries.append(_entry(bound, is_new, _median_seconds(bound, feed, runs), saved))
@@ -100,7 +101,7 @@ def _output_files(sources: Sequence[PathLike], folder: Path, given: PathLike | N
 
 
 def _first_run(bound: BoundSession, arrays: Mapping[str, Array] | None, given: object) -> tuple[Feed, dict[str, Any]]:
-    graph, label = bound.source.file.lazy.proto.graph, bound.source.label
+    graph, label = bound.variant.source.lazy.proto.graph, bound.variant.label
     try:
         check_passable(graph)
     except RunError as error:
@@ -115,7 +116,7 @@ def _first_run(bound: BoundSession, arrays: Mapping[str, Array] | None, given: o
 
 def _run_on_generated_inputs(bound: BoundSession) -> tuple[Feed, list[Any]]:
     """Return the first set of inputs that the model runs on, with its outputs."""
-    model = bound.source.file
+    model = bound.variant.source
     failures: list[str] = []
     try:
         for feed in generate(model.lazy):
@@ -169,8 +170,8 @@ def _entry(bound: BoundSession, is_new: bool, run_seconds: float, saved: Path | 
     if is_new:
         reason, compile_seconds = bound.session.reason, bound.session.compile_seconds
     return RunEntry(
-        source=bound.source.label,
-        structure=bound.source.structure,
+        source=bound.variant.label,
+        structure=bound.variant.structure,
         compiled=is_new,
         reason=reason,
         promoted=list(bound.feeds),

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracefold.api.outputs import model_files, paths_among
 from tracefold.batching.engine import FixedBatchError
-from tracefold.compiler.compiled import Build, CompiledModel
+from tracefold.compiler.building import Builder
+from tracefold.compiler.compiled import Build, Compiled
 from tracefold.compiler.compiler import Compiler
-from tracefold.compiler.pipeline import optimization_passes
-from tracefold.compiler.source import SourceModel
 from tracefold.compiler.writer import OutputWriter
 from tracefold.errors import CheckError
-from tracefold.options import LoopOptions, Options, PathLike, check
-from tracefold.passes.contract import run_passes
-from tracefold.promotion.policy import Decision
+from tracefold.events import Note
+from tracefold.options import PathLike, check
+from tracefold.options.training import LoopOptions, TrainingOptions
+from tracefold.passes.ties import TieOptions
+from tracefold.pipeline import options_for, pipeline_of
+from tracefold.program.program import Program
+from tracefold.program.variant import Variant
+from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.report.records import BeforeAfter, TrainReport
 from tracefold.runtime import sandbox
 from tracefold.runtime.sessions import resolve_providers
-from tracefold.shapes.facts import known
 from tracefold.shapes.fallback import read_type
-from tracefold.storage.annotations import drop_stack_traces
 from tracefold.storage.destination import check_output
-from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.privacy import access_of
-from tracefold.storage.reader import ModelFile, ModelLike
+from tracefold.storage.reader import ModelLike
 from tracefold.storage.staging import Staging
 from tracefold.training.data.labels import holds_soft_labels
 from tracefold.training.data.loading import (
@@ -43,13 +43,15 @@ from tracefold.training.data.loading import (
 )
 from tracefold.training.data.sources import DataLike, files_of
 from tracefold.training.loop import Loop, OnStep
+from tracefold.training.plan import TrainingPlan
+from tracefold.training.records import TrainedParameters
 from tracefold.training.resuming import StartingPoint
 from tracefold.training.saving import CheckpointSaver
-from tracefold.training.tuned import with_adapters_merged, with_trained_weights
-from tracefold.training.tuning.statistics import pin_statistics
+from tracefold.training.step.training_step import Step
+from tracefold.training.tuned import merged_if_same, put_in_weights
+from tracefold.verify.options import VerifyOptions
 from tracefold.verify.request import Request
-from tracefold.verify.rewritten import RewriteCheck
-from tracefold.verify.verdict import FAILED
+from tracefold.verify.verdict import FAILED, NOT_VERIFIED
 
 _log = logging.getLogger(__name__)
 
@@ -60,47 +62,45 @@ class TrainOutcome(NamedTuple):
 
 
 class TrainingRun:
+    """One call of `train`. The data and the checkpoint settle those options that `given` leaves out."""
+
     def __init__(
-        self,
-        flags: Mapping[str, Any],
-        loop_options: LoopOptions,
-        data: DataLike,
-        validation: DataLike | None,
-        start: StartingPoint,
+        self, given: Mapping[str, Any], data: DataLike, validation: DataLike | None, output: PathLike | None
     ) -> None:
-        options = Options(train=True, **with_shift_settled(start.with_choices(flags), data))
-        check(
-            options.optimizer != "none", "--optimizer none cannot train", "Use `optimize --train` for gradients alone."
-        )
-        needs_validation = loop_options.keep_best or loop_options.patience is not None
+        self._data_sources, self._output = (data, validation), output
+        self.start = StartingPoint.find(given.get("checkpoint"), output, given.get("resume", False))
+        flags = with_shift_settled(self.start.with_choices(given), data)
+        fixed = {"train": True, "for_own_loop": True, "legacy_run": flags.pop("legacy_run", False)}
+        if callable(flags.get("lr")):
+            fixed["lr_function"] = flags.pop("lr")
+        self.options = options_for("train", flags, **fixed)
+        self.loop_options = self.options[LoopOptions]
+        hint = "Use `optimize --train` for gradients alone."
+        check(self._training.optimizer != "none", "--optimizer none cannot train", hint)
+        needs_validation = self.loop_options.keep_best or self.loop_options.patience is not None
         check(validation is not None or not needs_validation, "--keep-best and --patience need --validation")
-        resolve_providers(loop_options.provider)
-        self.options, self.loop_options, self.start = options, loop_options, start
-        self._data_sources = (data, validation)
+        resolve_providers(self.loop_options.provider)
+        self._verifies = self.options[VerifyOptions].verify is not False
         self._data: TrainingData | None = None
         self._notes: list[str] = []
 
-    def train(
-        self, model: ModelLike, output: PathLike | None, report: PathLike | None, on_step: OnStep | None
-    ) -> TrainOutcome:
-        if output is not None:
-            check_output(output)
-        arrays = (path for source in self._data_sources for path in files_of(source))
+    def train(self, model: ModelLike, report: PathLike | None, on_step: OnStep | None) -> TrainOutcome:
+        if self._output is not None:
+            check_output(self._output)
         checkpoint = [self.start.path] if self.start.path else []
-        read = [path for path in arrays if isinstance(path, str | os.PathLike)] + (
-            checkpoint if self.start.resume else []
-        )
+        read = paths_among(path for source in self._data_sources for path in files_of(source))
+        read += [*model_files([], self.options), *(checkpoint if self.start.resume else [])]
         sandbox.warm_up()
-        source = self._read(model)
-        limits = access_of([*source.file.files, *source.file.borrowed, *read])
+        variant = self._read(model)
+        limits = access_of([*model_files([variant], self.options), *read])
         with ExitStack() as stack:
             writer = None
-            if output is not None:
-                writer = stack.enter_context(
-                    OutputWriter(output, [source], report=report, derived_from=read, keep=checkpoint)
-                )
+            if self._output is not None:
+                writer = OutputWriter(self._output, [variant], report=report, derived_from=read, keep=checkpoint)
+                stack.enter_context(writer)
             self._check_writable(writer)
-            build, digest = self._build_for_batch_size(model, source)
+            digest = Fingerprint(variant.snapshot.decode()).program_digest()
+            build = self._build_for_batch_size(model, variant)
             loop = self._loop(build, digest)
             saver = CheckpointSaver(loop, self.start.path, self.start.may_overwrite, limits)
             # On an error, the writer removes its staged files before the checkpoint is saved, in case the disk is full.
@@ -111,33 +111,35 @@ class TrainingRun:
                 return self._finish(build, loop, time.perf_counter() - began, writer)
 
     @property
-    def _compiler(self) -> Compiler:
-        return Compiler(self.options, repeatable_step=True)
+    def _training(self) -> TrainingOptions:
+        return self.options[TrainingOptions]
 
-    def _read_with(self, model: ModelLike, **changes: object) -> SourceModel:
-        self.options = replace(self.options, **changes)  # type: ignore[arg-type]
-        return self._compiler.read(model)
+    def _compiler(self, **fixed: object) -> Compiler:
+        return Compiler(pipeline_of(self.options.fixing(**fixed)))
 
-    def _read(self, model: ModelLike) -> SourceModel:
+    def _read_with(self, model: ModelLike, **changes: object) -> Variant:
+        self.options = self.options.fixing(**changes)
+        return self._compiler().read(model)
+
+    def _read(self, model: ModelLike) -> Variant:
         """Read the model, with the options that the data and the checkpoint call for."""
-        source = self._compiler.read(model)
-        if self._has_soft_labels(source):
-            source = self._read_with(model, soft_labels=True)
+        variant = self._read_with(model)
+        if self._has_soft_labels(variant):
+            self.options = self.options.fixing(soft_labels=True)
         if not self.start.is_from_first_release:
-            return source
-        plan = known(self._compiler.transform(source, {}).plan)
-        held = self.start.other_parameters(source.file, [value.name for value in plan.parameters])
-        if held:
+            return variant
+        plan = self._compiler().optimize([variant]).analysis(TrainingPlan)
+        if held := self.start.other_parameters(variant.source, [value.name for value in plan.parameters]):
             self._warn(["the checkpoint trains other parameters than these flags now choose, and goes on with its own"])
-            source = self._read_with(model, trainable=held, freeze=())
-        return source
+            self.options = self.options.fixing(trainable=held, freeze=())
+        return variant
 
-    def _has_soft_labels(self, source: SourceModel) -> bool:
-        if not self.options.has_class_indices or self.options.shift_labels:
+    def _has_soft_labels(self, variant: Variant) -> bool:
+        if not self._training.has_class_indices or self._training.shift_labels:
             return False
         target = first_arrays(self._data_sources[0])[0].get("target")
-        outputs = source.reference.lazy.proto.graph.output
-        output = next((info for info in outputs if info.name == self.options.output_name), outputs[0])
+        outputs = variant.reference.lazy.proto.graph.output
+        output = next((info for info in outputs if info.name == self._training.output_name), outputs[0])
         shape = read_type(output.type).shape
         return target is not None and holds_soft_labels(target, None if shape is None else len(shape))
 
@@ -150,93 +152,92 @@ class TrainingRun:
             with Staging() as staging:
                 staging.path(Path(self.start.path))
 
-    def _build_for_batch_size(self, model: ModelLike, source: SourceModel) -> tuple[Build, str]:
-        """Also return the model's digest. Only the data shows along which axes a fixed batch has to be freed."""
-        digest = source.digest()
+    def _build_for_batch_size(self, model: ModelLike, variant: Variant) -> Build:
+        """Build the step, with a dynamic batch if need be. Only the data shows along which axes the examples lie."""
         try:
-            return self._build(source), digest
+            return self._build(variant)
         except OtherBatchSizeError as mismatch:
-            inputs = {info.name for info in source.file.lazy.proto.graph.input}
+            inputs = {info.name for info in variant.reference.lazy.proto.graph.input}
             axes = {name: axis for name, axis in mismatch.axes.items() if name in inputs}
             try:
-                source = self._read_with(model, dynamic_batch=True, batch_axis=axes)
+                variant = self._read_with(model, dynamic_batch=True, batch_axis=axes)
             except FixedBatchError as error:
                 mismatch.cause += f", and {error.cause}"
                 raise mismatch from error
-        return self._build(source), digest
+        return self._build(variant)
 
-    def _build(self, source: SourceModel) -> Build:
+    def _build(self, variant: Variant) -> Build:
         """Compile the model and its step, and verify both on the first batch."""
-        [build] = self._compiler.build([source], [Decision()], None, self._first_batch)
+        [build] = Builder(self._compiler(), None, self._first_batch, self._verifies).build([variant])
         sandbox.shut_down()
         if build.verdict.status == FAILED:
             hint = "Nothing was trained. If the model is that sensitive to rounding, pass --no-verify."
-            raise CheckError(f"verification failed: {build.verdict.detail}", file=source.label, hint=hint)
+            raise CheckError(f"verification failed: {build.verdict.detail}", file=variant.label, hint=hint)
+        if build.verdict.status == NOT_VERIFIED:
+            _log.warning("not verified: %s", build.verdict.detail)
         return build
 
-    def _first_batch(self, source: SourceModel, compiled: CompiledModel) -> Request:
+    def _loaded(self, variant: Variant, compiled: Compiled) -> TrainingData:
         if self._data is None:
             size = self.loop_options.batch_size
-            self._data = load_data(*self._data_sources, source.reference, known(compiled.step), size)
-        names = {info.name for info in source.file.lazy.proto.graph.input}
-        return Request(given=[{name: array for name, array in self._data.first_batch.items() if name in names}])
+            self._data = load_data(*self._data_sources, variant.reference, _step_of(compiled), size)
+        return self._data
+
+    def _first_batch(self, variant: Variant, compiled: Compiled) -> Request:
+        names, batch = (
+            {info.name for info in variant.reference.lazy.proto.graph.input},
+            self._loaded(variant, compiled).first_batch,
+        )
+        return Request(given=[{name: array for name, array in batch.items() if name in names}])
 
     def _loop(self, build: Build, digest: str) -> Loop:
-        step, data = known(build.compiled.step), known(self._data)
-        first = self.start.checkpoint_for(step, data, self.loop_options, digest)
-        self._warn([*build.notes, *data.notes])
-        return Loop(step, first, data, self.loop_options, build.source.label)
+        step, data = _step_of(build.compiled), self._loaded(build.variant, build.compiled)
+        first = self.start.checkpoint_for(step, data, self.loop_options, self.options[TieOptions], digest)
+        self._warn([*dict.fromkeys(map(str, build.events(Note))), *data.notes])
+        if data.left_out:
+            _log.warning("as in the run that it resumes, each epoch leaves out %d examples", data.left_out)
+        return Loop(step, first, data, self.loop_options, build.variant.label)
 
     def _finish(self, build: Build, loop: Loop, seconds: float, writer: OutputWriter | None) -> TrainOutcome:
         self._warn(loop.notes)
-        if self.options.lora is None:
-            tuned = with_trained_weights(build.compiled.lazy, loop.trained_weights())
-        else:
-            tuned = self._merged(build, with_trained_weights(self._unfolded(build.source), loop.trained_weights()))
+        tuned = Compiled(self._tuned(build, loop))
         if writer is None:
-            return TrainOutcome(tuned, self._report(build, loop, seconds, None))
-        staged = writer.stage(build.source, replace(build.compiled, lazy=tuned, step=None))
+            return TrainOutcome(tuned.snapshot.file.lazy, self._report(build, loop, seconds, None))
+        staged = writer.stage(tuned, 0)
         self._warn(staged.notes)
         report = self._report(build, loop, seconds, staged.paths.model)
         writer.commit(report)
-        return TrainOutcome(tuned, report)
+        return TrainOutcome(tuned.snapshot.file.lazy, report)
 
-    def _unfolded(self, source: SourceModel) -> LazyProto:
-        """Return the model as it came, with the copies that training made of its parameters and statistics."""
-        context, passes = source.take_context({}), optimization_passes(self.options)
-        run_passes(passes[: passes.index(pin_statistics) + 1], context)
-        if not self.options.keep_metadata:
-            drop_stack_traces(context.model)
-        return encode(context.model)
-
-    def _merged(self, build: Build, with_factors: LazyProto) -> LazyProto:
-        """The model is not folded, so that it differs from its base in nothing but its weights."""
-        merged, notes = with_adapters_merged(with_factors, self.options.lora_scale)
-        if self.options.verify:
-            request = replace(self._first_batch(build.source, build.compiled), trusts_names=False)
-            before, after = (ModelFile(lazy, build.source.label) for lazy in (with_factors, merged))
-            verdict = RewriteCheck(before, after, request, {}, fixes_sizes=False).verdict()
-            if verdict.status == FAILED:
-                self._warn([f"the factors stay beside their matrices, as merging changes the result: {verdict.detail}"])
-                return with_factors
-        self._warn(notes)
-        return merged
+    def _tuned(self, build: Build, loop: Loop) -> Program:
+        """Return the model with its new weights. With LoRA it is not folded, so only those differ from its base."""
+        compiled = build.compiled
+        if self._training.lora is not None:
+            compiler = self._compiler(fold=False, step=False)
+            compiled = compiler.finish(compiler.optimize([build.variant]))
+        model = compiled.snapshot.decode()
+        put_in_weights(model, loop.trained_weights())
+        if self._training.lora is not None:
+            request = self._first_batch(build.variant, build.compiled) if self._verifies else None
+            model, notes = merged_if_same(model, self._training.lora_scale, request)
+            self._warn(notes)
+        return Program(model, [build.variant])
 
     def _warn(self, notes: Iterable[str]) -> None:
-        """A run may take hours, so its warnings do not wait for the report."""
+        """Log warnings at once, as a run may take hours, and keep them for the report."""
         for note in notes:
             _log.warning("%s", note)
             self._notes.append(note)
 
     def _report(self, build: Build, loop: Loop, seconds: float, output: str | None) -> TrainReport:
-        trained, data, sessions = known(build.compiled.trained), loop.data, loop.trainer.sessions
+        [trained], data, sessions = build.events(TrainedParameters), loop.data, loop.trainer.sessions
         return TrainReport(
-            source=build.source.label,
+            source=build.variant.label,
             output=output,
             sessions=sessions,
             compiles=BeforeAfter(len(loop.step_sizes), sessions),
-            loss=self.options.loss,
-            optimizer=self.options.optimizer,
+            loss=self._training.loss,
+            optimizer=self._training.optimizer,
             examples=data.training.count,
             batch_size=data.batch_size,
             dropped_per_epoch=data.left_out,
@@ -252,8 +253,13 @@ class TrainingRun:
             parameters=trained.names,
             modules=trained.modules,
             untied=trained.untied,
-            shift_labels=bool(self.options.shift_labels),
+            shift_labels=bool(self._training.shift_labels),
             mask=loop.step.mask,
             padding_rows=loop.step.padding_rows,
             notes=self._notes,
         )
+
+
+def _step_of(compiled: Compiled) -> Step:
+    snapshot = compiled.for_backend.snapshot
+    return Step.of(snapshot.file.lazy, snapshot.values(role="state"), snapshot.records)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from tracefold.errors import TracefoldError
-from tracefold.options import PathLike, VerifyOptions
+from tracefold.options import PathLike
 from tracefold.runtime import sandbox
 from tracefold.runtime.feeds import conform, required
 from tracefold.storage.arrays import read_arrays
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
 from tracefold.verify.models import verify_models
+from tracefold.verify.options import VerifyOptions
 from tracefold.verify.request import Requests, refused_size
 from tracefold.verify.verdict import FAILED, Verdict
 

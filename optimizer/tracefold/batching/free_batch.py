@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from tracefold.batching.engine import follow_batch
 from tracefold.batching.place import Place
-from tracefold.dump.events import Changed
-from tracefold.errors import TracefoldError, some, suggest
+from tracefold.errors import TracefoldError, suggest
+from tracefold.events import Changed, Event, Note
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.functions import inline_all
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, unused_name
-from tracefold.passes.contract import PassContext, compiler_pass
-from tracefold.passes.fold import fold
+from tracefold.program.program import Program
+from tracefold.rewrite.folding import fold
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.rules import CONTROL_FLOW_RULES, STATIC_SIZE_RULES
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.fallback import read_type
-from tracefold.storage.encode import encode
-from tracefold.storage.reader import ModelFile
+from tracefold.verify.comparison import Comparison
 from tracefold.verify.sampling import only_size_taken
+from tracefold.verify.slices import verify_by_slices
+from tracefold.verify.verdict import Verdict
 
 
-@compiler_pass("TracedBatchPass", when=lambda options: options.dynamic_batch, edits=True)
-def fix_traced_batch(context: PassContext) -> list[Changed]:
-    size = declare_traced_batch(context.model, context.options.batch_axis)
-    return [] if size is None else [Changed(f"batch axis that only takes the size {size}", 1)]
+class BatchNotFixed(Note):
+    template = (
+        "--dynamic-batch changed nothing, as no input has a fixed batch size; "
+        "if the model still holds the size at which it was traced, give that size with --dim"
+    )
 
 
-def declare_traced_batch(model: Model, named: Mapping[str, int]) -> int | None:
-    """Declare a batch axis as fixed if it is dynamic in name only, so that it can be freed. Return its size, if so."""
+class InputsWithoutBatch(Note):
+    names: list[str]
+    template = "all examples share {names}; if that has a batch axis, pass --batch-axis"
+
+
+def fix_traced_batch(program: Program, named: Mapping[str, int]) -> Iterator[Event]:
+    """Declare a batch axis as fixed if it is dynamic in name only, so that it can be freed."""
+    model = program.model
     axes = _candidate_axes(model, named)
     labels = {value: _sizes(model, value)[axis] for value, axis in axes.items()}
     label = next(iter(labels.values()), 0)
     if isinstance(label, int):
-        return None
+        return
     batch = {value: axis for value, axis in axes.items() if labels[value] == label}
-    size = only_size_taken(ModelFile(encode(model), model.label), [(value.name, axis) for value, axis in batch.items()])
+    size = only_size_taken(program.snapshot().file, [(value.name, axis) for value, axis in batch.items()])
     if size is None:
-        return None
+        return
     for value in list(model.declared):
         for axis, each in enumerate(_sizes(model, value)):
             if batch.get(value) == axis or (label is not None and each == label):
@@ -48,26 +57,27 @@ def declare_traced_batch(model: Model, named: Mapping[str, int]) -> int | None:
                     dim.dim_value = size
                 else:
                     dim.Clear()
-    return size
+    yield Changed(f"batch axis that only takes the size {size}", 1)
 
 
-@compiler_pass("DynamicBatchPass", when=lambda options: options.dynamic_batch, edits=True)
-def free_batch_axis(context: PassContext) -> list[Changed]:
-    from tracefold.batching.engine import follow_batch  # Most runs need no batch rules.
-
-    model = context.model
-    axes, fixed = _batch_axes(model, context.options.batch_axis)
+def free_batch_axis(program: Program, named: Mapping[str, int], keeps_weights: bool) -> Iterator[Event]:
+    """Make the batch dynamic. `named` has the axes that the user gave."""
+    model = program.model
+    axes, fixed = _batch_axes(model, named)
     if not axes:
-        advice = "if the model still holds the size at which it was traced, give that size with --dim"
-        context.notes.append(f"--dynamic-batch changed nothing, as no input has a fixed batch size; {advice}")
-        return []
+        yield BatchNotFixed()
+        return
     if others := [value.name for value in _required(model) if value not in axes and _sizes(model, value)]:
-        context.notes.append(f"all examples share {some(others)}; if that has a batch axis, pass --batch-axis")
-    shapes = _simplified(model, keeps_weights=context.options.train)
-    places = follow_batch(shapes, axes, fixed)
-    _declare(shapes, places)
+        yield InputsWithoutBatch(others)
+    shapes = _simplified(model, keeps_weights)
+    _declare(shapes, follow_batch(shapes, axes, fixed))
     remove_dead(model, shapes.semantics, model.graph)
-    return [Changed("inputs with a dynamic batch", len(axes))]
+    yield Changed("inputs with a dynamic batch", len(axes))
+
+
+def check_batches(comparison: Comparison) -> Verdict | None:
+    """Compare the result at several batch sizes with the original, which is run on one slice of a batch at a time."""
+    return verify_by_slices(comparison.before, comparison.after, comparison.request)
 
 
 def _required(model: Model) -> list[Value]:

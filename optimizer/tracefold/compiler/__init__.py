@@ -1,1 +1,1 @@
-"""From a source model, through the passes and verification, to output files."""
+"""Runs a pipeline: reads the sources, compiles each program, has it written, and verifies it. It knows no pass."""

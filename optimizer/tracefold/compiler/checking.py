@@ -1,101 +1,115 @@
-"""Verifies what the compiler has staged: the program, its feeds and its training step."""
+"""Verifies a variant: runs the check of each segment of the pipeline, up to the files that were written."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tracefold.batching.free_batch import free_batch_axis
-from tracefold.compiler.compiled import CompiledModel
-from tracefold.compiler.source import SourceModel
-from tracefold.compiler.writer import Staged
+from tracefold.compiler.compiled import Compiled, Staged
 from tracefold.errors import TracefoldError
-from tracefold.options import Options
-from tracefold.passes.cleanup.opset import convert_opset
+from tracefold.program.passes import SAME_AT_FIXED_SIZES, Check, Equivalence
+from tracefold.program.program import Segment, Snapshot
 from tracefold.runtime.feeds import conform
 from tracefold.storage.arrays import load_feeds
-from tracefold.storage.lazy_proto import LazyProto, tensors
+from tracefold.storage.lazy_proto import tensors
 from tracefold.storage.reader import ModelFile, read_model
-from tracefold.verify.models import verify_models
-from tracefold.verify.request import Request, fitting_part
+from tracefold.verify.comparison import Comparison
+from tracefold.verify.request import Request
 from tracefold.verify.rewritten import RewriteCheck
-from tracefold.verify.slices import verify_by_slices
-from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
+from tracefold.verify.verdict import FAILED, PASSED, Verdict
 from tracefold.weights import spans
 from tracefold.weights.weight import Weight
 
-
-def check_program(
-    source: SourceModel, compiled: CompiledModel, result: ModelFile, request: Request, options: Options
-) -> Verdict:
-    """A result that lies in a file is read back from there, so that a fault of the writer shows too."""
-    if result.files:
-        try:
-            result = read_model(result.files[0])
-            damaged = _damaged_tensor(compiled.lazy, result.lazy)
-        except TracefoldError as error:
-            return Verdict(FAILED, f"the written file {error.cause}", may_be_rounding=False)
-        if damaged is not None:
-            return Verdict(FAILED, f"the written file has other bytes for {damaged}", may_be_rounding=False)
-    feeds = compiled.feeds_of(source)
-    if options.float16:  # Every node has changed.
-        halved = replace(request, tolerance=replace(request.tolerance, in_float16=True))
-        arrays = {name: weight.numpy() for name, weight in feeds.items()}
-        return verify_models(source.reference, result, halved, arrays, options.fixes_sizes)
-    return RewriteCheck(source.reference, result, request, feeds, options.fixes_sizes).verdict()
+_Checks = list[tuple[Check, Comparison]]
 
 
-def check_edits(source: SourceModel, request: Request, options: Options, verdict: Verdict) -> Verdict:
-    """Complete the verdict on a program with the edits that came before its reference."""
-    if verdict.status != FAILED and options.opset is not None:
-        verdict = verdict.joined(_check_conversion(source, request))
-    if verdict.status != FAILED and options.dynamic_batch:
-        verdict = verdict.joined(verify_by_slices(*source.around(free_batch_axis), request))
-    return verdict
+def verify_variant(compiled: Compiled, index: int, staged: Staged, request: Request) -> Verdict:
+    """Return the verdict of all checks on one variant of a program. The staged model has been read back."""
+    variant, feeds = compiled.variants[index], compiled.snapshot.values(index)
+    if staged.feeds is not None and (fault := _feeds_fault(staged.feeds, feeds, staged.model)):
+        return _final(Verdict(FAILED, f"its feeds file {fault}"))
+    verdict = verify_rewrites(compiled, index, staged, request)
+    checks = _checks(variant.segments[:-1], variant.segments[-1].start, 0, request)
+    checks += _checks(compiled.segments, _written(compiled, index, staged), index, request)
+    if compiled.step is not None and staged.step is not None:
+        checks += _checks(compiled.step.segments, replace(compiled.step.snapshot, file=staged.step), index, request)
+    for check, comparison in checks:
+        if verdict.status != FAILED:
+            verdict = verdict.joined(_run(check, replace(comparison, earlier=verdict)))
+    return replace(verdict, first_run=None)  # It holds whole outputs.
 
 
-def _check_conversion(source: SourceModel, request: Request) -> Verdict | None:
-    """The result was compared with the converted model, so that is now compared with the one before."""
-    before, after = source.around(convert_opset)
-    if before.lazy.proto.opset_import == after.lazy.proto.opset_import:
-        return None
-    verdict = verify_models(before, after, fitting_part(request, before.lazy.proto.graph), {}, may_narrow=False)
-    if verdict.status == PASSED:
-        return Verdict(PASSED, "the two opsets agree", max_error=verdict.max_error)
-    return replace(verdict, detail=f"at the other opset, {verdict.detail}", may_be_rounding=False, may_be_rewrite=False)
+def verify_rewrites(compiled: Compiled, index: int, staged: Staged, request: Request) -> Verdict:
+    """Return the verdict on the segment that covers the merge and optimize stages. Only it can blame a rewrite."""
+    variant = compiled.variants[index]
+    end = compiled.segments[0].start if compiled.segments else _written(compiled, index, staged)
+    [(check, comparison)] = _checks(variant.segments[-1:], end, index, request)
+    has_own_names = index == 0 and variant.unmerged is None and staged.is_first
+    return _compare_regions(check, comparison, replace(request, trusts_names=has_own_names))
 
 
-def _damaged_tensor(meant: LazyProto, written: LazyProto) -> str | None:
-    """No run reads every row of a table, so the bytes are compared."""
-    for old, new in zip(tensors(meant.proto), tensors(written.proto), strict=False):
-        if Weight.from_proto(old, meant.payloads).digest() != Weight.from_proto(new, written.payloads).digest():
-            return f"the tensor {old.name!r}"
-    return None
+def _written(compiled: Compiled, index: int, staged: Staged) -> Snapshot:
+    """Return the program as it was written. Its default variant is fed nothing."""
+    bindings = {} if compiled.variants[index].is_default else compiled.snapshot.bindings
+    return replace(compiled.snapshot, file=staged.model, bindings=bindings)
 
 
-def check_side_files(
-    source: SourceModel, compiled: CompiledModel, staged: Staged, request: Request, verdict: Verdict
-) -> Verdict:
-    """Complete the verdict on a program with what belongs to one source model alone."""
-    if verdict.status != PASSED:
-        return verdict
-    feeds = compiled.feeds_of(source)
-    if staged.feeds is not None and (fault := _feeds_fault(staged.feeds, feeds, compiled)):
-        return Verdict(FAILED, f"its feeds file {fault}", may_be_rounding=False)
-    if compiled.step is None or staged.step is None:
-        return replace(verdict, first_run=None)  # It holds whole outputs.
-    if verdict.first_run is None:
-        return Verdict(NOT_VERIFIED, "the model passed, but a training step with custom ops cannot be run")
-    from tracefold.training.step.check import check_step  # Most runs need no gradient rules.
-
-    arrays = {name: weight.numpy() for name, weight in feeds.items()}
-    return check_step(compiled.step, staged.step, verdict, arrays, request.tolerance)
+def _checks(segments: Sequence[Segment], end: Snapshot, index: int, request: Request) -> _Checks:
+    """Pair the check of each segment with the models at its two ends."""
+    ends = [*(segment.start for segment in segments[1:]), end]
+    checks = []
+    for (check, start), after in zip(segments, ends, strict=False):
+        comparison = Comparison(
+            before=start.with_feeds_baked(index),
+            after=after.file,
+            request=request,
+            feeds=after.values(index),
+            state=after.values(index, "state"),
+            records=after.records,
+        )
+        checks.append((check, comparison))
+    return checks
 
 
-def _feeds_fault(path: Path, feeds: Mapping[str, Weight], compiled: CompiledModel) -> str | None:
+def _run(check: Check, comparison: Comparison) -> Verdict | None:
+    if not isinstance(check, Equivalence):
+        verdict = check(comparison)
+        return verdict and _final(verdict)
+    verdict = _compare_regions(
+        check, comparison, replace(comparison.request_for(comparison.before), trusts_names=False)
+    )
+    return None if verdict.status == PASSED else _final(verdict)
+
+
+def _compare_regions(check: Check, comparison: Comparison, request: Request) -> Verdict:
+    fixes_sizes = check is SAME_AT_FIXED_SIZES
+    return RewriteCheck(comparison.before, comparison.after, request, comparison.feeds, fixes_sizes).verdict()
+
+
+def _final(verdict: Verdict) -> Verdict:
+    """Return a verdict that, if it is a failure, no undone rewrite can mend."""
+    return replace(verdict, may_be_rounding=False, may_be_rewrite=False)
+
+
+def read_back(model: ModelFile) -> ModelFile | Verdict:
+    """Return a model as its file has it, and compare its bytes, as no run reads every row of a table."""
+    if not model.files:
+        return model
     try:
-        stored = conform(load_feeds(path), compiled.lazy.proto.graph.input, (), path)
+        written = read_model(model.files[0])
+        for old, new in zip(tensors(model.lazy.proto), tensors(written.lazy.proto), strict=False):
+            meant, stored = Weight.from_proto(old, model.lazy.payloads), Weight.from_proto(new, written.lazy.payloads)
+            if meant.digest() != stored.digest():
+                return _final(Verdict(FAILED, f"the written file has other bytes for the tensor {old.name!r}"))
+    except TracefoldError as error:
+        return _final(Verdict(FAILED, f"the written file {error.cause}"))
+    return written
+
+
+def _feeds_fault(path: Path, feeds: Mapping[str, Weight], model: ModelFile) -> str | None:
+    try:
+        stored = conform(load_feeds(path), model.lazy.proto.graph.input, (), path)
     except TracefoldError as error:
         return f"cannot be read back: it {error.cause}"
     for name, weight in feeds.items():

@@ -1,72 +1,49 @@
-"""What the compiler makes of a model."""
+"""What the compiler makes of its variants."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TypeVar
 
-from tracefold.compiler.source import SourceModel
-from tracefold.dump.events import PassRecord, RuleHits, events_of
+from tracefold.events import Event, PassRecord, events_of
 from tracefold.ir.model import Model
-from tracefold.passes.defaults import as_adapter_holds
+from tracefold.program.program import Program, Segment, Snapshot
+from tracefold.program.variant import Variant
 from tracefold.promotion.fingerprint import Fingerprint
-from tracefold.storage.lazy_proto import LazyProto
-from tracefold.training.records import TrainedParameters
+from tracefold.storage.reader import ModelFile
 from tracefold.verify.verdict import Verdict
 from tracefold.weights.weight import Weight
 
-if TYPE_CHECKING:
-    from tracefold.training.step.training_step import Step
+_Kind = TypeVar("_Kind", bound=Event)
 
 
-@dataclass(kw_only=True, eq=False)
-class CompiledModel:
-    """One program. All the source models that differ only in promoted constants share it."""
+class Compiled:
+    """A finished program, encoded."""
 
-    lazy: LazyProto
-    promoted: dict[int, str]  # slot -> input name
-    folded_feeds: dict[str, Weight] | None  # With --fold-feeds, each source model is compiled, and gives these.
-    takes_adapters: bool
-    op_counts: dict[str, int]
-    passes: list[PassRecord]
-    notes: list[str]
-    suggestions: list[str]
-    metadata: dict[str, str]  # of the source whose header `lazy` has
-    trained: TrainedParameters | None
-    step: Step | None
-    identity: Model | str  # the graph, until its digest is asked for
+    def __init__(self, program: Program, step: Compiled | None = None, log: Sequence[str] = ()) -> None:
+        self.variants: Sequence[Variant] = program.variants
+        self.segments: Sequence[Segment] = program.segments
+        self.snapshot: Snapshot = program.snapshot()
+        self.step, self.log = step, log
+        self._graph_or_digest: Model | str = program.model
 
     def digest(self) -> str:
-        """Ask as late as can be, since writing the weights hashes them on the way. It lets go of the graph."""
-        if isinstance(self.identity, Model):
-            self.identity = Fingerprint(self.identity).program_digest()
-        return self.identity
-
-    def backend_digest(self) -> str:
-        """Return the digest of what a backend has to build: under training, the step."""
-        return self.step.digest if self.step else self.digest()
+        """Return the program's digest, and let go of its graph. That is cheapest after writing, which hashes."""
+        if isinstance(self._graph_or_digest, Model):
+            self._graph_or_digest = Fingerprint(self._graph_or_digest).program_digest()
+        return self._graph_or_digest
 
     @property
-    def backend_file(self) -> LazyProto:
-        return self.step.lazy if self.step else self.lazy
-
-    @property
-    def rule_hits(self) -> dict[str, int]:
-        return {event.rule: event.count for event in events_of(RuleHits, self.passes)}
-
-    def feeds_of(self, source: SourceModel) -> dict[str, Weight]:
-        feeds = self.folded_feeds
-        if feeds is None:
-            feeds = source.feeds | {name: source.weights[slot] for slot, name in self.promoted.items()}
-        if self.takes_adapters:
-            return {name: as_adapter_holds(weight) for name, weight in feeds.items()}
-        return feeds
+    def for_backend(self) -> Compiled:
+        """What a backend has to compile: the training step, if there is one."""
+        return self.step or self
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputPaths:
-    """Where a model's files go, relative to the report."""
+    """Where a variant's files go, relative to the report."""
 
     model: str | None = None
     feeds: str | None = None
@@ -74,15 +51,45 @@ class OutputPaths:
     state: str | None = None
 
 
-@dataclass(kw_only=True)
-class Build:
-    """One source model, compiled and verified."""
+@dataclass(frozen=True)
+class Staged:
+    """A variant's files as onnxruntime can be given them, before they have their final place."""
 
-    source: SourceModel
-    promoted: Mapping[int, str]  # as it was decided
-    compiled: CompiledModel
+    model: ModelFile
+    step: ModelFile | None
+    size: int  # of the model with its data
+    is_first: bool = True  # False if an earlier program with the same digest has given the model's file.
+    feeds: Path | None = None
+    paths: OutputPaths = field(default_factory=OutputPaths)
+    notes: Sequence[str] = ()
+
+    @staticmethod
+    def in_memory(compiled: Compiled) -> Staged:
+        model = compiled.snapshot.file
+        return Staged(model, compiled.step.snapshot.file if compiled.step else None, model.size())
+
+
+@dataclass(frozen=True)
+class Build:
+    """One variant, compiled, staged and verified."""
+
+    compiled: Compiled
+    index: int  # among the variants of its program
+    staged: Staged
     verdict: Verdict
-    paths: OutputPaths
-    size: int  # of the result's files
-    log: list[str]  # empty if an earlier model of the call has the same program
-    notes: list[str] = field(default_factory=list)
+    remarks: Sequence[Event] = ()  # of the writer, the verifier and the recovery
+
+    @property
+    def variant(self) -> Variant:
+        return self.compiled.variants[self.index]
+
+    @property
+    def feeds(self) -> dict[str, Weight]:
+        return self.compiled.snapshot.values(self.index)
+
+    def events(self, kind: type[_Kind]) -> list[_Kind]:
+        """Return all events of one kind that concern this variant."""
+        records = [*self.variant.snapshot.records, *self.compiled.snapshot.records]
+        if self.compiled.step is not None:
+            records += self.compiled.step.snapshot.records
+        return events_of(kind, [*records, PassRecord("", list(self.remarks))])

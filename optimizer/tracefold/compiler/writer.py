@@ -3,46 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from tracefold.compiler.compiled import CompiledModel, OutputPaths
-from tracefold.compiler.source import SourceModel
+from tracefold.compiler.compiled import Compiled, OutputPaths, Staged
 from tracefold.options import PathLike
+from tracefold.program.variant import Variant
 from tracefold.report.listing import listed_files
 from tracefold.report.records import OptimizeReport, TrainReport
 from tracefold.report.render import render
+from tracefold.storage.contents import description
 from tracefold.storage.destination import Destination
 from tracefold.storage.reader import ModelFile
-
-
-@dataclass
-class Staged:
-    """A result that onnxruntime can be given, before it has its final place."""
-
-    model: ModelFile
-    step: ModelFile | None
-    paths: OutputPaths = field(default_factory=OutputPaths)
-    notes: list[str] = field(default_factory=list)
-    feeds: Path | None = None  # where the promoted values lie meanwhile
-
-    @staticmethod
-    def in_memory(source: SourceModel, compiled: CompiledModel) -> Staged:
-        step = ModelFile(compiled.step.lazy, source.label) if compiled.step else None
-        return Staged(ModelFile(compiled.lazy, source.label), step)
 
 
 class OutputWriter:
     """A writer that stages compiled models in a `Destination`, each program once. They appear only in `commit`."""
 
-    def __init__(self, output: PathLike, sources: Sequence[SourceModel], **settings: Any) -> None:
+    def __init__(self, output: PathLike, variants: Sequence[Variant], **settings: Any) -> None:
         """Open the destination. `settings` are the keywords of `Destination`."""
-        self._open = partial(Destination, output, [source.file for source in sources], listed_files, **settings)
+        self._open = partial(Destination, output, [variant.source for variant in variants], listed_files, **settings)
         self.destination = self._open()
         self._staged: dict[Path, ModelFile] = {}
+        self._descriptions: dict[str, list[object]] = {}  # of the files that each program is written as
 
     def __enter__(self) -> OutputWriter:
         return self
@@ -54,28 +39,34 @@ class OutputWriter:
         """Discard what was staged."""
         if self._staged:
             self.destination.close()
-            self.destination, self._staged = self._open(), {}
+            self.destination, self._staged, self._descriptions = self._open(), {}, {}
 
-    def stage(self, source: SourceModel, compiled: CompiledModel) -> Staged:
-        """Stage a program with one source's side files."""
-        destination = self.destination
-        final, beside = destination.model_path(compiled.digest), destination.side_files(source.file)
+    def stage(self, compiled: Compiled, index: int) -> Staged:
+        """Stage a program with the side files of one of its variants."""
+        destination, source = self.destination, compiled.variants[index].source
+        lazy, values = compiled.snapshot.file.lazy, compiled.snapshot.values(index)
+        final, beside = destination.model_path(partial(self._name, compiled)), destination.side_files(source)
         if final not in self._staged:
-            self._staged[final] = destination.add_model(compiled.lazy, final)
-        feeds = step_path = state_path = step = None
-        staged_feeds = destination.path(beside.feeds) if compiled.feeds_of(source) else None
-        if destination.add_feeds(source.file, compiled.lazy, compiled.feeds_of(source), beside):
-            feeds = destination.relative(beside.feeds)
+            self._staged[final] = destination.add_model(lazy, final)
+        paths, step = {"model": final}, None
+        if destination.add_feeds(source, lazy, values, beside):
+            paths["feeds"] = beside.feeds
         if compiled.step is not None:
-            step = destination.add_step(compiled.step.lazy, compiled.step.state, beside)
-            step_path, state_path = destination.relative(beside.step), destination.relative(beside.state)
+            snapshot = compiled.step.snapshot
+            step = destination.add_step(snapshot.file.lazy, snapshot.values(index, "state"), beside)
+            paths |= {"step": beside.step, "state": beside.state}
         destination.note_leftovers(beside)
-        paths = OutputPaths(model=destination.relative(final), feeds=feeds, step=step_path, state=state_path)
-        return Staged(self._staged[final], step, paths, self._take_notes(), staged_feeds)
+        model, notes, destination.notes = self._staged[final], destination.notes, []
+        relative = OutputPaths(**{kind: destination.relative(path) for kind, path in paths.items()})
+        feeds = destination.path(beside.feeds) if values else None
+        return Staged(model, step, model.size(), model.lazy is lazy, feeds, relative, notes)
 
-    def _take_notes(self) -> list[str]:
-        notes, self.destination.notes = self.destination.notes, []
-        return notes
+    def _name(self, compiled: Compiled) -> str:
+        """Return a program's name in a folder: its digest, with a number if that has a file with other metadata."""
+        own, seen = description([compiled.snapshot.file.lazy]), self._descriptions.setdefault(compiled.digest(), [])
+        if own not in seen:
+            seen.append(own)
+        return f"{compiled.digest()}-{seen.index(own) + 1}" if seen.index(own) else compiled.digest()
 
     def commit(self, report: OptimizeReport | TrainReport) -> list[Path]:
         """Put all that was staged in place, with the report. Return the files."""

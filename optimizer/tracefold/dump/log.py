@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tracefold.dump.events import Changed, Copied, Event, KeptFloat32, NotFolded, PassRecord, Promoted, RuleHits
 from tracefold.dump.view import View
 from tracefold.errors import printable
+from tracefold.events import Change, PassRecord, events_of
 from tracefold.ir.graph import Node, Value
+from tracefold.program.program import Program
 
 _TAG_WIDTH, _NUMBER_WIDTH = 16, 4
 
@@ -22,8 +23,9 @@ def heading(label: str) -> str:
     return line("PassRunner", f"Model '{label}'")
 
 
-def model_log(records: Iterable[PassRecord], view: View) -> list[str]:
-    lines = [text for record in records for text in _pass_lines(record, view.verbose)]
+def program_log(program: Program, verbose: bool) -> list[str]:
+    view, records = View.of(program, verbose), [*program.variants[0].snapshot.records, *program.records]
+    lines = [text for record in records for text in _pass_lines(record, verbose)]
     lines.append(line("ExecutorFactory", "Linearize for forwarding order"))
     lines += _node_lines(view, view.forward)
     if view.backward is not None:
@@ -33,37 +35,13 @@ def model_log(records: Iterable[PassRecord], view: View) -> list[str]:
 
 
 def _pass_lines(record: PassRecord, verbose: bool) -> Iterator[str]:
-    shown = [event for event in record.events if verbose or not isinstance(event, NotFolded)]
+    shown = [change for change in events_of(Change, [record]) if verbose or not change.is_detail]
     if record.log_tag is None or not (shown or record.logged_when_idle):
         return
     yield line("PassRunner", f"Start running '{record.name}'")
-    for event in shown:
-        yield line(record.log_tag, _event_text(event, verbose))
+    for change in shown:
+        yield line(record.log_tag, change.verbose() if verbose else str(change))
     yield line("PassRunner", f"Finished running '{record.name}'")
-
-
-def _event_text(event: Event, verbose: bool) -> str:
-    match event:
-        case Promoted():
-            return f"Operand {_operand(event.number)} ({event.name}) is now an input"
-        case Copied():
-            text = f"New operand {_operand(event.number)} added(copy of {_operand(event.original_number)})"
-            text += f" for ({event.purpose}/NCHW)"
-            if verbose:
-                text += f"  # {event.name} = {event.original_name}"
-            return text
-        case RuleHits():
-            return f"{event.count:>6} x {event.rule}"
-        case NotFolded():
-            return f"Left {event.node}: {event.reason}"
-        case KeptFloat32():
-            return f"Kept {event.node} in float32: a value {event.reason}"
-        case Changed():
-            return f"{event.count:>6} {event.what}"
-
-
-def _operand(number: int) -> str:
-    return f"%{number}".rjust(_NUMBER_WIDTH)
 
 
 def _operands(view: View, values: Iterable[Value | None]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import cached_property
 
 from tracefold.dump.text import facts_text
@@ -10,18 +9,10 @@ from tracefold.errors import printable
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
+from tracefold.program.program import Program
+from tracefold.program.training_view import TrainingView
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Facts
-
-
-@dataclass
-class TrainingView:
-    """The loss, the backward order and the parameters that training adds to a dump."""
-
-    loss: Node | None = None  # It follows the graph's nodes without being one of them.
-    backward: list[Node] = field(default_factory=list)
-    parameters: list[Value] = field(default_factory=list)
-    added: dict[Value, Facts] = field(default_factory=dict)  # the target and the loss
 
 
 class View:
@@ -37,6 +28,10 @@ class View:
         else:
             self.backward = training.backward
         self.loss, self.parameters, self.added = training.loss, training.parameters, training.added
+
+    @staticmethod
+    def of(program: Program, verbose: bool) -> View:
+        return View(program.model, program.numbering, verbose, program.analyses.get(TrainingView))
 
     @cached_property
     def _shapes(self) -> ShapeAnalysis:

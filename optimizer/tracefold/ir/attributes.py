@@ -69,12 +69,13 @@ def constant_weight(attribute: Attr) -> Weight | None:
     return Weight.from_proto(proto, [])
 
 
-def attribute_key(node: Node) -> Hashable:
+def attribute_key(node: Node, but_subgraphs: bool = False) -> Hashable:
     """Return a key that is equal for nodes with equal attributes. Subgraphs are equal only to themselves."""
     attributes = node.attributes
     if not attributes:
         return ()
-    return tuple([(name, _hashable(attributes[name].value)) for name in sorted(attributes)])
+    names = [name for name in sorted(attributes) if not (but_subgraphs and isinstance(attributes[name].value, Graph))]
+    return tuple([(name, _hashable(attributes[name].value)) for name in names])
 
 
 def _hashable(value: Any) -> Hashable:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tracefold.api.cache import TraceCache, session_cache_of
-from tracefold.compiler.sessions import CachedSession
+from tracefold.cache.sessions import CachedSession
 from tracefold.dump.trace import trace as trace_lines
 from tracefold.dump.view import View
 from tracefold.ir.numbering import Numbering
@@ -75,10 +76,10 @@ def compute_values(values: Sequence[LazyValue]) -> Run:
 def _find_session(trace: Trace, promoting: bool) -> _Shortcut:
     model = trace.model()
     bound, _ = _sessions.bind(model, promoting)
-    constants = bound.source.outline.constants
+    constants = bound.variant.outline.constants
     input_names = {info.name: info.name for info in model.graph.input}
     input_names |= {constants[slot].name: name for slot, name in bound.session.promoted.items()}
-    shortcut = _Shortcut(bound.session, bound.source.label, {}, {})
+    shortcut = _Shortcut(bound.session, bound.variant.label, {}, {})
     for index, name in enumerate(trace.array_names()):
         if name in input_names:
             shortcut.inputs[index] = input_names[name]
@@ -107,11 +108,10 @@ def trace_text(trace: Trace, promoted: dict[int, str] | None) -> str:
 
     With `promoted=None` the cache decides what is promoted, and records the trace as seen.
     """
-    source = _sessions.compiler.read(trace.model())
-    if promoted is None:
-        source, decision = _sessions.decide(source, _promoting.get())
-        promoted = decision.promoted
-    model = _sessions.compiler.transform(source, promoted).model
+    compiler = _sessions.compilers[True]
+    variant = compiler.read(trace.model())
+    variant = _sessions.decide(variant, _promoting.get()) if promoted is None else replace(variant, promoted=promoted)
+    model = compiler.optimize([variant]).model
     view = View(model, Numbering(model, inputs_first=False))
     model.graph.set_inputs(sorted(model.graph.inputs, key=view.numbering.value))
     return "".join(f"{line}\n" for line in trace_lines(view))

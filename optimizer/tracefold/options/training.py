@@ -1,81 +1,97 @@
 """The options of training."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal
 
-from tracefold.options.values import Patterns, check, check_range
+from tracefold.options.declaration import EDITING_COMMANDS, NO_COMMAND, OptionGroup, option
+from tracefold.options.values import PathLike, Patterns, check
 
 Loss = Literal["mse", "cross-entropy", "bce", "output"]
-Optimizer = Literal["sgd", "adam", "adamw", "none"]
 Pool = Literal["first", "last", "mean"]
-Schedule = Literal["constant", "linear", "cosine"]
 _MOST_CLASSES, _HIGHEST_RANK, _MOST_THREADS = 10**6, 4096, 1024
+_UPDATING = ("optimize", "train")
+_UNSET: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingOptions:
-    loss: Loss = None  # type: ignore[assignment]  # until `__post_init__` puts the default in
-    optimizer: Optimizer = "sgd"
-    output_name: str | None = None
-    trainable: Patterns = ()
-    freeze: Patterns = ()
-    lr: float | None = None
-    lr_decay: float = 1.0
-    momentum: float = 0.0
-    weight_decay: float | None = None
-    clip_norm: float | None = None
-    seed: int = 0
-    head: int | None = None
-    head_at: str | None = None
-    pool: Pool | None = None
-    lora: int | None = None
-    lora_alpha: float | None = None
-    lora_target: Patterns = ()
-    shift_labels: bool | None = None  # With None, `train` shifts a target that equals the tokens.
-    learn_padding: bool = False
-    class_axis: int = -1
-    soft_labels: bool = False
-    update_statistics: bool = False
+class StepOptions(OptionGroup):
+    heading = "Training"
 
-    def __post_init__(self) -> None:
-        if self.loss is None:
-            has_classes = (self.head or 0) > 1 or self.shift_labels or self.soft_labels or self.class_axis != -1
-            object.__setattr__(self, "loss", "cross-entropy" if has_classes else "mse")
-        check(self.loss in get_args(Loss), f"--loss must be one of {', '.join(get_args(Loss))}")
-        check(self.optimizer in get_args(Optimizer), f"--optimizer must be one of {', '.join(get_args(Optimizer))}")
-        check_range("lr", self.lr, 0)
-        check_range("lr_decay", self.lr_decay, 0, 1, above=True)
-        check_range("momentum", self.momentum, 0, 1)
-        check_range("weight_decay", self.weight_decay, 0)
-        check_range("clip_norm", self.clip_norm, 0, above=True)
-        check(not self.momentum or self.optimizer == "sgd", "--momentum goes with --optimizer sgd only")
-        check(not self.weight_decay or self.optimizer != "none", "--weight-decay needs an optimizer")
-        check_range("seed", self.seed, 0)
-        self._check_tuning()
-        self._check_labels()
+    train: bool = option(False, "Write a training step and its state too.", commands=("optimize", "inspect"))
+    step: bool = option(True, "Without it, --train only prints the orders.", needs=("train",))
+    steps: int = option(1, "How many steps the count of compiles covers.", "N", least=1, needs=("train",))
 
-    def _check_tuning(self) -> None:
-        check_range("head", self.head, 1, _MOST_CLASSES)
-        check(self.pool in (None, *get_args(Pool)), f"--pool must be one of {', '.join(get_args(Pool))}")
-        check(self.head is not None or (self.head_at is None and self.pool is None), "--head-at and --pool need --head")
-        check_range("lora", self.lora, 1, _HIGHEST_RANK)
-        check_range("lora_alpha", self.lora_alpha, 0, above=True)
-        has_lora_flags = self.lora_alpha is not None or bool(self.lora_target)
-        check(self.lora is not None or not has_lora_flags, "--lora-alpha and --lora-target need --lora")
-        check(not self.update_statistics or self.optimizer != "none", "--update-statistics needs an optimizer")
 
-    def _check_labels(self) -> None:
-        uses = {
+class TrainingOptions(OptionGroup):
+    """What is trained, on which loss, and how it is updated."""
+
+    heading = "Training"
+    commands = EDITING_COMMANDS
+    needs = ("train",)
+
+    loss: Loss = option(
+        _UNSET,
+        "The loss to minimize. `output` is the model's own.",
+        "LOSS",
+        default_text="mse, or cross-entropy for classes",
+    )
+    output_name: str | None = option(None, "The output that the loss reads.", "NAME", default_text="the first")
+    shift_labels: bool | None = option(
+        None, "Predict each next token.", default_text="in `train`, if the target equals the tokens"
+    )
+    learn_padding: bool = option(False, "Also train on masked positions, and a table's row of zeros.")
+    class_axis: int = option(-1, "The output's axis of classes.", "N", default_text="the last")
+    soft_labels: bool = option(False, "The target has a probability for each class.")
+    trainable: Patterns = option((), "Train only these constants.", "GLOB")
+    freeze: Patterns = option((), "Do not train these constants.", "GLOB")
+    head: int | None = option(None, "Add a last layer with N classes.", "N", least=1, most=_MOST_CLASSES)
+    head_at: str | None = option(None, "Put the head on this inner value.", "VALUE", needs=("head",))
+    pool: Pool | None = option(None, "Reduce positions before the head.", needs=("head",))
+    lora: int | None = option(None, "Train only factors beside the matrices.", "RANK", least=1, most=_HIGHEST_RANK)
+    lora_alpha: float | None = option(
+        None, "Scale the factors by X / RANK.", "X", default_text="RANK", is_positive=True, needs=("lora",)
+    )
+    lora_target: Patterns = option((), "Give factors only to these matrices.", "GLOB", needs=("lora",))
+    update_statistics: bool = option(False, "Let BatchNormalization learn its mean and variance.")
+    seed: int = option(0, "Seeds new weights, shuffling and dropout.", "N", default_text="0", least=0)
+    optimizer: Literal["sgd", "adam", "adamw", "none"] = option(
+        "sgd", "sgd, adam or adamw. `none` only computes gradients.", "NAME", commands=_UPDATING
+    )
+    lr: float | None = option(
+        None, "The first step size.", "X", default_text="0.01 for sgd, else 0.001", least=0, commands=_UPDATING
+    )
+    lr_decay: float = option(
+        1.0, "Multiply the step size by this after each step.", "X", is_positive=True, most=1, commands=_UPDATING
+    )
+    momentum: float = option(0.0, "Momentum for sgd.", "X", least=0, most=1, commands=_UPDATING)
+    weight_decay: float | None = option(
+        None,
+        "Pull the parameters toward zero.",
+        "X",
+        default_text="0.01 for adamw, else 0",
+        least=0,
+        commands=_UPDATING,
+    )
+    clip_norm: float | None = option(
+        None, "Clip gradients to this global norm.", "X", is_positive=True, commands=_UPDATING
+    )
+    for_own_loop: bool = option(False, "The step is for `train`, which feeds its randomness.", commands=NO_COMMAND)
+    legacy_run: bool = option(False, "The run goes on from a checkpoint of version 1 or 2.", commands=NO_COMMAND)
+
+    def check(self) -> None:
+        for_classes = {
             "--shift-labels": self.shift_labels,
             "--class-axis": self.class_axis != -1,
             "--soft-labels": self.soft_labels,
         }
-        for name, is_used in uses.items():
+        if self.loss is _UNSET:
+            has_classes = (self.head or 0) > 1 or any(for_classes.values())
+            object.__setattr__(self, "loss", "cross-entropy" if has_classes else "mse")
+        for name, is_used in for_classes.items():
             check(self.loss == "cross-entropy" or not is_used, f"{name} needs --loss cross-entropy")
         check(not (self.shift_labels and self.soft_labels), "--shift-labels needs class indices, not soft labels")
+        check(not self.momentum or self.optimizer == "sgd", "--momentum goes with --optimizer sgd only")
+        check(not self.weight_decay or self.optimizer != "none", "--weight-decay needs an optimizer")
+        check(not self.update_statistics or self.optimizer != "none", "--update-statistics needs an optimizer")
 
     @property
     def has_class_indices(self) -> bool:
@@ -96,27 +112,35 @@ class TrainingOptions:
         return (0.01 if self.optimizer == "adamw" else 0.0) if self.weight_decay is None else self.weight_decay
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoopOptions:
+class LoopOptions(OptionGroup):
     """What only `tracefold train` takes."""
 
-    epochs: int = 1
-    batch_size: int | None = None
-    promote: bool = True  # whether the step size is an input
-    schedule: Schedule = "constant"
-    warmup: int = 0
-    lr_function: Callable[[int], float] | None = None
-    keep_best: bool = False
-    patience: int | None = None
-    threads: int | None = None
-    provider: str | None = None
+    heading = "The run"
+    commands = ("train",)
 
-    def __post_init__(self) -> None:
-        check_range("epochs", self.epochs, 1)
-        check_range("batch_size", self.batch_size, 1)
-        check(self.schedule in get_args(Schedule), f"--schedule must be one of {', '.join(get_args(Schedule))}")
-        check_range("warmup", self.warmup, 0)
+    epochs: int = option(1, "Passes over the data.", "N", least=1)
+    batch_size: int | None = option(
+        None, "Examples in each step.", "N", default_text="32, or the model's fixed size", least=1
+    )
+    schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "How the step size falls to 0 by the end of the run."
+    )
+    warmup: int = option(0, "Raise the step size from 0 over N steps.", "N", least=0)
+    keep_best: bool = option(False, "Write the epoch with the lowest validation loss.")
+    patience: int | None = option(None, "Stop after N epochs without a lower validation loss.", "N", least=1)
+    checkpoint: PathLike | None = option(
+        None, "Save here as epochs end.", "FILE", default_text="TUNED.checkpoint.npz, if the run is stopped"
+    )
+    resume: bool = option(False, "Go on from the checkpoint.")
+    threads: int | None = option(
+        None, "How many threads a step uses.", "N", default_text="one for each core", least=1, most=_MOST_THREADS
+    )
+    provider: str | None = option(None, "An execution provider of onnxruntime.", "NAME", default_text="cpu")
+    promote: bool = option(True, "Make the step size an input, so that it needs no compile to change.", is_hidden=True)
+    lr_function: Callable[[int], float] | None = option(
+        None, "The API's `lr`, if it is a function.", commands=NO_COMMAND
+    )
+
+    def check(self) -> None:
         is_plain = self.schedule == "constant" and not self.warmup
         check(self.lr_function is None or is_plain, "a function as `lr` does not go with a schedule or a warm-up")
-        check_range("patience", self.patience, 1)
-        check_range("threads", self.threads, 1, _MOST_THREADS)

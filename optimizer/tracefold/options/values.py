@@ -6,16 +6,14 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, Literal
 
 from tracefold.errors import OptionError
 
-if TYPE_CHECKING:
-    import numpy.typing as npt
-
 PathLike = str | os.PathLike[str]
-ArraysLike: TypeAlias = "PathLike | Mapping[str, npt.ArrayLike]"
+ArraysLike = PathLike | Mapping[str, Any]  # a file of arrays, or arrays by name
 Patterns = str | Sequence[str]
+FeedsFormat = Literal["npz", "safetensors", "adapter"]
 
 
 def parse_size(size: int | str) -> int:
@@ -30,6 +28,27 @@ def parse_size(size: int | str) -> int:
 
 def listed(patterns: Patterns) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def comma_lists(texts: Sequence[str]) -> list[str]:
+    """Return the words of some lists, which have commas or spaces between them."""
+    return [word for text in texts for word in re.split(r"[,\s]+", text) if word]
+
+
+def array_sets(given: ArraysLike | Sequence[ArraysLike] | None) -> list[ArraysLike]:
+    """Return a list of the sets of arrays that an option names, which may be one or several."""
+    if isinstance(given, Mapping | str | os.PathLike):
+        return [given]
+    return list(given or ())
+
+
+def expand_home(path: str) -> str:
+    """Expand `~` where the shell has not: on Windows, in quotes, and after `--output=`."""
+    if os.path.lexists(path):
+        return path
+    if os.name == "nt":  # as click does there, for cmd and PowerShell
+        path = os.path.expandvars(path)
+    return os.path.expanduser(path)
 
 
 def check(holds: bool, problem: str, hint: str = "") -> None:

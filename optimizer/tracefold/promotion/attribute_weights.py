@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from tracefold.dump.events import Changed
+from tracefold.events import Changed
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
-from tracefold.passes.contract import PassContext
+from tracefold.program.program import Binding, Program
 from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import UnknownError, known
@@ -32,8 +32,8 @@ _OLDEST_OPSET, _OPSET_IF_FREE = 9, 13
 class _Lowering(Builder):
     """Builds what stands for one node. Asking for what the node lacks raises `UnknownError`, and it then stays."""
 
-    def __init__(self, context: PassContext, node: Node, place: int) -> None:
-        super().__init__(context.shapes())
+    def __init__(self, program: Program, node: Node, place: int) -> None:
+        super().__init__(program.shapes())
         self.node, self._stem = node, f"{node.op_type.lower()}{place}"
         self.fed: dict[Value, Weight] = {}
 
@@ -122,30 +122,29 @@ _LOWERINGS: dict[str, Callable[[_Lowering], Sequence[Value]]] = {
 }
 
 
-def feed_attribute_weights(context: PassContext, fingerprint: Fingerprint, places: Sequence[int]) -> list[Changed]:
+def feed_attribute_weights(program: Program, places: Sequence[int]) -> list[Changed]:
     """Lower some nodes to standard ops whose weights are fed. `places` index the fingerprint's nodes."""
-    model = context.model
+    model, nodes = program.model, Fingerprint(program.model).nodes
     if model.opset < _OLDEST_OPSET and all(node.domain for node in all_nodes(model.graph)):
         model.opsets[""] = _OPSET_IF_FREE
-        context.current_shapes = None
     lowered = 0
     for place in places:
-        node = fingerprint.nodes[place]
-        if model.opset < _OLDEST_OPSET or node.domain != "ai.onnx.ml" or not context.shapes().semantics.signature(node):
+        node = nodes[place]
+        if model.opset < _OLDEST_OPSET or node.domain != "ai.onnx.ml" or not program.shapes().semantics.signature(node):
             continue
-        b = _Lowering(context, node, place)
+        b = _Lowering(program, node, place)
         with suppress(UnknownError):
-            _replace(context, b, _LOWERINGS[node.op_type](b))
+            _replace(program, b, _LOWERINGS[node.op_type](b))
             lowered += 1
         b.discard()
     return [Changed("nodes lowered", lowered)]
 
 
-def _replace(context: PassContext, b: _Lowering, results: Sequence[Value]) -> None:
-    model = context.model
+def _replace(program: Program, b: _Lowering, results: Sequence[Value]) -> None:
+    model = program.model
     for value, weight in b.fed.items():
         model.graph.add_input(model.declare(value, weight.dtype, weight.dims))
-        context.feeds[value.name] = weight
+        program.bindings[value.name] = Binding([weight])
     b.move_after(b.node)
     for old, new in zip(b.node.outputs, results, strict=True):
         old.redirect_to(new)

@@ -1,166 +1,115 @@
-"""Decides what to promote from the models seen so far. Calls, histories and caches all decide here."""
+"""Decides which constants become inputs, from the models of a call and those before it."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Collection, Container, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 
+from tracefold.events import Event, Reason, events_of
+from tracefold.history.memory import History, StructureRecord
+from tracefold.ir.graph import Value
+from tracefold.ir.model import Model
 from tracefold.ir.query import matches, require_matches
+from tracefold.program.variant import Variant
 from tracefold.promotion import reasons
 from tracefold.promotion.fingerprint import Fingerprint
-from tracefold.promotion.outline import FREE, Outline, cannot_promote
+from tracefold.promotion.outline import FREE, Outline
+from tracefold.storage.contents import description
 
-COMPARED = 16  # how many recent structures are searched for the closest
 
-
-@dataclass
-class Candidate:
-    """A model whose constants may be promoted. A slot is a constant's place in its outline."""
-
-    outline: Outline
-    named: list[int] = field(default_factory=list)  # the slots that --promote-input chose
-    parameters: set[int] = field(default_factory=set)  # the slots that a training step takes as inputs anyway
+def named_slots(outline: Outline, patterns: Sequence[str]) -> list[int]:
+    """Return the slots that --promote-input selects, and that can be promoted."""
+    constants = enumerate(outline.constants if patterns else ())
+    return [slot for slot, constant in constants if constant.role == FREE and matches(constant.name, patterns)]
 
 
 @dataclass
-class Decision:
-    promoted: dict[int, str] = field(default_factory=dict)  # slot -> input name
-    changes: list[str] = field(default_factory=lambda: [reasons.FIRST])  # since the closest earlier model
+class Policy:
+    """Promotes the constants that are named and, if it `promotes_changes`, those that it has seen change."""
 
+    promotes_changes: bool
+    named: Sequence[str]  # globs
+    left_to_training: Callable[[Model], Collection[Value]] | None = None  # A step takes those as inputs anyway.
 
-@dataclass
-class StructureRecord:
-    outline: Outline  # of the latest model of this structure
-    promoted: dict[int, str] = field(default_factory=dict)  # slot -> input name; it only grows
-    models: int = 0
+    def group(self, variants: Sequence[Variant], history: History) -> list[Variant]:
+        """Return the variants with their promoted slots, their groups, and how each differs from earlier models."""
+        if len(variants) == 1 and not (self.promotes_changes or self.named or history.is_kept):
+            return [variants[0].with_events(reasons.FirstModel())]
+        decided = [self._decide(variant, history) for variant in variants]
+        latest: dict[str, dict[int, str]] = {}  # by structure
+        earliest: dict[str, list[Reason]] = {}
+        for variant, (promoted, changes) in zip(variants, decided, strict=True):
+            if self.promotes_changes:  # All get what the last needs. The first compiles, even for a later one's sake.
+                latest[variant.structure] = promoted
+                first = earliest.setdefault(variant.structure, changes)
+                if not first:
+                    first += changes
+        return [
+            self._grouped(variant, latest.get(variant.structure, promoted), changes)
+            for variant, (promoted, changes) in zip(variants, decided, strict=True)
+        ]
 
-
-def variant_key(outline: Outline, promoted: Container[int]) -> tuple[str, ...]:
-    """Return a key on which models agree if they are one program once these slots are inputs."""
-    digests = ("" if slot in promoted else constant.digest for slot, constant in enumerate(outline.constants))
-    return (outline.structure, *digests)
-
-
-def require_named_constants(fingerprint: Fingerprint, patterns: Sequence[str]) -> None:
-    names = [value.name for value in fingerprint.values]
-    require_matches("--promote-input", patterns, names, "constant", fingerprint.model.label)
-
-
-def named_slots(fingerprint: Fingerprint, patterns: Sequence[str]) -> tuple[list[int], list[str]]:
-    """Return the slots that --promote-input selects, and a note on each selected constant that has to stay."""
-    names = [value.name for value in fingerprint.values]
-    slots, notes = [], []
-    for slot, (name, role) in enumerate(zip(names, fingerprint.roles, strict=True)):
-        if not matches(name, patterns):
-            continue
-        if role == FREE:
-            slots.append(slot)
-        else:
-            notes.append(cannot_promote(name, role))
-    return slots, notes
-
-
-class PromotionPolicy:
-    """Remembers the latest model of each structure, and promotes the constants that it has seen change."""
-
-    def __init__(self, capacity: int | None = None) -> None:
-        self.records: OrderedDict[str, StructureRecord] = OrderedDict()  # the latest last
-        self.plans: OrderedDict[str, Any] = OrderedDict()  # the latest last
-        self._capacity = capacity
-
-    def decide(self, candidate: Candidate | None, promote_changes: bool) -> Decision:
-        """Take in one model, and decide from those before it."""
-        if candidate is None:
-            return Decision()
-        outline = candidate.outline
-        record = self.find(outline.structure)
-        if record is None:
-            closest = self._closest_relative(outline)
-            record = StructureRecord(outline)
-        else:
-            closest = record.outline
-        if promote_changes:
+    def _decide(self, variant: Variant, history: History) -> tuple[dict[int, str], list[Reason]]:
+        """Take in one model. Return its promoted slots with their names, and its changes since the closest model."""
+        outline, own = variant.outline, (variant.unmerged or variant).outline
+        require_matches("--promote-input", self.named, [each.name for each in own.constants], "constant", variant.label)
+        named = named_slots(outline, self.named)
+        trained = self._trained_slots(variant).difference(named)
+        record = history.find(outline.structure)
+        closest = record.outline if record else _closest_relative(history, outline)
+        record = record or StructureRecord(outline)
+        if self.promotes_changes:
             were_inputs = set(record.promoted)
-            _promote_differences(record, candidate)
-            promoted = {slot: name for slot, name in record.promoted.items() if slot not in candidate.parameters}
-            are_inputs = set(record.promoted)
+            _add_inputs(record.promoted, outline, {*named, *_changed_slots(record.outline, outline) - trained})
+            promoted = {slot: name for slot, name in record.promoted.items() if slot not in trained}
         else:
-            were_inputs, are_inputs = set(candidate.named), set()
-            promoted = _promote_named(candidate)
-        self._remember(record, outline)
+            were_inputs, promoted = set(named), {}
+            _add_inputs(promoted, outline, named)
+        history.remember(record, outline)
         if closest is None:
-            return Decision(promoted)
-        return Decision(promoted, reasons.differences(closest, outline, were_inputs, are_inputs))
+            return promoted, [reasons.FirstModel()]
+        are_inputs = record.promoted if self.promotes_changes else ()
+        return promoted, reasons.differences(closest, outline, were_inputs, are_inputs)
 
-    def decide_together(self, candidates: Sequence[Candidate | None], promote_changes: bool) -> list[Decision]:
-        """Give every model of a structure what the last of them would get, so that they are one program."""
-        decisions = [self.decide(candidate, promote_changes) for candidate in candidates]
-        by_structure: dict[str, list[Decision]] = {}
-        for candidate, decision in zip(candidates, decisions, strict=True):
-            if promote_changes and candidate is not None:
-                by_structure.setdefault(candidate.outline.structure, []).append(decision)
-        for group in by_structure.values():
-            first, last = group[0], group[-1]
-            for decision in group:
-                decision.promoted = last.promoted
-                if not first.changes:  # The first model is the one that compiles, even if a later one is the reason.
-                    first.changes = decision.changes
-        return decisions
+    def _trained_slots(self, variant: Variant) -> set[int]:
+        if self.left_to_training is None:
+            return set()
+        model = variant.snapshot.decode()
+        parameters = set(self.left_to_training(model))
+        return {slot for slot, value in enumerate(Fingerprint(model).values) if value in parameters}
 
-    def recall_plan(self, key: str) -> Any:
-        """Return what was last kept under a key, or None."""
-        return self.plans.get(key)
-
-    def keep_plan(self, key: str, plan: Any) -> None:
-        """Keep how models were restated, so that later ones are restated alike. A plan is JSON, without weights."""
-        self.plans[key] = plan
-        self.plans.move_to_end(key)
-        if self._capacity is not None and len(self.plans) > self._capacity:
-            self.plans.popitem(last=False)
-
-    def find(self, structure: str) -> StructureRecord | None:
-        return self.records.get(structure)
-
-    def relatives(self, outline: Outline) -> Iterable[Outline]:
-        """Return recent outlines with the same wiring or the same interface names."""
-        recent = (record.outline for record in islice(reversed(self.records.values()), COMPARED))
-        return [other for other in recent if other.frame == outline.frame or other.family == outline.family]
-
-    def _closest_relative(self, outline: Outline) -> Outline | None:
-        return min(self.relatives(outline), key=lambda other: reasons.distance(other, outline), default=None)
-
-    def _remember(self, record: StructureRecord, outline: Outline) -> None:
-        record.outline = outline
-        record.models += 1
-        self.records[outline.structure] = record
-        self.records.move_to_end(outline.structure)
-        if self._capacity is not None and len(self.records) > self._capacity:
-            self.records.popitem(last=False)
+    def _grouped(self, variant: Variant, promoted: dict[int, str], changes: Sequence[Reason]) -> Variant:
+        events: list[Event] = list(changes)
+        if events_of(Reason, variant.snapshot.records):  # An earlier merge knows better what it has changed.
+            events = [change for change in changes if isinstance(change, reasons.ConstantReshaped)]
+        for constant in variant.outline.constants if self.named else ():
+            if constant.role != FREE and matches(constant.name, self.named):
+                events.append(reasons.CannotPromote(constant.name, constant.role))
+        key, default = variant.key(promoted), variant.default
+        if default is not None and default.key(promoted) != key:
+            default = None
+        shares = self.promotes_changes or self.named  # Otherwise each model keeps its own metadata.
+        group: Hashable = (key, *promoted, None if shares else description([variant.source.lazy]).SerializeToString())
+        return replace(variant.with_events(*events), promoted=promoted, group=group, default=default)
 
 
-def _promote_named(candidate: Candidate) -> dict[int, str]:
-    promoted: dict[int, str] = {}
-    for slot in candidate.named:
-        promoted[slot] = _input_name(candidate.outline, slot, promoted.values())
-    return promoted
+def _closest_relative(history: History, outline: Outline) -> Outline | None:
+    return min(history.relatives(outline), key=lambda other: reasons.distance(other, outline), default=None)
 
 
-def _promote_differences(record: StructureRecord, candidate: Candidate) -> None:
-    outline = candidate.outline
-    for slot, (old, new) in enumerate(zip(record.outline.constants, outline.constants, strict=True)):
-        differs = old.digest != new.digest and slot not in candidate.parameters
-        if slot not in record.promoted and new.role == FREE and (differs or slot in candidate.named):
-            record.promoted[slot] = _input_name(outline, slot, record.promoted.values())
+def _changed_slots(old: Outline, new: Outline) -> set[int]:
+    pairs = enumerate(zip(old.constants, new.constants, strict=True))
+    return {slot for slot, (before, after) in pairs if before.digest != after.digest and after.role == FREE}
 
 
-def _input_name(outline: Outline, slot: int, taken: Collection[str]) -> str:
-    """Return a constant's own name, unless a constant of another subgraph has brought that to the inputs."""
-    name = outline.constants[slot].name
-    if name in taken:
-        name = f"{name}_{slot}"
-    while name in taken:
-        name += "_"
-    return name
+def _add_inputs(promoted: dict[int, str], outline: Outline, slots: Collection[int]) -> None:
+    """Give each new slot its constant's own name, unless a constant of another subgraph has taken that."""
+    taken = set(promoted.values())
+    for slot in sorted(set(slots).difference(promoted)):
+        name = outline.constants[slot].name
+        if name in taken:
+            name = f"{name}_{slot}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        promoted[slot] = name

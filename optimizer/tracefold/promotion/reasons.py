@@ -1,15 +1,117 @@
-"""Says in words how a model differs from an earlier one."""
+"""Tells how a model differs from an earlier one."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from tracefold.promotion.outline import FREE, WHY_FIXED, Constant, NodeOutline, Outline, cannot_promote
+from tracefold.events import Note, Reason
+from tracefold.promotion.outline import FREE, WHY_FIXED, Constant, NodeOutline, Outline
 
-FIRST = "first model of this structure"
-_MOST_LISTED = 4
+_MOST_LISTED, _MOST_OPS = 4, 3
+
+
+class FirstModel(Reason):
+    template = "first model of this structure"
+
+
+class OtherOps(Reason):
+    """The graph is wired differently. The fields count the ops that it has more or fewer of."""
+
+    more: dict[str, int]
+    fewer: dict[str, int]
+
+    def compared_with(self, other: str) -> str:
+        parts = [f"{count} more {op}" for op, count in self.more.items()]
+        parts += [f"{count} fewer {op}" for op, count in self.fewer.items()]
+        return f"it has {', '.join(parts)} than {other}" if parts else f"it is wired differently from {other}"
+
+    def __str__(self) -> str:
+        return f"{FirstModel()}: {self.compared_with('the closest')}"
+
+
+class CannotPromote(Note):
+    name: str
+    role: str
+
+    def __str__(self) -> str:
+        return f"`{self.name}` {WHY_FIXED[self.role]}, so it cannot be promoted"
+
+
+class ConstantChanged(Reason):
+    """A constant has other values. Only those of a scalar or a short shape are known."""
+
+    name: str
+    before: str
+    after: str
+    role: str
+    is_input: bool
+
+    def __str__(self) -> str:
+        changed = _changed(self.before, self.after)
+        if self.role != FREE:
+            return f"{CannotPromote(self.name, self.role)} (it {changed})"
+        return f"`{self.name}` {changed}" + (" and is now an input" if self.is_input else "")
+
+
+class ConstantReshaped(Reason):
+    name: str
+    aspect: str  # "shape" or "type"
+    before: str
+    after: str
+    template = "`{name}` changed {aspect} from {before} to {after}"
+
+
+class OpsetChanged(Reason):
+    domain: str
+    before: int | None
+    after: int
+    template = "opset {domain} changed from {before} to {after}"
+
+
+class AttributeChanged(Reason):
+    """An attribute has another value. Both texts are empty if only a digest of one was kept."""
+
+    node: str
+    name: str
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"attribute `{self.name}` of {self.node} {_changed(self.before, self.after)}"
+
+
+class TreesChanged(Reason):
+    node: str
+    template = "the trees of {node} changed, and trees cannot be promoted"
+
+
+class InterfaceChanged(Reason):
+    side: str  # "input" or "output"
+    name: str
+    before: str
+    after: str
+    template = "{side} `{name}` changed from {before} to {after}"
+
+
+class Renamed(Reason):
+    side: str
+    before: str
+    after: str
+    template = "{side} `{before}` is now called `{after}`"
+
+
+def _changed(before: str, after: str) -> str:
+    return "changed" if before == after else f"changed from {before} to {after}"
+
+
+def sentence(reasons: Sequence[object]) -> str:
+    """Return the first few reasons as one sentence."""
+    text = "; ".join(map(str, reasons[:_MOST_LISTED]))
+    if len(reasons) > _MOST_LISTED:
+        text += f"; and {len(reasons) - _MOST_LISTED} more"
+    return text
 
 
 class Distance(NamedTuple):
@@ -19,95 +121,68 @@ class Distance(NamedTuple):
     changes: int
 
 
-def differences(old: Outline, new: Outline, was_input: Container[int], is_input: Container[int]) -> list[str]:
-    """List the changes that call for a compile. A new value of a constant that was an input already does not."""
+def differences(old: Outline, new: Outline, was_input: Container[int], is_input: Container[int]) -> list[Reason]:
+    """Return the changes that call for a compile. A new value of a constant that was an input already does not."""
     if old.frame != new.frame:
-        return [f"{FIRST}: {_op_changes(old, new)}"]
+        before, after = _op_counts(old), _op_counts(new)
+        return [OtherOps(dict((after - before).most_common(_MOST_OPS)), dict((before - after).most_common(_MOST_OPS)))]
     changes = list(_structure_changes(old, new))
-    for slot, (before, after) in enumerate(zip(old.constants, new.constants, strict=True)):
-        change = _constant_change(before, after)
-        if change is not None:
+    for slot, (earlier, later) in enumerate(zip(old.constants, new.constants, strict=True)):
+        if change := _fixed_change(earlier, later):
             changes.append(change)
-        elif before.digest != after.digest and old.structure == new.structure and slot not in was_input:
-            change = f"`{after.name}` {_changed(before, after)}"
-            if slot in is_input:
-                change += " and is now an input"
-            changes.append(change)
+        elif earlier.digest != later.digest and old.structure == new.structure and slot not in was_input:
+            changes.append(ConstantChanged(later.name, earlier.preview, later.preview, FREE, slot in is_input))
     if not changes and old.structure != new.structure:
-        return [FIRST]
+        return [FirstModel()]
     return changes
 
 
-def sentence(changes: list[str]) -> str:
-    text = "; ".join(changes[:_MOST_LISTED])
-    if len(changes) > _MOST_LISTED:
-        text += f"; and {len(changes) - _MOST_LISTED} more"
-    return text
-
-
-def _changed(before: Constant, after: Constant) -> str:
-    if before.preview == after.preview:
-        return "changed"
-    return f"changed from {before.preview} to {after.preview}"
-
-
-def _constant_change(before: Constant, after: Constant) -> str | None:
-    """Describe a change that promotion cannot absorb, if there is one."""
+def _fixed_change(before: Constant, after: Constant) -> Reason | None:
+    """Return a change of a constant that promotion cannot absorb, if there is one."""
     if before.dtype != after.dtype:
-        return f"`{after.name}` changed type from {before.dtype} to {after.dtype}"
+        return ConstantReshaped(after.name, "type", before.dtype, after.dtype)
     if before.dims != after.dims:
         old, new = (str(constant.dims).replace(" ", "") for constant in (before, after))
-        return f"`{after.name}` changed shape from {old} to {new}"
-    if before.digest != after.digest and after.role != FREE and after.role in WHY_FIXED:
-        return f"{cannot_promote(after.name, after.role)} (it {_changed(before, after)})"
+        return ConstantReshaped(after.name, "shape", old, new)
+    if before.digest != after.digest and after.role in WHY_FIXED:
+        return ConstantChanged(after.name, before.preview, after.preview, after.role, is_input=False)
     return None
 
 
-def _structure_changes(old: Outline, new: Outline) -> Iterator[str]:
+def _structure_changes(old: Outline, new: Outline) -> Iterator[Reason]:
     for domain, version in new.opsets.items():
         if old.opsets.get(domain) != version:
-            yield f"opset {domain or 'ai.onnx'} changed from {old.opsets.get(domain)} to {version}"
+            yield OpsetChanged(domain or "ai.onnx", old.opsets.get(domain), version)
     for before, after in zip(old.nodes, new.nodes, strict=True):
         yield from _attribute_changes(before, after)
     yield from _interface_changes(old, new)
 
 
-def _attribute_changes(before: NodeOutline, after: NodeOutline) -> Iterator[str]:
+def _attribute_changes(before: NodeOutline, after: NodeOutline) -> Iterator[Reason]:
     if after.op.startswith("TreeEnsemble") and before.attributes != after.attributes:
-        yield f"the trees of {after.label} changed, and trees cannot be promoted"
+        yield TreesChanged(after.label)
         return
     for name in sorted(before.attributes.keys() | after.attributes.keys()):
-        old = before.attributes.get(name, "its default")
-        new = after.attributes.get(name, "its default")
+        old, new = (node.attributes.get(name, "its default") for node in (before, after))
         if old == new:
             continue
         if old.startswith("#") or new.startswith("#"):  # Only its digest was kept.
-            yield f"attribute `{name}` of {after.label} changed"
-        else:
-            yield f"attribute `{name}` of {after.label} changed from {old} to {new}"
+            old = new = ""
+        yield AttributeChanged(after.label, name, old, new)
 
 
-def _interface_changes(old: Outline, new: Outline) -> Iterator[str]:
-    """An output's new type is left out if a changed constant explains it."""
-    is_explained = any(_constant_change(*pair) for pair in zip(old.constants, new.constants, strict=True))
+def _interface_changes(old: Outline, new: Outline) -> Iterator[Reason]:
+    """Yield the changes of inputs and outputs. An output's new type is left out if a changed constant explains it."""
+    is_explained = any(_fixed_change(*pair) for pair in zip(old.constants, new.constants, strict=True))
     for (side, old_name, old_type), (_, new_name, new_type) in zip(old.interface, new.interface, strict=True):
         if old_name != new_name:
-            yield f"{side} `{old_name}` is now called `{new_name}`"
+            yield Renamed(side, old_name, new_name)
         elif old_type != new_type and not (side == "output" and is_explained):
-            yield f"{side} `{new_name}` changed from {old_type} to {new_type}"
+            yield InterfaceChanged(side, new_name, old_type, new_type)
 
 
 def _op_counts(outline: Outline) -> Counter[str]:
     return Counter(node.op for node in outline.nodes)
-
-
-def _op_changes(old: Outline, new: Outline) -> str:
-    before, after = _op_counts(old), _op_counts(new)
-    parts = [f"{count} more {op}" for op, count in (after - before).most_common(3)]
-    parts += [f"{count} fewer {op}" for op, count in (before - after).most_common(3)]
-    if not parts:
-        return "it is wired differently from the closest"
-    return f"it has {', '.join(parts)} than the closest"
 
 
 def distance(old: Outline, new: Outline) -> Distance:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from tracefold.dump.events import Event
-from tracefold.errors import counted, some
+from tracefold.errors import counted
+from tracefold.events import Event, Note, Suggestion
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes, all_values
 from tracefold.ir.query import constant
 from tracefold.limits import KIB
-from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.program.program import Program
 from tracefold.weights.weight import Weight
 
 # The input of each op that a backend packs once, if it is a constant.
@@ -22,11 +22,35 @@ _WEIGHT_INPUTS = {
 }
 _ON_THE_WAY = traits.KEEPS_ELEMENTS | {"Cast", "DequantizeLinear"}
 _NEVER_FOLDED = traits.QUANTIZATION | traits.RANDOM | {"ConstantOfShape", "Expand", "Tile"}
-_MOST_WEIGHTS = (
-    "most of the weights became inputs, which a backend cannot pack in advance, so each run may take 1.3 to 1.6 times "
-    "as long. If each model runs more than a few dozen times, optimize it without promotion"
-)
 _LEAST_SLOWING = 8 * KIB  # Fewer bytes of weights are packed in no time.
+
+
+class MostWeightsFed(Note):
+    has_base: bool
+
+    def __str__(self) -> str:
+        text = (
+            "most of the weights became inputs, which a backend cannot pack in advance, so each run may take 1.3 to "
+            "1.6 times as long. If each model runs more than a few dozen times, optimize it without promotion"
+        )
+        return text if self.has_base else f"{text}, or pass --base for LoRA fine-tunes"
+
+
+class ScalesFed(Note):
+    names: list[str]
+    template = (
+        "quantization parameters became inputs ({names}), so onnxruntime may lose its int8 kernels there, and each run "
+        "may take several times as long. Optimize each model without promotion, or quantize with "
+        "QuantFormat.QOperator, whose ops take their scales as inputs"
+    )
+
+
+class FoldFeeds(Suggestion):
+    nodes: int
+    option = "fold_feeds"
+
+    def __str__(self) -> str:
+        return f"--fold-feeds would spare each run about {counted(self.nodes, 'node')}"
 
 
 def is_multiplied(weight: Value) -> bool:
@@ -41,26 +65,16 @@ def is_multiplied(weight: Value) -> bool:
     return False
 
 
-@compiler_pass("RunCostPass", when=lambda options: options.promotes and not options.train, keeps_shapes=True)
-def judge_run_cost(context: PassContext) -> list[Event]:
-    model, options = context.model, context.options
-    fed = {value: context.feeds[value.name] for value in model.graph.inputs if value.name in context.feeds}
-    if scales := [value for value in fed if _is_quantization_parameter(value)]:
-        context.notes.append(_int8_warning(scales))
+def costs_of_promotion(program: Program, has_base: bool) -> Iterator[Event]:
+    model, bindings = program.model, program.bindings
+    fed = {value: bindings[value.name].values[0] for value in model.graph.inputs if value.name in bindings}
+    if scales := [value.name for value in fed if _is_quantization_parameter(value)]:
+        yield ScalesFed(scales)
     if _is_most_of_the_weights(model, fed):
-        context.notes.append(_MOST_WEIGHTS if options.base else f"{_MOST_WEIGHTS}, or pass --base for LoRA fine-tunes")
-    foldable = [value for value in fed if value.name not in context.kept_feeds and _has_fixed_shape(model, value)]
-    if options.fold and not options.fold_feeds and (count := _foldable_nodes(model, foldable)):
-        context.suggestions.append(f"--fold-feeds would spare each run about {counted(count, 'node')}")
-    return []
-
-
-def _int8_warning(scales: Sequence[Value]) -> str:
-    return (
-        f"quantization parameters became inputs ({some([value.name for value in scales])}), so onnxruntime may lose "
-        "its int8 kernels there, and each run may take several times as long. Optimize each model without promotion, "
-        "or quantize with QuantFormat.QOperator, whose ops take their scales as inputs"
-    )
+        yield MostWeightsFed(has_base)
+    foldable = [value for value in fed if not bindings[value.name].is_named and _has_fixed_shape(model, value)]
+    if count := _foldable_nodes(model, foldable):
+        yield FoldFeeds(count)
 
 
 def _has_fixed_shape(model: Model, value: Value) -> bool:

@@ -1,13 +1,19 @@
-"""The reports. Each field is a key of the JSON, in the same order."""
+"""The reports as records. Each field is a key of the JSON, in the same order."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from tracefold.dump.events import KeptFloat32, NotFolded
-from tracefold.training.records import Epoch, ModuleSize, StepNames
+from tracefold.events import Event, Reason, Suggestion
+from tracefold.passes.float16 import KeptFloat32
+from tracefold.passes.folding import NotFolded
+from tracefold.promotion import SizesTaken
 from tracefold.verify.verdict import Status
+
+if TYPE_CHECKING:  # A run that does not train does not load that package.
+    from tracefold.training.records import Epoch, ModuleSize, StepNames
 
 VERSION = 1
 _T = TypeVar("_T")
@@ -43,25 +49,16 @@ class TrainingEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SizesEntry:
-    """The sizes that a program of --promote-shapes takes with one model's feeds, by the names of its dynamic axes."""
-
-    exported: dict[str, int]
-    largest: dict[str, int]  # where a table ends
-    pinned: list[str]  # the axes that must have the exported size
-
-
-@dataclass(frozen=True, kw_only=True)
 class ModelEntry:
     source: str
     output: str | None
     feeds: str | None
     program: str
     compiled: bool
-    reason: str
+    reasons: Sequence[Reason]  # In the JSON they are one sentence, `reason`.
     promoted: list[str]
     dynamic_axes: dict[str, dict[str, str]]  # input -> axis -> its name
-    sizes: SizesEntry | None
+    sizes: SizesTaken | None
     inserted: list[str]
     nodes: BeforeAfter[int]
     bytes: BeforeAfter[int]
@@ -72,10 +69,10 @@ class ModelEntry:
     rules: dict[str, int]
     left: list[NotFolded]
     kept_float32: list[KeptFloat32]
-    notes: list[str]
+    notes: Sequence[Event]
     producer: str
     training: TrainingEntry | None
-    metadata: dict[str, str] | None  # The JSON has this key only if the program's file has another model's.
+    metadata: dict[str, str] | None  # The JSON has this key only if the program's file lacks some of it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +81,7 @@ class OptimizeReport:
     compiles: Compiles
     models: list[ModelEntry]
     training: TrainingEntry | None
-    suggestions: list[str]  # flags that would help
+    suggestions: Sequence[Suggestion]
     error: str | None
 
 
@@ -146,13 +143,3 @@ class RunReport:
     run_seconds: float
     promotion_cost: list[PromotionCost]
     models: list[RunEntry]
-
-
-def as_json(report: OptimizeReport | TrainReport | RunReport) -> dict[str, Any]:
-    """Return a report as plain dicts and lists."""
-    result = asdict(report)
-    if isinstance(report, OptimizeReport):
-        for entry in result["models"]:
-            if entry["metadata"] is None:
-                del entry["metadata"]
-    return result

@@ -1,24 +1,51 @@
-"""A report as the text of a file: Markdown if the file's name asks for that, and otherwise JSON."""
+"""Writes a report as JSON or as Markdown."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tracefold.errors import printable
-from tracefold.report.records import BeforeAfter, ModelEntry, OptimizeReport, TrainReport, as_json
+from tracefold.events import Event
+from tracefold.promotion.reasons import sentence
+from tracefold.report import view
+from tracefold.report.records import BeforeAfter, ModelEntry, OptimizeReport, RunReport, TrainReport
+from tracefold.report.view import Block, Line, Table
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")  # An underscore inside a word is plain.
 
 
 def render(report: OptimizeReport | TrainReport, path: Path) -> str:
+    """Return the text of a report's file: Markdown if its name asks for that, and otherwise JSON."""
     if path.suffix.lower() not in (".md", ".markdown"):
         return json.dumps(as_json(report), indent=2, ensure_ascii=False) + "\n"
-    if isinstance(report, TrainReport):
-        return "\n".join(_train_markdown(report)) + "\n"
-    return "\n".join(_optimize_markdown(report)) + "\n"
+    paragraphs = _train_markdown(report) if isinstance(report, TrainReport) else _optimize_markdown(report)
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def as_json(report: OptimizeReport | TrainReport | RunReport) -> dict[str, Any]:
+    """Return a report as plain dicts and lists. Its events become sentences, and are listed with their codes too."""
+    result = asdict(report)
+    if isinstance(report, OptimizeReport):
+        result["models"] = list(map(_model_json, report.models, result["models"]))
+        result |= {"suggestions": list(map(str, report.suggestions)), "events": _coded(report.suggestions)}
+    return result
+
+
+def _model_json(model: ModelEntry, plain: dict[str, Any]) -> dict[str, Any]:
+    entry = {"reason" if key == "reasons" else key: value for key, value in plain.items()}
+    entry |= {"reason": sentence(model.reasons), "notes": list(map(str, model.notes))}
+    if model.metadata is None:
+        del entry["metadata"]
+    return entry | {"events": _coded([*model.reasons, *(note for note in model.notes if note not in model.reasons)])}
+
+
+def _coded(events: Sequence[Event]) -> list[dict[str, Any]]:
+    return [{"code": event.code, "message": str(event), **asdict(event)} for event in events]  # type: ignore[call-overload]
 
 
 def _escaped(value: object) -> str:
@@ -29,67 +56,58 @@ def _escaped(value: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", text).replace("<", "&lt;")
 
 
-def _table(heads: list[str], rows: Iterable[Iterable[object]]) -> Iterator[str]:
-    yield ""
-    yield f"| {' | '.join(heads)} |"
-    yield "|" + " --- |" * len(heads)
-    for row in rows:
-        yield f"| {' | '.join(map(_escaped, row))} |"
+def _markdown(block: Block) -> str:
+    if isinstance(block, Line):
+        return _escaped(block.text)
+    rows = [block.headings, ["---"] * len(block.headings), *block.rows]
+    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows)
 
 
-def _change(pair: BeforeAfter[int]) -> str:
-    return f"{pair.before:,} → {pair.after:,}"
+def _bullets(items: Iterable[object]) -> str:
+    return "\n".join(f"- {_escaped(item)}" for item in items)
 
 
 def _optimize_markdown(report: OptimizeReport) -> Iterator[str]:
     yield f"# tracefold report (version {report.version})"
-    yield ""
-    yield f"Compiles: {report.compiles.before:,} before, {report.compiles.after:,} after."
-    if report.compiles.promotion_would_save:
-        yield f"`--promote` would save {report.compiles.promotion_would_save:,} of them."
     if report.error:
-        yield ""
-        yield f"**Failed:** {_escaped(report.error)}"
-    heads = ["Source", "Output", "Feeds", "Nodes", "Bytes", "Compiled", "Reason", "Verification"]
-    yield from _table(heads, map(_model_row, report.models))
+        failure, *causes = report.error.split("\n")
+        yield f"**Failed:** {_escaped(failure)}"
+        yield _bullets(map(str.strip, causes))
+    yield from map(_markdown, view.findings(report))
+    headings = ["Source", "Output", "Feeds", "Nodes", "Bytes", "Compiled", "Reason", "Verification"]
+    yield _markdown(Table(headings, list(map(_model_row, report.models))))
     for model in report.models:
         if model.compiled or model.notes or len(report.models) == 1:
             yield from _model_details(model)
 
 
 def _model_row(model: ModelEntry) -> list[object]:
-    return [
-        model.source,
-        model.output,
-        model.feeds,
-        _change(model.nodes),
-        _change(model.bytes),
-        "yes" if model.compiled else "no",
-        model.reason,
-        f"{model.verified}: {model.verification}",
-    ]
+    files, sizes = [model.source, model.output, model.feeds], [_change(model.nodes), _change(model.bytes)]
+    compiles = ["yes" if model.compiled else "no", sentence(model.reasons)]
+    return [*files, *sizes, *compiles, f"{model.verified}: {model.verification}"]
+
+
+def _change(pair: BeforeAfter[int]) -> str:
+    return f"{pair.before:,} → {pair.after:,}"
 
 
 def _model_details(model: ModelEntry) -> Iterator[str]:
-    yield from ("", f"## {_escaped(model.source)}", "", f"- Program: {model.program}")
-    lists = {"Promoted": model.promoted, "Inserted": model.inserted}
+    yield f"## {_escaped(model.source)}"
+    lists = {"Program": [model.program], "Promoted": model.promoted, "Inserted": model.inserted}
     if model.training is not None:
         lists["Parameters"] = model.training.parameters
         lists["Training files"] = [path for path in (model.training.step, model.training.state) if path]
-    for title, names in lists.items():
-        if names:
-            yield f"- {title}: {_escaped(', '.join(names))}"
-    for note in model.notes:
-        yield f"- {_escaped(note)}"
+    yield _bullets([*(f"{title}: {', '.join(names)}" for title, names in lists.items() if names), *model.notes])
     before, after = model.ops.before, model.ops.after
-    yield from _table(["Op", "Before", "After"], ([op, before.get(op, 0), after.get(op, 0)] for op in before | after))
+    yield _markdown(
+        Table(["Op", "Before", "After"], [[op, before.get(op, 0), after.get(op, 0)] for op in before | after])
+    )
     if model.rules:
-        yield from _table(["Rule", "Hits"], model.rules.items())
+        yield _markdown(Table(["Rule", "Hits"], list(model.rules.items())))
 
 
 def _train_markdown(report: TrainReport) -> Iterator[str]:
     yield f"# tracefold training report (version {report.version})"
-    yield ""
     facts = {
         "Source": report.source,
         "Output": report.output,
@@ -97,16 +115,9 @@ def _train_markdown(report: TrainReport) -> Iterator[str]:
         "Optimizer": report.optimizer,
         "Examples": report.examples,
         "Batch size": report.batch_size,
-        "Steps": report.steps,
-        "Sessions": report.sessions,
         "Verified": report.verified,
+        "Epoch kept": report.best_epoch,
         "Parameters": ", ".join(report.parameters),
     }
-    if report.best_epoch is not None:
-        facts["Epoch kept"] = report.best_epoch
-    for title, value in facts.items():
-        yield f"- {title}: {_escaped(value)}"
-    for note in report.notes:
-        yield f"- {_escaped(note)}"
-    rows = ([epoch.epoch, epoch.loss, epoch.validation_loss, epoch.validation_accuracy] for epoch in report.epochs)
-    yield from _table(["Epoch", "Loss", "Validation loss", "Validation accuracy"], rows)
+    yield _bullets([*(f"{title}: {value}" for title, value in facts.items() if value is not None), *report.notes])
+    yield from map(_markdown, view.training_findings(report, every_epoch=True))

@@ -53,7 +53,7 @@ def translated(label: str, doing: str, hint: str = "") -> Iterator[None]:
         raise translate(error, label, doing, hint) from error
 
 
-def translate(error: Exception, label: str, doing: str, hint: str = "") -> TracefoldError:
+def translate(error: Exception, label: str | None, doing: str, hint: str = "") -> TracefoldError:
     return TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint)
 
 

@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -60,7 +61,7 @@ class Runner:
         self._names = list(self._types)
         self._narrow = {name for name, kind in self._types.items() if _is_narrow(kind)}
 
-    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if tuple in map(type, feed.values()):
             feed = {name: _wrap(value) if isinstance(value, tuple) else value for name, value in feed.items()}
         if not self._narrow:
@@ -72,10 +73,10 @@ class Runner:
             results |= self._run_plainly(others, feed)
         return results
 
-    def _run_plainly(self, names: list[str], feed: dict[str, Any]) -> dict[str, Any]:
+    def _run_plainly(self, names: list[str], feed: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(names, self._session.run(names, feed), strict=True))
 
-    def _run_with_ort_values(self, names: list[str], feed: dict[str, Any]) -> dict[str, Any]:
+    def _run_with_ort_values(self, names: list[str], feed: Mapping[str, Any]) -> dict[str, Any]:
         values = {name: _as_ort_value(name, value) for name, value in feed.items() if value is not None}
         results = {}
         for name, value in zip(names, self._session.run_with_ort_values(names, values), strict=True):

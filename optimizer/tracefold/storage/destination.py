@@ -192,7 +192,7 @@ class Destination(Staging):
             self.notes.append(f"the input has no feeds of its own, so those in {own[0]} were kept for the result")
             self.limits |= access_of(own)
         elif own and not promoted and identity(own[0]) == identity(files.feeds):
-            return True
+            return bool(feeds_among(own[:1], result.proto.graph))
         inputs = {info.name for info in result.proto.graph.input}
         inherited = {name: array for name, array in read_arrays(own[0] if own else {}).items() if name in inputs}
         if not inherited and not promoted:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.options import TrainingOptions
+from tracefold.options.training import TrainingOptions
 from tracefold.training.step.optimizers import BETA_1, BETA_2, EPSILON, NORM_EPSILON
 from tracefold.training.step.training_step import Step
 from tracefold.weights.blocks import Array

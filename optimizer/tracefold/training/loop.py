@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tracefold.errors import TracefoldError
-from tracefold.options import LoopOptions
+from tracefold.options.training import LoopOptions
 from tracefold.training.checkpoint import Best, Checkpoint
 from tracefold.training.data.loading import TrainingData
 from tracefold.training.records import Epoch

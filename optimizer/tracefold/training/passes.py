@@ -2,89 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from tracefold.dump.events import Changed, Copied
 from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError, suggest
+from tracefold.events import Changed, Event, Note
 from tracefold.ir.edit import lift_constant, move_initializer, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
-from tracefold.options import Options, listed
-from tracefold.passes.contract import PassContext, TrainingPlan, compiler_pass
-from tracefold.passes.insert_constants import (
+from tracefold.options import listed
+from tracefold.options.training import TrainingOptions
+from tracefold.passes.ties import Copied, TieOptions
+from tracefold.passes.ties.insertion import (
     alias_names,
     copied_events,
     each_alone,
     insert_constants,
     separate_statistics,
 )
+from tracefold.program.passes import Pass
+from tracefold.program.program import Program
+from tracefold.program.training_view import TrainingView
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.training.autodiff import flow
 from tracefold.training.parameters.copies import find_twins, merge_twins
 from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.summary import trained_parameters
 from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import float_constants, weights_among
+from tracefold.training.plan import TrainingPlan
 from tracefold.training.target import target_facts
 from tracefold.training.tuning import head
 from tracefold.training.tuning.lora import is_factor
 
 _LOSS_OPS = {"mse": "MeanSquaredErrorLoss", "cross-entropy": "SoftmaxCrossEntropyLoss", "bce": "BinaryCrossEntropyLoss"}
 _CANDIDATE = "float constant that reaches the loss"
+_OPSET_WITH_ATTENTION = 23
 
 
-def _trains(options: Options) -> bool:
-    return options.train
+class FrozenBeforeQuantized(Note):
+    weights: int
+    template = (
+        "{weights:,} weights stay frozen, as quantized or fused layers follow them; "
+        "--lora can train through quantized ones"
+    )
 
 
-def _trains_with_insertion(options: Options) -> bool:
-    return options.train and options.inserts
+class FedNotTrained(Note):
+    names: list[str]
+    template = "{names} differs between the models and is fed, so it is not trained"
 
 
-def _plan(context: PassContext) -> TrainingPlan:
-    assert context.plan is not None
-    return context.plan
-
-
-@compiler_pass("ParameterChoicePass", when=_trains, keeps_shapes=True)
-def choose_parameters(context: PassContext) -> list[Changed]:
+def plan_training(program: Program, options: TrainingOptions) -> Iterator[Event]:
     """Pick the output and the parameters, without changing the model."""
-    model, options, trainable = context.model, context.options, listed(context.options.trainable)
-    index = _output_index(model, None if options.head else options.output_name)
+    plan, frozen = _chosen(program.model, options)
+    program.keep(plan)
+    program.keep(TrainingView())
+    if frozen:
+        yield FrozenBeforeQuantized(len(frozen))
+    fed = {name: binding.values[0] for name, binding in program.bindings.items()}
+    if tables := [name for name, weight in fed.items() if weight.dtype in FLOATS and weight.size > 1]:
+        yield FedNotTrained(tables)
+
+
+def parameters_of(model: Model, options: TrainingOptions) -> list[Value]:
+    """Return the constants that training would take for parameters, before any is copied or frozen."""
+    return _chosen(model, options)[0].parameters
+
+
+def _chosen(model: Model, options: TrainingOptions) -> tuple[TrainingPlan, set[Value]]:
+    """Return a new plan, and the weights that it leaves out as no gradient reaches them."""
+    index, trainable = _output_index(model, None if options.head else options.output_name), listed(options.trainable)
     constants = float_constants(model, model.graph.outputs[index])
     weights = weights_among(model, constants)
-    chosen = set(weights)
+    chosen, frozen = set(weights), set[Value]()
     if trainable:
         chosen = _match_trainable(trainable, constants, weights, model.label)
     if options.lora is not None:
         chosen = {*(chosen if trainable else ()), *(value for value in constants if _is_added(value, options))}
     elif options.head is not None and not trainable:
-        chosen -= _before_quantized_layers(context, chosen)
-    context.plan = TrainingPlan(index, [value for value in constants if value in chosen])
-    return []
+        frozen = _before_quantized_layers(model, chosen)
+    return TrainingPlan(index, [value for value in constants if value in chosen and value not in frozen]), frozen
 
 
-def _is_added(value: Value, options: Options) -> bool:
+def _is_added(value: Value, options: TrainingOptions) -> bool:
     """Return whether --lora or --head has put a constant into the model."""
     is_of_head = options.head is not None and value.name in (head.WEIGHT, head.BIAS)
     return is_of_head or (options.lora is not None and is_factor(value))
 
 
-def _before_quantized_layers(context: PassContext, weights: set[Value]) -> set[Value]:
-    """No gradient reaches these, and a new head should not need flags that say so."""
-    layers = [node for node in context.model.graph if node.domain or node.op_type in flow.QUANTIZED]
+def _before_quantized_layers(model: Model, weights: set[Value]) -> set[Value]:
+    """Return the weights that no gradient reaches. A new head should not need flags that say so."""
+    layers = [node for node in model.graph if node.domain or node.op_type in flow.QUANTIZED]
     operands = [value for node in layers for value in flow.data_inputs(node)]
     behind = ancestors(operands, inputs=flow.data_inputs)
-    frozen = weights.intersection([*operands, *(value for node in behind for value in flow.data_inputs(node))])
-    if frozen:
-        cause = f"{len(frozen):,} weights stay frozen, as quantized or fused layers follow them"
-        context.notes.append(f"{cause}; --lora can train through quantized ones")
-    return frozen
+    return weights.intersection([*operands, *(value for node in behind for value in flow.data_inputs(node))])
 
 
 def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:
@@ -117,19 +134,18 @@ def _output_index(model: Model, wanted: str | None) -> int:
     return index
 
 
-@compiler_pass("LossPass", when=_trains)
-def append_loss(context: PassContext) -> list[Changed]:
+def append_loss(program: Program, options: TrainingOptions, ties: TieOptions) -> list[Changed]:
     """Add the loss to the logs, merge twins, remove dead nodes, and copy the parameters that are statistics too."""
-    model, plan = context.model, _plan(context)
-    if context.options.loss != "output":
-        plan.view.loss = _numbered_loss_node(context)
+    model, plan = program.model, program.analysis(TrainingPlan)
+    if options.loss != "output":
+        program.analysis(TrainingView).loss = _numbered_loss_node(program, options)
     plan.parameters = [value for value in plan.parameters if value.weight]  # Some may have been promoted.
-    if not context.options.legacy_run:
-        _merge_twins(model, plan, listed(context.options.keep_tied) if context.options.insert_constants else ["*"])
+    if not options.legacy_run:
+        _merge_twins(model, plan, listed(ties.keep_tied) if ties.insert_constants else ["*"])
     removed = remove_dead(model, OpSemantics(model), model.graph)
     plan.own_names = {value: alias_names(value) for value in plan.parameters}
     for value in _copyable(plan):
-        separate_statistics(model, context.numbering, value, listed(context.options.trainable))
+        separate_statistics(model, program.numbering, value, listed(options.trainable))
     if not removed:
         return []
     return [Changed("dead nodes removed", removed)]
@@ -147,13 +163,13 @@ def _merge_twins(model: Model, plan: TrainingPlan, patterns: Sequence[str]) -> N
     plan.parameters = [value for value in trained if value.use_count]
 
 
-def _numbered_loss_node(context: PassContext) -> Node:
+def _numbered_loss_node(program: Program, options: TrainingOptions) -> Node:
     """Return the one node that logs show for the loss. It is in no graph: the step spells the loss out."""
     target, loss = Value("target"), Value("loss")
-    node = Node(_LOSS_OPS[context.options.loss], [None, target], [loss], name="loss")
-    context.numbering.value(target)
-    context.numbering.value(loss)
-    context.numbering.node(node)
+    node = Node(_LOSS_OPS[options.loss], [None, target], [loss], name="loss")
+    program.numbering.value(target)
+    program.numbering.value(loss)
+    program.numbering.node(node)
     return node
 
 
@@ -162,31 +178,29 @@ def _copyable(plan: TrainingPlan) -> list[Value]:
     return [value for value in plan.parameters if not value.is_graph_input and not is_factor(value)]
 
 
-@compiler_pass("ConstantInsertionPass", when=_trains_with_insertion, log_tag="ConstInsertPass", logged_when_idle=True)
-def copy_shared_parameters(context: PassContext) -> list[Copied]:
-    plan = _plan(context)
-    tied, grouping = listed(context.options.keep_tied), each_alone if context.options.insert_constants else tied_readers
+def copy_shared_parameters(program: Program, ties: TieOptions) -> list[Copied]:
+    plan = program.analysis(TrainingPlan)
+    tied, grouping = listed(ties.keep_tied), each_alone if ties.insert_constants else tied_readers
     shared = [value for value in _copyable(plan) if not any(matches(name, tied) for name in plan.merged.get(value, ()))]
-    plan.copies = insert_constants(context.shapes(), context.numbering, shared, tied, grouping)
-    return copied_events(plan.copies, context.numbering, "train")
+    plan.copies = insert_constants(program.shapes(), program.numbering, shared, tied, grouping)
+    return copied_events(plan.copies, program.numbering, "train")
 
 
-@compiler_pass("ParameterPinningPass", when=_trains)
-def pin_parameters(context: PassContext) -> list[Changed]:
+def pin_parameters(program: Program, options: TrainingOptions) -> list[Changed]:
     """Apply the globs to parameters and copies, and pin those that are trained so that nothing folds through them."""
-    model, plan = context.model, _plan(context)
-    freeze, trainable = listed(context.options.freeze), listed(context.options.trainable)
+    model, plan = program.model, program.analysis(TrainingPlan)
+    freeze, trainable = listed(options.freeze), listed(options.trainable)
     reaching = float_constants(model, plan.output(model))
     _name_constants(plan, reaching)
     known = list(chain(*plan.spellings.values(), *plan.own_names.values()))
     require_matches("--freeze", freeze, known, _CANDIDATE, model.label)
     candidates = {*plan.parameters, *(copy.value for copy in plan.copies)}
-    if context.options.lora is not None:  # --trainable then names what is trained besides.
+    if options.lora is not None:  # --trainable then names what is trained besides.
         trainable = ()
     plan.parameters = [
         value for value in reaching if value in candidates and _is_selected(plan.spellings[value], freeze, trainable)
     ]
-    plan.parameters.sort(key=context.numbering.value)
+    plan.parameters.sort(key=program.numbering.value)
     for value in plan.parameters:
         lift_constant(model, value)
         if value.graph is not None and value.graph is not model.graph and not value.is_graph_output:
@@ -212,23 +226,36 @@ def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
         plan.modules[value] = paths.module(value, name)
 
 
-@compiler_pass("BackwardOrderPass", when=_trains, keeps_shapes=True)
-def order_backward(context: PassContext) -> list[Changed]:
+def find_backward_order(program: Program, options: TrainingOptions) -> list[Changed]:
     """After folding, drop the parameters that were in dead branches, and find the nodes that gradients pass."""
-    model, plan, shapes = context.model, _plan(context), context.shapes()
+    model, plan, shapes = program.model, program.analysis(TrainingPlan), program.shapes()
     output = plan.output(model)
     dropped = _drop_unreachable_parameters(model, plan, shapes.semantics)
     if not plan.parameters:
-        hint = "Freeze less." if context.options.freeze else "Name the constants to train with --trainable."
+        hint = "Freeze less." if options.freeze else "Name the constants to train with --trainable."
         raise TracefoldError(f"no parameter reaches the output {output.name!r}", file=model.label, hint=hint)
-    nodes = list(model.graph)
-    plan.view.parameters = plan.parameters
-    plan.view.backward = flow.backward_order(nodes, flow.varying_values(shapes, nodes, plan.parameters), [output])
-    if plan.view.loss is not None:
-        _connect_loss(context, plan.view.loss, shapes[output])
+    nodes, view = list(model.graph), program.analysis(TrainingView)
+    view.parameters = plan.parameters
+    view.backward = flow.backward_order(nodes, flow.varying_values(shapes, nodes, plan.parameters), [output])
+    if view.loss is not None:
+        _connect_loss(program, options, view.loss, shapes[output])
     if not dropped:
         return []
     return [Changed("parameters dropped", dropped)]
+
+
+def fuse_attention(program: Program, fold: Pass, options: TrainingOptions) -> Iterator[Event]:
+    """Fold the inference model with the rules that the step had to do without."""
+    if program.model.opset >= _OPSET_WITH_ATTENTION:
+        yield from fold.run(program)
+        yield from find_backward_order(program, options)
+
+
+def release_parameters(program: Program) -> list[Event]:
+    """Tell what is trained, and let later passes treat it as any other constant."""
+    plan = program.analysis(TrainingPlan)
+    program.model.pinned.difference_update([*plan.parameters, *plan.statistics])
+    return [trained_parameters(program.model, plan)]
 
 
 def _drop_unreachable_parameters(model: Model, plan: TrainingPlan, semantics: OpSemantics) -> int:
@@ -241,26 +268,26 @@ def _drop_unreachable_parameters(model: Model, plan: TrainingPlan, semantics: Op
     return before - len(plan.parameters)
 
 
-def _connect_loss(context: PassContext, loss: Node, facts: Facts) -> None:
-    plan, kind = _plan(context), context.options.loss
-    output, target = plan.output(context.model), loss.inputs[1]
+def _connect_loss(program: Program, options: TrainingOptions, loss: Node, facts: Facts) -> None:
+    output, target = program.analysis(TrainingPlan).output(program.model), loss.inputs[1]
     assert target is not None
-    if kind == "cross-entropy" and facts.shape == ():
+    if options.loss == "cross-entropy" and facts.shape == ():
         cause = f"cross-entropy needs an axis of classes, and {output.name!r} is {facts_text(facts)}"
-        raise TracefoldError(cause, file=context.model.label, hint="Choose another --loss or --output-name.")
-    _check_label_axes(context, output, facts)
+        raise TracefoldError(cause, file=program.model.label, hint="Choose another --loss or --output-name.")
+    _check_label_axes(program, options, output, facts)
     loss.stop_reading()  # It names its inputs without becoming a reader that passes would see.
     loss.inputs = (output, target)
-    plan.view.backward.insert(0, loss)
-    plan.view.added = {target: target_facts(context.options, facts), loss.outputs[0]: Facts(facts.dtype, ())}
+    view = program.analysis(TrainingView)
+    view.backward.insert(0, loss)
+    view.added = {target: target_facts(options, facts), loss.outputs[0]: Facts(facts.dtype, ())}
 
 
-def _check_label_axes(context: PassContext, output: Value, facts: Facts) -> None:
-    options, described = context.options, f"{output.name!r} is {facts_text(facts)}"
+def _check_label_axes(program: Program, options: TrainingOptions, output: Value, facts: Facts) -> None:
+    described = f"{output.name!r} is {facts_text(facts)}"
     rank = None if facts.shape is None else len(facts.shape)
     if options.class_axis != -1 and (rank is None or not -rank <= options.class_axis < rank):
         cause = f"--class-axis {options.class_axis} names no axis: {described}"
-        raise TracefoldError(cause, file=context.model.label, hint="Count the axes from 0.")
+        raise TracefoldError(cause, file=program.model.label, hint="Count the axes from 0.")
     if options.shift_labels and rank is not None and rank < 3:
         cause = f"--shift-labels needs [examples, positions, classes], and {described}"
-        raise TracefoldError(cause, file=context.model.label, hint="Leave it out.")
+        raise TracefoldError(cause, file=program.model.label, hint="Leave it out.")

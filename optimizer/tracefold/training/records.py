@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from tracefold.events import Event
 
 
 @dataclass(frozen=True)
@@ -12,22 +14,20 @@ class ModuleSize:
     values: int
 
 
-@dataclass(frozen=True)
-class TrainedParameters:
+class TrainedParameters(Event):
     names: list[str]
     output: str  # that the loss reads
     modules: list[ModuleSize]
     untied: list[str]  # shared constants that now train apart from a copy
 
 
-@dataclass
-class StepNames:
+class StepNames(Event):
     """The names in a step's interface. They get a suffix where the model has one already."""
 
-    target: str | None = None
-    learning_rate: str | None = None
-    loss: str = ""
-    outputs: dict[str, str] = field(default_factory=dict)  # of each state input
+    target: str | None
+    learning_rate: str | None
+    loss: str
+    outputs: dict[str, str]  # of each state input
 
 
 @dataclass(frozen=True)

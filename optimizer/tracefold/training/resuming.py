@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,10 @@ import numpy as np
 
 from tracefold.errors import TracefoldError
 from tracefold.ir.model import all_values
-from tracefold.options import LoopOptions, PathLike, TrainingOptions, check, flag, listed
+from tracefold.options import PathLike, check, flag, listed
+from tracefold.options.declaration import NO_COMMAND
+from tracefold.options.training import LoopOptions, TrainingOptions
+from tracefold.passes.ties import TieOptions
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.training.checkpoint import Checkpoint
@@ -23,7 +26,7 @@ from tracefold.training.step.training_step import Step
 # These options are not among a checkpoint's settings, as the names of its state show what they chose.
 _SELECTION_OPTIONS = ("trainable", "freeze", "lora_target")
 _STEP_SIZE_OPTIONS = ("lr", "lr_decay")  # A resumed run may change them.
-_CHOICES = ("insert_constants", "shift_labels", "learn_padding", "legacy_run")  # It takes these from its checkpoint.
+_CHOICES = ("shift_labels", "learn_padding", "legacy_run")  # It takes these from its checkpoint.
 
 
 @dataclass
@@ -84,11 +87,13 @@ class StartingPoint:
             return []
         return held
 
-    def checkpoint_for(self, step: Step, data: TrainingData, options: LoopOptions, model_digest: str) -> Checkpoint:
+    def checkpoint_for(
+        self, step: Step, data: TrainingData, options: LoopOptions, ties: TieOptions, model_digest: str
+    ) -> Checkpoint:
         """Return the state and the progress that the loop starts from."""
         settings = _settings(step, data, model_digest)
         choices = {name: getattr(step.options, name) for name in _CHOICES}
-        choices["keep_tied"] = list(listed(step.options.keep_tied))
+        choices |= {"insert_constants": ties.insert_constants, "keep_tied": list(listed(ties.keep_tied))}
         state = {name: np.array(array, order="C") for name, array in step.arrays()}
         fresh = Checkpoint(settings, state, choices=choices)
         if not self.resume or self.earlier is None or self.path is None:
@@ -105,7 +110,7 @@ class StartingPoint:
 
 
 def _flags(options: TrainingOptions) -> dict[str, object]:
-    names = [field.name for field in fields(TrainingOptions)]
+    names = [each.name for each in TrainingOptions.options() if each.commands != NO_COMMAND]
     return {flag(name): getattr(options, name) for name in names if name not in _SELECTION_OPTIONS + _STEP_SIZE_OPTIONS}
 
 

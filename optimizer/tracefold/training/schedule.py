@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tracefold.options import LoopOptions, TrainingOptions, check_range
+from tracefold.options import check_range
+from tracefold.options.training import LoopOptions, TrainingOptions
 
 
 def step_size(step: int, total: int, training: TrainingOptions, loop: LoopOptions) -> float:

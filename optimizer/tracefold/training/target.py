@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tracefold.options import TrainingOptions
+from tracefold.options.training import TrainingOptions
 from tracefold.shapes.facts import Facts
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType

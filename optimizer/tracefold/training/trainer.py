@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import onnx
 
-from tracefold.options import LoopOptions
+from tracefold.options.training import LoopOptions
 from tracefold.runtime import cores
 from tracefold.runtime.sessions import create_session, resolve_providers, translated
 from tracefold.runtime.stepper import Side, Stepper

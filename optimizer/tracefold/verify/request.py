@@ -12,13 +12,14 @@ import onnx
 
 from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, suggest
-from tracefold.options import VerifyOptions
+from tracefold.options.values import array_sets
 from tracefold.runtime import sandbox
 from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.feeds import Feed, conform, conform_to, required
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.arrays import UNNAMED, read_arrays
 from tracefold.storage.reader import ModelFile
+from tracefold.verify.options import VerifyOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Requests:
 
     def __init__(self, options: VerifyOptions) -> None:
         self._options = options
-        self._given = [(source, read_arrays(source)) for source in options.given_inputs]
+        self._given = [(source, read_arrays(source)) for source in array_sets(options.inputs)]
         self._library = None if options.custom_ops is None else Path(options.custom_ops)
         if self._library is not None:
             _check_library(self._library)

@@ -48,8 +48,8 @@ def test_the_files_and_their_interface(cli, report):
     result = report("m.opt.report.json")
     assert (result["compiles"]["before"], result["compiles"]["after"]) == (50, 1)
     assert result["training"].items() >= {"step": "m.opt.step.onnx", "parameters": ["w", "b"]}.items()
-    cli("optimize", "m.onnx", "--train", "--no-step")
-    assert sorted(os.listdir()) == ["m.onnx", "m.opt.onnx", "m.opt.report.json"]
+    cli("optimize", "m.onnx", "--train", "--no-step", "-o", "out/m.onnx")
+    assert sorted(os.listdir("out")) == ["m.onnx", "m.report.json"]
 
 
 def test_no_promote_bakes_the_step_size_in():

@@ -1,17 +1,21 @@
-"""The dropping of stack traces, --keep-metadata and --strip-metadata"""
+"""Drops what an exporter has noted down in a model."""
 
 from __future__ import annotations
 
-from tracefold.dump.events import Changed
-from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.events import Event
+from tracefold.program.program import Program
 from tracefold.storage.annotations import drop_stack_traces, strip_annotations
 
 
-@compiler_pass("MetadataPass", when=lambda options: not options.keep_metadata, keeps_shapes=True)
-def drop_metadata(context: PassContext) -> list[Changed]:
-    """Drop the stack traces, or all notes. Under a history no note may change the file from one export to the next."""
-    if context.options.strip_metadata or context.options.history is not None:
-        strip_annotations(context.model)
+def drop_notes(program: Program, all_of_them: bool) -> list[Event]:
+    """Drop the stack traces, or all notes on nodes and values."""
+    if all_of_them:
+        strip_annotations(program.model)
     else:
-        drop_stack_traces(context.model)
+        drop_stack_traces(program.model)
+    return []
+
+
+def drop_producer_version(program: Program) -> list[Event]:
+    program.model.header.ClearField("producer_version")
     return []

@@ -1,20 +1,19 @@
-"""--write-shapes"""
+"""Declares the inferred types and shapes of inner values."""
 
 from __future__ import annotations
 
 import onnx
 
-from tracefold.dump.events import Changed
+from tracefold.events import Changed
 from tracefold.ir.graph import Value
 from tracefold.ir.model import all_nodes
-from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.program.program import Program
 from tracefold.shapes.analysis import ShapeAnalysis
 
 
-@compiler_pass("ShapeWritingPass", when=lambda options: options.write_shapes, keeps_shapes=True)
-def write_shapes(context: PassContext) -> list[Changed]:
-    shapes = context.shapes()
-    values = [value for node in all_nodes(context.model.graph) for value in node.outputs if value.name]
+def declare_inner_values(program: Program) -> list[Changed]:
+    shapes = program.shapes()
+    values = [value for node in all_nodes(program.model.graph) for value in node.outputs if value.name]
     inner = [value for value in values if not value.is_graph_output]
     return [Changed("values declared", sum(declare_as_inferred(shapes, value) for value in inner))]
 

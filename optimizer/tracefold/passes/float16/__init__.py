@@ -1,1 +1,31 @@
-"""--float16: chooses the nodes that can compute in float16, and converts them."""
+"""Converts a model to float16 where its values fit."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tracefold.events import Change
+from tracefold.options import OptionGroup, option
+from tracefold.program.passes import Pass
+from tracefold.verify.options import VerifyOptions
+
+
+class Float16Options(OptionGroup):
+    heading = "Cleanup"
+
+    float16: bool = option(False, "Compute in float16 where the values fit. The interface stays.")
+
+
+class KeptFloat32(Change):
+    """A node that has a float16 form, and whose values do not fit it."""
+
+    node: str
+    op: str
+    reason: str
+    template = "Kept {node} in float32: a value {reason}"
+
+
+def float16(options: Float16Options, verification: VerifyOptions) -> Iterator[Pass]:
+    if options.float16:
+        from tracefold.passes.float16.measuring import check_float16, convert_to_float16
+
+        yield Pass("Float16Pass", partial(convert_to_float16, verification=verification), check_float16)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tracefold.dump.events import Changed
+from tracefold.events import Changed
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, all_graphs, all_values, unused_name
-from tracefold.passes.contract import PassContext
+from tracefold.program.program import Binding, Program
 from tracefold.promotion.sizes.builder import SizeBuilder
 from tracefold.promotion.sizes.exports import Axis, Export
 from tracefold.promotion.sizes.plan import DynamicAxis, SizePlan
@@ -19,14 +19,16 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.weights.weight import Weight
 
 
-def apply_plan(context: PassContext, export: Export, plan: SizePlan) -> list[Changed]:
+def apply_plan(program: Program, plan: SizePlan, evaluated: bool, keeps_weights: bool) -> list[Changed]:
+    """Make the sizes dynamic. If it `keeps_weights`, those whose shape never changes are not fed."""
+    export = Export(program.model, evaluated)
     model, axes = export.model, list(export.input_axes)
     weights = [read.weight for read in export.reads]
     _free_names(model, {constant.name for constant in plan.constants})
     b = SizeBuilder(ShapeAnalysis(model), [axes[place] for place in plan.symbols])
     for constant in plan.constants:
         weight, recipe = weights[constant.reads[0]], constant.recipe
-        if context.options.base is not None and _is_weight(recipe):  # The base decides how it is fed.
+        if keeps_weights and _is_weight(recipe):
             recipe = Table([None] * len(weight.dims), [None] * len(weight.dims), "baked")
         value = recipe.build(b, constant.name, weight)
         for index in constant.reads:
@@ -40,7 +42,7 @@ def apply_plan(context: PassContext, export: Export, plan: SizePlan) -> list[Cha
     b.guard_outputs()
     b.move_into(model.graph)
     remove_dead(model, b.shapes.semantics, model.graph)
-    context.feeds |= b.feeds
+    program.bindings |= {name: Binding([weight]) for name, weight in b.feeds.items()}
     return [Changed("axes made dynamic", sum(isinstance(axis, DynamicAxis) for axis in plan.inputs))]
 
 

@@ -19,10 +19,10 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_graphs
 from tracefold.ir.query import constant
 from tracefold.limits import GIB
-from tracefold.passes.fold import fold
 from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.promotion.roles import shape_deciders
 from tracefold.promotion.sizes.progressions import Steps, steps_of
+from tracefold.rewrite.folding import fold
 from tracefold.rewrite.workspace import ModelRewrite, Settings
 from tracefold.rules import CONSTANT_RULES
 from tracefold.shapes.facts import MOST_VALUES

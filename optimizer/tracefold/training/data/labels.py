@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.options import TrainingOptions
+from tracefold.options.training import TrainingOptions
 from tracefold.training.target import IGNORED
 from tracefold.weights.blocks import Array
 

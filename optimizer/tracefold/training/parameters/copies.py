@@ -14,7 +14,7 @@ from tracefold.ir.edit import lift_constant
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.query import before_identities
-from tracefold.passes.insert_constants import aliases, content_readers
+from tracefold.passes.ties.insertion import aliases, content_readers
 from tracefold.shapes.facts import known
 from tracefold.training.parameters.names import modules_of
 

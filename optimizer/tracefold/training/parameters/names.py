@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
-from tracefold.passes.insert_constants import aliases
+from tracefold.passes.ties.insertion import aliases
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # "['', 'encoder', 'encoder.dense', 'linear']"
 _DOTTED_NAME = re.compile(r"(?P<module>[^/:]+?)\.(?P<leaf>[A-Za-z_]\w*)")

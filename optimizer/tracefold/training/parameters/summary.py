@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
-from tracefold.passes.contract import TrainingPlan
 from tracefold.training.parameters.ties import is_fill
+from tracefold.training.plan import TrainingPlan
 from tracefold.training.records import ModuleSize, TrainedParameters
 
 _MOST_MODULES = 12

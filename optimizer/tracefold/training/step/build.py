@@ -1,23 +1,30 @@
-"""Builds one training step as a model of its own: forward, loss, backward and update."""
+"""The passes that make a training step of a copy of the optimized program: forward, loss, backward and update."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
 from tracefold.errors import TracefoldError
+from tracefold.events import Event, Remark
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.order import ancestors
 from tracefold.ir.semantics import OpSemantics
 from tracefold.ir.traits import PIECEWISE_CONSTANT, QUANTIZERS
-from tracefold.passes.contract import PassContext, TrainingPlan
-from tracefold.passes.fold import chosen_rules, fold
+from tracefold.options.training import TrainingOptions
+from tracefold.passes.folding import FoldOptions
+from tracefold.passes.folding.rewriting import chosen_rules
 from tracefold.passes.opset.conversion import converted, inline_functions
-from tracefold.promotion.fingerprint import Fingerprint
+from tracefold.program.passes import Pass
+from tracefold.program.program import Binding, Program
+from tracefold.rewrite.disabled import DisabledRewrites
+from tracefold.rewrite.folding import fold
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Facts, UnknownError, known
-from tracefold.storage.decode import decode
-from tracefold.storage.encode import encode
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
 from tracefold.training.autodiff.advice import blocking_node, freezing_advice
@@ -25,6 +32,8 @@ from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.autodiff.engine import backpropagate
 from tracefold.training.autodiff.errors import NoGradientError
 from tracefold.training.autodiff.lower import lower
+from tracefold.training.plan import TrainingPlan
+from tracefold.training.step.check import check_step
 from tracefold.training.step.frozen_part import cut_at, frozen_results
 from tracefold.training.step.interface import StepInterface
 from tracefold.training.step.logits import expose_logits
@@ -32,92 +41,140 @@ from tracefold.training.step.noise import Noise, feed_noise
 from tracefold.training.step.padding import add_lookup_gradient, split_off_lookups
 from tracefold.training.step.scan_outer_values import pass_outer_values_as_states
 from tracefold.training.step.size_hiding import hide_misjudged_sizes
-from tracefold.training.step.training_step import Step
+from tracefold.training.step.training_step import StepLayout
 from tracefold.training.step.type_probing import settle_types
 from tracefold.training.tuning.inference_mode import use_stored_statistics, uses_batch_statistics
 from tracefold.training.tuning.statistics import use_batch_statistics
-from tracefold.weights.blocks import Array
-from tracefold.weights.weight import Weight
 
 FORMAT_VERSION = 1
 _LEAST_OPSET, _OPSET_WITH_GELU = 18, 20  # Gradients are written in the ops of the first.
 _MOST_LOWERINGS = 8  # Bodies use other ops that have bodies, but not without end.
 
 
-def build_step(context: PassContext, repeatable: bool) -> Step:
-    """In a `repeatable` step, random nodes read their randomness from further inputs."""
-    assert context.plan is not None
+def step_passes(options: TrainingOptions, folding: FoldOptions, has_constant_rate: bool) -> Iterator[Pass]:
+    """Yield the passes of the differentiate stage. One check covers them all."""
+    yield Pass("ForwardPass", partial(_start, options=options, folding=folding), check_step)
+    stages: dict[str, Callable[[_Draft], Iterable[Event]]] = {
+        "LoweringPass": _Draft.lower,
+        "GradientPass": _Draft.differentiate,
+        "UpdatePass": partial(_Draft.update, has_constant_rate=has_constant_rate),
+        "PortabilityPass": _Draft.make_portable,
+        "StepInterfacePass": _Draft.finish,
+    }
+    for name, stage in stages.items():
+        yield Pass(name, partial(_run_stage, stage=stage), check=None)
+
+
+def _start(program: Program, options: TrainingOptions, folding: FoldOptions) -> list[Event]:
+    with _errors_explained(program):
+        program.keep(_Draft(program, options, folding))
+    return []
+
+
+def _run_stage(program: Program, stage: Callable[[_Draft], Iterable[Event]]) -> list[Event]:
+    with _errors_explained(program):
+        return list(stage(program.analysis(_Draft)))
+
+
+@contextmanager
+def _errors_explained(program: Program) -> Iterator[None]:
     try:
-        return _StepBuilder(context, context.plan, repeatable).build()
+        yield
+    except NoGradientError as error:
+        raise program.analysis(_Draft).explained(error) from error
     except UnknownError as error:
         cause = "its training step needs a type or a shape that neither tracefold nor onnxruntime can infer"
         hint = "Declare the types of what its custom ops give, or export it with standard ops."
-        raise TracefoldError(cause, file=context.model.label, hint=hint) from error
+        raise TracefoldError(cause, file=program.model.label, hint=hint) from error
 
 
-class _StepBuilder:
-    def __init__(self, context: PassContext, plan: TrainingPlan, repeatable: bool) -> None:
-        self.context, self.plan, self.options = context, plan, context.options
-        self.state: dict[str, Array | Weight] = {
-            value.name: known(value.weight) for value in (*plan.parameters, *plan.statistics)
-        }
+class _Draft:
+    """A step as it is being built. Each public method is one pass, and leaves in the draft what the next ones need."""
+
+    def __init__(self, program: Program, options: TrainingOptions, folding: FoldOptions) -> None:
+        """Keep only the chosen output, with the parameters as inputs."""
+        source = program.parent
+        assert source is not None
+        self.program, self.options, self.plan = program, options, source.analysis(TrainingPlan)
+        self.rules = source.analysis(DisabledRewrites).rules_left(chosen_rules(folding, for_gradients=True))
+        self.state = {value.name: known(value.weight) for value in (*self.plan.parameters, *self.plan.statistics)}
         self.labels = {
-            value.name: context.numbering.label(node) for node in context.model.graph for value in node.outputs
+            value.name: source.numbering.label(node) for node in source.model.graph for value in node.outputs
         }
-        forward = _forward(context.model, plan)
-        self.output_kind = expose_logits(forward, self.options.loss, self.options.class_axis)
+        self.output_name = self.plan.output(source.model).name
+        forward = program.model
+        _keep_forward_part(forward, self.plan)
+        self.output_kind = expose_logits(forward, options.loss, options.class_axis)
         inline_functions(forward)
-        self.model = forward if forward.opset >= _LEAST_OPSET else converted(forward, _OPSET_WITH_GELU)
-        self.statistics = [value.name for value in plan.statistics]
+        self.is_folded = folding.fold and forward.opset >= _LEAST_OPSET
+        self.model = program.model = forward if forward.opset >= _LEAST_OPSET else converted(forward, _OPSET_WITH_GELU)
+        self.statistics = [value.name for value in self.plan.statistics]
         trained = self.state.keys() - set(self.statistics)
         self.parameters = [value for value in self.model.graph.inputs if value.name in trained]
-        self.repeatable = repeatable
+        self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if options.for_own_loop else Noise()
         self.padding_rows: dict[str, int] = {}
-        self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if repeatable else Noise()
+        self.bugs: list[str] = []  # of rules
 
-    def build(self) -> Step:
-        graph = self.model.graph
-        try:
-            statistics = self._use_batch_statistics()
-            is_switched = self.repeatable and not self.options.legacy_run and self._use_stored_statistics()
-            shapes = self._differentiable_graph()
-            frozen = frozen_results(shapes, {*self.state, *self.noise.inputs}) if self.repeatable else []
-            stand_ins = cut_at(shapes, frozen)
-            interface = StepInterface(shapes, self.options, self.state)
-            output, *next_statistics = graph.outputs
-            graph.set_outputs([])
-            loss = interface.loss(output)
-            interface.b.move_into(graph)
-            is_smooth = _is_smooth(shapes, self.parameters)
-            gradients = self._gradients(interface.b, loss)
-        except NoGradientError as error:
-            raise self._explained(error) from error
-        interface.finish(loss, gradients, dict(zip(statistics, next_statistics, strict=True)))
-        held = [interface.hold(value, "frozen") for value in frozen]
-        is_scored = self.repeatable and self.options.loss in ("cross-entropy", "bce")
-        logits_index = interface.hold(output, "scored") if is_scored else None
-        interface.b.move_into(graph)
-        self._make_portable(self._fold())
-        frozen = list(map(interface.held, held))
-        self._rejoin(stand_ins, frozen)
-        logits = [] if logits_index is None else [graph.outputs[logits_index]]
+    def lower(self) -> list[Event]:
+        """Spell out what has no gradient rule, and cut off the frozen start."""
+        is_own = self.options.for_own_loop
+        self.statistic_inputs = self._use_batch_statistics()
+        self.is_switched = is_own and not self.options.legacy_run and self._use_stored_statistics()
+        self.shapes = self._differentiable_graph()
+        self.frozen = frozen_results(self.shapes, {*self.state, *self.noise.inputs}) if is_own else []
+        self.stand_ins = cut_at(self.shapes, self.frozen)
+        return []
+
+    def differentiate(self) -> list[Event]:
+        """Add the loss and its gradients."""
+        graph, self.interface = self.model.graph, StepInterface(self.shapes, self.options, self.state)
+        self.output, *self.next_statistics = graph.outputs
+        graph.set_outputs([])
+        self.loss = self.interface.loss(self.output)
+        self.interface.b.move_into(graph)
+        self.is_smooth = _is_smooth(self.shapes, self.parameters)
+        self.gradients = self._gradients(self.interface.b, self.loss)
+        return []
+
+    def update(self, has_constant_rate: bool) -> list[Event]:
+        """Add the optimizer, and hold on to the values that `train` reads."""
+        interface, statistics = self.interface, dict(zip(self.statistic_inputs, self.next_statistics, strict=True))
+        interface.finish(self.loss, self.gradients, statistics, has_constant_rate)
+        self.held = [interface.hold(value, "frozen") for value in self.frozen]
+        is_scored = self.options.for_own_loop and self.options.loss in ("cross-entropy", "bce")
+        self.scored = [interface.hold(self.output, "scored")] if is_scored else []
+        interface.b.move_into(self.model.graph)
+        return []
+
+    def make_portable(self) -> list[Remark]:
+        """Fold the step, and avoid what onnxruntime or OpenVINO would refuse to load."""
+        shapes = self._fold()
+        hide_misjudged_sizes(shapes, self.parameters[0])
+        pass_outer_values_as_states(shapes)
+        return list(map(Remark, self.bugs))
+
+    def finish(self) -> Iterator[Event]:
+        """Put the frozen start back, bind the state, and tell what the step's names mean."""
+        interface, frozen = self.interface, list(map(self.interface.held, self.held))
+        self._rejoin(self.stand_ins, frozen)
+        logits = [self.model.graph.outputs[index] for index in self.scored]
         gradient_names = interface.release_gradients(kept=logits)
-        for stand_in, value in zip(stand_ins, frozen, strict=True):
+        for stand_in, value in zip(self.stand_ins, frozen, strict=True):
             self.model.declared[value] = self.model.declared.pop(stand_in)
-        return Step(
-            lazy=encode(self.model),
-            digest=Fingerprint(self.model).program_digest(),
-            state=self.state,
+        for name, weight in self.state.items():
+            self.program.bindings[name] = Binding([weight] * len(self.program.variants), "state")
+        yield interface.names
+        yield StepLayout(
             names=interface.names,
             options=self.options,
-            output=self.plan.output(self.context.model).name,
+            output=self.output_name,
             output_kind=self.output_kind,
             noise=self.noise,
-            output_shape=_static_sizes(shapes[output]),
+            output_shape=_static_sizes(self.shapes[self.output]),
             gradients=gradient_names,
-            is_smooth=is_smooth,
+            is_smooth=self.is_smooth,
             statistics=self.statistics,
-            normalizes_otherwise=bool(self.statistics) or is_switched,
+            normalizes_otherwise=bool(self.statistics) or self.is_switched,
             moments=interface.moments,
             step_count=interface.step_count,
             logits=next((value.name for value in logits), None),
@@ -150,14 +207,13 @@ class _StepBuilder:
 
     def _fold(self) -> ShapeAnalysis:
         rewrite = ModelRewrite(self.model)
-        shapes = fold(rewrite, chosen_rules(self.options))
-        self.context.notes += [note for note in rewrite.record.notes if note not in self.context.notes]
+        shapes = fold(rewrite, self.rules)
+        self.bugs += rewrite.record.notes
         return shapes
 
     def _differentiable_graph(self) -> ShapeAnalysis:
         """Make all types known, and spell out the ops that have no gradient rule in those that do."""
-        is_folded = self.model.opset == self.context.model.opset and self.options.fold
-        shapes = ShapeAnalysis(self.model).infer_all() if is_folded else self._fold()
+        shapes = ShapeAnalysis(self.model).infer_all() if self.is_folded else self._fold()
         if settle_types(shapes, self.parameters, self.state):
             shapes = self._fold()
         for _ in range(_MOST_LOWERINGS):
@@ -189,16 +245,11 @@ class _StepBuilder:
         cause = "a parameter has no effect on the loss"
         raise TracefoldError(cause, file=self.model.label, hint=f"Leave it out with {flags}.")
 
-    def _make_portable(self, shapes: ShapeAnalysis) -> None:
-        """Avoid what onnxruntime or OpenVINO would refuse to load."""
-        hide_misjudged_sizes(shapes, self.parameters[0])
-        pass_outer_values_as_states(shapes)
-
     def _label(self, node: Node) -> str:
         """Return the label in the log of the node that a node of the step came from."""
         return next((self.labels[value.name] for value in node.outputs if value.name in self.labels), node.op_type)
 
-    def _explained(self, error: NoGradientError) -> TracefoldError:
+    def explained(self, error: NoGradientError) -> TracefoldError:
         node = known(error.node)
         described = self._label(node)
         if node.name:
@@ -226,9 +277,8 @@ def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
     return True
 
 
-def _forward(original: Model, plan: TrainingPlan) -> Model:
-    """Return a copy of the model that computes only the chosen output, with its parameters as inputs."""
-    model = decode(encode(original), original.label)
+def _keep_forward_part(model: Model, plan: TrainingPlan) -> None:
+    """Make a model compute only the chosen output, with its parameters as inputs."""
     graph = model.graph
     graph.set_outputs([graph.outputs[plan.output_index]])
     _set_step_header(model)
@@ -240,7 +290,6 @@ def _forward(original: Model, plan: TrainingPlan) -> Model:
         model.declare(value, weight.dtype, weight.dims)
     remove_dead(model, OpSemantics(model), graph)
     _forget_declared_shapes(model)
-    return model
 
 
 def _set_step_header(model: Model) -> None:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from tracefold.errors import TracefoldError
 from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.sandbox import RunError, opened
-from tracefold.storage.reader import ModelFile
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
 from tracefold.training.step.training_step import Step
 from tracefold.training.target import IGNORED, target_shape
+from tracefold.verify.comparison import Comparison
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array
 
@@ -21,18 +18,20 @@ _LOSS_BYTES = 8
 _LEAST_PROBABILITY = 1e-4  # Nearer to 0 or 1, a rounded probability no longer tells its logit.
 
 
-def check_step(
-    step: Step, file: ModelFile, verdict: Verdict, feeds: Mapping[str, Any], tolerance: Tolerance
-) -> Verdict:
-    """`verdict` is that of the optimized model, and has the inputs and outputs of the original's first run."""
-    assert verdict.first_run is not None
-    given, outputs = verdict.first_run
+def check_step(comparison: Comparison) -> Verdict | None:
+    """Run the step on the inputs of the original's first run, if the model itself has passed."""
+    verdict, file, tolerance = comparison.earlier, comparison.after, comparison.request.tolerance
+    if verdict is None or verdict.status != PASSED:
+        return None
+    if verdict.first_run is None:
+        return Verdict(NOT_VERIFIED, "the model passed, but a training step with custom ops cannot be run")
+    step, (given, outputs) = Step.of(file.lazy, comparison.state, comparison.records), verdict.first_run
     output: Array = outputs[step.output]
     _refuse_probabilities(step, output, file.label)
     target = _random_target(step, output)
     optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
     extra = {name: value for name, value in optional.items() if name is not None}
-    feed = {**feeds, **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
+    feed = {**comparison.arrays(), **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
     is_as_original = verdict.steady and not step.normalizes_otherwise
     try:
         with opened(file) as session:
@@ -49,9 +48,8 @@ def check_step(
         return Verdict(FAILED, f"the training step does not run: {error}")
     if gradient.fault:
         return Verdict(FAILED, f"the training step has a wrong gradient: {gradient.fault}")
-    detail = f"{verdict.detail}; the training step {_what_was_shown(bool(np.isfinite(expected)), gradient.agrees)}"
-    notes = [*verdict.notes, *gradient.notes]
-    return Verdict(PASSED, detail, notes=notes, max_error=verdict.max_error)
+    detail = f"the training step {_what_was_shown(bool(np.isfinite(expected)), gradient.agrees)}"
+    return Verdict(PASSED, detail, notes=list(gradient.notes))
 
 
 def _what_was_shown(loss: bool, gradient: bool) -> str:

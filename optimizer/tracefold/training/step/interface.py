@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tracefold.ir.graph import Value
 from tracefold.ir.model import unused_name
 from tracefold.ir.query import before_identities, name_of
 from tracefold.ir.semantics import OpSemantics
-from tracefold.options import Options
+from tracefold.options.training import TrainingOptions
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import FLOATS, Facts, known
@@ -22,18 +23,17 @@ from tracefold.training.step import optimizers
 from tracefold.training.step.losses import loss_of, shape_guard
 from tracefold.training.step.padding import masked_labels, padding_mask
 from tracefold.training.target import target_facts
-from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 
 class StepInterface:
     """Adds the inputs and outputs that make a forward graph a step."""
 
-    def __init__(self, shapes: ShapeAnalysis, options: Options, state: dict[str, Array | Weight]) -> None:
+    def __init__(self, shapes: ShapeAnalysis, options: TrainingOptions, state: dict[str, Weight]) -> None:
         self.b, self.model, self.options, self.state = GradientBuilder(shapes), shapes.model, options, state
         self.b.passes_quantizers = options.lora is not None
         inputs = list(self.model.graph.inputs)
-        self.names = StepNames()
+        self.names = StepNames(target=None, learning_rate=None, loss="", outputs={})
         self._taken = set(map(name_of, inputs))
         self._own_inputs = [value for value in inputs if value.name not in state]
         self._state_inputs = [value for value in inputs if value.name in state]
@@ -61,7 +61,8 @@ class StepInterface:
     def _new_state(self, name: str, like: Value) -> Value:
         facts = self.b.shapes[like]
         value = self._declare(Value(self._unique_name(name)), facts)
-        self.state[value.name] = np.broadcast_to(np.zeros((), facts.dtype.numpy()), known(static(facts.shape)))
+        zeros = bytes(known(facts.nbytes))  # The system gives them no memory until they are written.
+        self.state[value.name] = Weight(facts.dtype, tuple(known(static(facts.shape))), zeros)
         self._state_inputs.append(value)
         if name == "step":
             self.step_count = value.name
@@ -84,14 +85,16 @@ class StepInterface:
         if kind == "output":
             return b.ReduceMean(wide, keepdims=0)
         target = self._input("target", target_facts(self.options, b.shapes[output]))
-        self._target, self.names.target = (wide, target), target.name
+        self._target, self.names = (wide, target), replace(self.names, target=target.name)
         if self.options.has_class_indices and not self.options.learn_padding:
             mask = padding_mask(b.shapes, target, bool(self.options.shift_labels))
             if mask is not None:
                 self.mask, target = mask.name, masked_labels(b, target, mask)
         return loss_of(b, self.options, wide, target)
 
-    def finish(self, loss: Value, gradients: dict[Value, Value], statistics: dict[Value, Value]) -> None:
+    def finish(
+        self, loss: Value, gradients: dict[Value, Value], statistics: dict[Value, Value], has_constant_rate: bool
+    ) -> None:
         """Add the outputs: the loss, then the next state or, without an optimizer, the gradients."""
         options, graph = self.options, self.model.graph
         self._output_loss(loss)
@@ -101,7 +104,9 @@ class StepInterface:
         if options.optimizer == "none":
             self._output_state(clipped, "grad")
         else:
-            next_state = optimizers.update(self.b, clipped, self._learning_rate(), options, self._new_state)
+            next_state = optimizers.update(
+                self.b, clipped, self._learning_rate(has_constant_rate), options, self._new_state
+            )
             self._output_state(next_state | statistics, "next")
         if options.optimizer == "none" and options.clip_norm is None:  # The gradients follow the loss already.
             self._gradient_outputs = {parameter.name: index for index, parameter in enumerate(gradients, start=1)}
@@ -115,14 +120,14 @@ class StepInterface:
             output, target = self._target
             if static(b.shapes[output].shape) is None:
                 loss = b.Add(loss, shape_guard(b, self.options, output, target))
-        self.names.loss = self._output("loss", loss, Facts(b.dtype(loss), ()))
+        self.names = replace(self.names, loss=self._output("loss", loss, Facts(b.dtype(loss), ())))
 
-    def _learning_rate(self) -> Value:
-        """Return an input, or with --no-promote a constant."""
+    def _learning_rate(self, is_constant: bool) -> Value:
+        """Return the step size: an input, or a constant."""
         rate = self.b.const(self.options.step_size(0), np.float32)
-        if self.options.promote is not False:
+        if not is_constant:
             rate = self._input("learning_rate", self.b.shapes[rate])
-            self.names.learning_rate = rate.name
+            self.names = replace(self.names, learning_rate=rate.name)
         return rate
 
     def _output_state(self, results: dict[Value, Value], suffix: str) -> None:

@@ -9,7 +9,7 @@ from tracefold.ir import traits
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
-from tracefold.options import Loss
+from tracefold.options.training import Loss
 from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import product

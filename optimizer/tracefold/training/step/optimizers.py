@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tracefold.ir.graph import Value
-from tracefold.options import TrainingOptions
+from tracefold.options.training import TrainingOptions
 from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.weights.datatypes import DataType
 

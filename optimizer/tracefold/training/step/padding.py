@@ -10,7 +10,7 @@ import numpy as np
 
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
-from tracefold.passes.insert_constants import aliases
+from tracefold.passes.ties.insertion import aliases
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.facts import FLOATS

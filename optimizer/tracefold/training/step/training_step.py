@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
-from tracefold.options import Options
+from tracefold.events import Event, PassRecord, events_of
+from tracefold.options.training import TrainingOptions
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.records import StepNames
 from tracefold.training.step.logits import OutputKind
@@ -17,13 +17,11 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 
-@dataclass
-class Step:
-    lazy: LazyProto
-    digest: str
-    state: dict[str, Array | Weight]
+class StepLayout(Event):
+    """What the inputs, outputs and inner values of a step mean."""
+
     names: StepNames
-    options: Options
+    options: TrainingOptions
     output: str  # of the model
     output_kind: OutputKind
     noise: Noise
@@ -38,6 +36,18 @@ class Step:
     mask: str | None  # the input that takes padded positions out of the loss
     padding_rows: dict[str, int]  # table -> the row that lookups do not train
     frozen_results: list[str]  # the values at which the frozen start of the model can be cut off
+
+
+class Step(StepLayout):
+    """A step with its initial state."""
+
+    lazy: LazyProto
+    state: Mapping[str, Weight]
+
+    @staticmethod
+    def of(lazy: LazyProto, state: Mapping[str, Weight], records: Sequence[PassRecord]) -> Step:
+        [layout] = events_of(StepLayout, records)
+        return Step(lazy=lazy, state=state, **vars(layout))
 
     @property
     def classes(self) -> int | None:
@@ -58,12 +68,4 @@ class Step:
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """Yield the initial state by name, for reading only."""
-        return state_arrays(self.state)
-
-
-def state_arrays(state: Mapping[str, Array | Weight]) -> Iterator[tuple[str, Array]]:
-    for name, value in state.items():
-        if isinstance(value, Weight):
-            yield name, value.numpy()
-        else:
-            yield name, value
+        return ((name, weight.numpy()) for name, weight in self.state.items())

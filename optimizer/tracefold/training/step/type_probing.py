@@ -26,7 +26,6 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
 from tracefold.training.autodiff import flow
 from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.step.training_step import state_arrays
 from tracefold.verify.probes.ladder import generate
 from tracefold.verify.probes.values import CannotGuessError
 from tracefold.weights.blocks import Array
@@ -46,7 +45,7 @@ class _Probe(NamedTuple):
     sizes: str
 
 
-def settle_types(shapes: ShapeAnalysis, parameters: Collection[Value], state: Mapping[str, Array | Weight]) -> bool:
+def settle_types(shapes: ShapeAnalysis, parameters: Collection[Value], state: Mapping[str, Weight]) -> bool:
     """Find the missing types and ranks of what the trained nodes read. Return whether any were missing."""
     graph = shapes.model.graph
     nodes = list(graph)
@@ -112,14 +111,12 @@ def _make_explicit(shapes: ShapeAnalysis, value: Value, found: _TypeAndRank) -> 
         value.name = shapes.model.fresh_name(value.name)
 
 
-def _ask_onnxruntime(
-    model: Model, values: list[Value], state: Mapping[str, Array | Weight]
-) -> dict[Value, _TypeAndRank]:
+def _ask_onnxruntime(model: Model, values: list[Value], state: Mapping[str, Weight]) -> dict[Value, _TypeAndRank]:
     """Return nothing if onnxruntime cannot load the model, as with ops from a library that it lacks."""
     if not values:
         return {}
     lazy, probes = _with_probes(model, values)
-    parameters = dict(state_arrays(state))
+    parameters = {name: weight.numpy() for name, weight in state.items()}
     try:
         with opened(ModelFile(lazy, model.label)) as session:
             seen = _seen_in_runs(session, lazy, parameters, probes)

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracefold.dump.events import Changed
 from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError, suggest
+from tracefold.events import Changed
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, all_values
-from tracefold.options import Options
-from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.ir.query import describe
+from tracefold.options.training import TrainingOptions
+from tracefold.program.program import Program
 from tracefold.shapes import dims
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.training.tuning.layers import behind_final_layer
 from tracefold.training.tuning.pooling import pooled
+from tracefold.verify.comparison import Comparison
+from tracefold.verify.models import flattened
+from tracefold.verify.structure import ValueNumbers
+from tracefold.verify.verdict import FAILED, PASSED, Verdict
 from tracefold.weights.datatypes import DataType
 
 WEIGHT, BIAS, OUTPUT = "head.weight", "head.bias", "logits"
 
 
-@compiler_pass("HeadPass", when=lambda options: options.head, edits=True)
-def add_head(context: PassContext) -> list[Changed]:
-    model, options, b = context.model, context.options, Builder(context.shapes())
+def put_head_on(program: Program, options: TrainingOptions) -> list[Changed]:
+    model, b = program.model, Builder(program.shapes())
     features = _features(b, options)
     if b.shapes[features].dtype != DataType.FLOAT:
         features = b.Cast(features, to=DataType.FLOAT)
@@ -39,7 +43,18 @@ def add_head(context: PassContext) -> list[Changed]:
     return [Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
 
 
-def _features(b: Builder, options: Options) -> Value:
+def check_head(comparison: Comparison) -> Verdict:
+    """Prove that each node which the result has kept computes what it does in the original."""
+    before, after, numbers = flattened(comparison.before), flattened(comparison.after), ValueNumbers()
+    old, new = numbers.of_model(before), numbers.of_model(after)
+    by_name = {value.name: old[value] for node in before.graph for value in node.outputs if value.name != OUTPUT}
+    for node in after.graph:
+        if any(by_name.get(value.name, new[value]) != new[value] for value in node.outputs if value.name):
+            return Verdict(FAILED, f"under the new head, {describe(node)} is not computed as in the original")
+    return Verdict(PASSED, "the model under the head is the original's")
+
+
+def _features(b: Builder, options: TrainingOptions) -> Value:
     model = b.model
     if options.head_at is not None:
         value = _named(
@@ -98,7 +113,7 @@ def _free_names(model: Model) -> None:
             value.rename(model.fresh_name(f"old.{value.name}"))
 
 
-def _linear(b: Builder, rows: Value, options: Options) -> Value:
+def _linear(b: Builder, rows: Value, options: TrainingOptions) -> Value:
     """The weights are laid out and drawn as PyTorch's `Linear` has them."""
     width, rng = b.shape(rows)[-1], np.random.default_rng([options.seed, *WEIGHT.encode()])
     assert isinstance(width, int) and options.head is not None

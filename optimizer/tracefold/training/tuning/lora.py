@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.dump.events import Changed, Event
 from tracefold.errors import TracefoldError, some
+from tracefold.events import Changed, Event
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
 from tracefold.ir.graph import Node, Value
@@ -16,9 +16,11 @@ from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
 from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
-from tracefold.options import Options, listed
-from tracefold.passes.contract import PassContext, compiler_pass
-from tracefold.passes.insert_constants import copied_events, each_alone, insert_constants
+from tracefold.options import listed
+from tracefold.options.training import TrainingOptions
+from tracefold.passes.ties import TieOptions
+from tracefold.passes.ties.insertion import copied_events, each_alone, insert_constants
+from tracefold.program.program import Program
 from tracefold.promotion.base.products import Product, add_beside, change_of, products
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
@@ -42,13 +44,12 @@ class _Layer(NamedTuple):
     products: list[Product]
 
 
-@compiler_pass("LoraPass", when=lambda options: options.lora, edits=True)
-def add_adapters(context: PassContext) -> list[Event]:
-    model, options, tied = context.model, context.options, listed(context.options.keep_tied)
-    tables = set() if options.legacy_run else _merge_twins(model, tied if options.insert_constants else ["*"])
+def add_adapters(program: Program, options: TrainingOptions, ties: TieOptions) -> list[Event]:
+    model, tied = program.model, listed(ties.keep_tied)
+    tables = set() if options.legacy_run else _merge_twins(model, tied if ties.insert_constants else ["*"])
     events: list[Event] = []
-    if options.inserts:  # Each copy of a matrix gets factors of its own.
-        numbering, grouping = Numbering(model), each_alone if options.insert_constants else tied_readers
+    if ties.insert_constants is not False:  # Each copy of a matrix gets factors of its own.
+        numbering, grouping = Numbering(model), each_alone if ties.insert_constants else tied_readers
         shared = [value for value in _float_matrices(model) if not value.is_graph_input and value not in tables]
         copies = insert_constants(ShapeAnalysis(model).infer_all(), numbering, shared, tied, grouping)
         events += copied_events(copies, numbering, "train")
@@ -125,7 +126,7 @@ def _floats_around(node: Node) -> tuple[Value, Value] | None:
     return known(quantizer.inputs[0]), result
 
 
-def _targeted(layers: list[_Layer], options: Options, label: str) -> list[_Layer]:
+def _targeted(layers: list[_Layer], options: TrainingOptions, label: str) -> list[_Layer]:
     if not layers:
         hint = "Train it without --lora; --trainable can narrow what is trained."
         raise TracefoldError("--lora found no matrix that only MatMul or Gemm nodes read", file=label, hint=hint)
@@ -148,7 +149,7 @@ def _names_of(layer: _Layer, paths: WeightNames) -> list[str]:
     return [*names, *(".".join(parts[start:]) for parts in modules for start in range(len(parts)))]
 
 
-def _add_factors(b: Builder, layer: _Layer, options: Options) -> None:
+def _add_factors(b: Builder, layer: _Layer, options: TrainingOptions) -> None:
     """The factor that meets the input is drawn as in PEFT, and the other is zero, so the model starts as it was."""
     (rows, columns), rank, name = layer.dims, known(options.lora), layer.matrix.name
     rng, arrays = (

@@ -9,7 +9,7 @@ from tracefold.errors import TracefoldError
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Value
-from tracefold.options import Pool
+from tracefold.options.training import Pool
 from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.builder import Builder
 from tracefold.weights.datatypes import DataType

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tracefold.dump.events import Changed
 from tracefold.errors import TracefoldError
+from tracefold.events import Changed
 from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer
 from tracefold.ir.graph import Value
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import before_identities
-from tracefold.passes.contract import PassContext, compiler_pass
+from tracefold.options.training import TrainingOptions
+from tracefold.program.program import Program
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, known
 from tracefold.training.autodiff.builder import GradientBuilder
+from tracefold.training.plan import TrainingPlan
 from tracefold.training.tuning.inference_mode import uses_batch_statistics
 
 
-@compiler_pass("StatisticsPinningPass", when=lambda options: options.train and options.optimizer != "none")
-def pin_statistics(context: PassContext) -> list[Changed]:
+def pin_statistics(program: Program, options: TrainingOptions) -> list[Changed]:
     """Give each BatchNormalization that is to learn them a mean and a variance of its own, which nothing folds."""
-    model, plan, options = context.model, known(context.plan), context.options
+    model, plan = program.model, program.analysis(TrainingPlan)
     for node in ancestors([plan.output(model)]):
         if node.op_id != ("", "BatchNormalization", "") or node.graph is not model.graph:
             continue

@@ -1,0 +1,1 @@
+"""Keeps compiled programs in a process, for `TraceCache`, `tracefold run` and lazy tensors."""

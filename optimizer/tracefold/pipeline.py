@@ -1,0 +1,76 @@
+"""The pipeline: every pass, in order. The options of each command are those that these builders read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tracefold import batching, promotion
+from tracefold.options import OptionGroup, option
+from tracefold.options.chosen import Builder, Options, groups_of
+from tracefold.options.training import LoopOptions
+from tracefold.passes import cleanup, float16, folding, opset, sizes, ties, train
+from tracefold.program.passes import Merge, Pass, Pipeline
+from tracefold.verify.options import VerifyOptions
+
+EDIT: list[Builder[Pass]] = [
+    train.inline_functions,
+    cleanup.cut,
+    cleanup.bake,
+    opset.change_opset,
+    sizes.fix_inputs,
+    train.add_head,
+    batching.dynamic_batch,
+    train.add_lora,
+]
+MERGE: list[Builder[Merge]] = [
+    promotion.merge_attributes,
+    promotion.merge_sizes,
+    promotion.merge_base,
+    promotion.merge_constants,
+]
+OPTIMIZE: list[Builder[Pass]] = [
+    train.choose_parameters,
+    promotion.promote,
+    ties.check_names,
+    train.separate_parameters,
+    promotion.order_canonically,
+    promotion.fold_feeds,
+    folding.fold,
+    sizes.fix_outputs,
+    train.order_backward,
+    ties.copy_constants,  # after folding, which would merge the copies again
+    promotion.judge_run_cost,
+]
+DIFFERENTIATE: list[Builder[Pass]] = [
+    train.differentiate,
+]
+EMIT: list[Builder[Pass]] = [
+    train.finish_inference_model,
+    float16.float16,
+    promotion.adapter_defaults,
+    cleanup.write_shapes,
+    promotion.shared_description,
+    cleanup.drop_metadata,
+    cleanup.store,
+]
+
+
+class LogOptions(OptionGroup):
+    heading = "Output"
+
+    log: bool = option(True, "Print the log. A terminal gets all of a long one only if this is typed out.")
+
+
+def option_groups() -> list[type[OptionGroup]]:
+    read = groups_of([*EDIT, *MERGE, *OPTIMIZE, *DIFFERENTIATE, *EMIT])
+    return list(dict.fromkeys([LogOptions, LoopOptions, *read, VerifyOptions]))
+
+
+def options_for(command: str, given: Mapping[str, Any], **fixed: Any) -> Options:
+    """Return the checked options of a call. `fixed` are those that the command sets itself."""
+    return Options(command, option_groups(), given, fixed)
+
+
+def pipeline_of(options: Options) -> Pipeline:
+    """Return the passes that some options ask for."""
+    build = options.build
+    return Pipeline(build(EDIT), build(MERGE), build(OPTIMIZE), build(DIFFERENTIATE), build(EMIT))

@@ -1,0 +1,1 @@
+"""What goes through the pipeline, and what a pass is."""
