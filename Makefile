@@ -41,7 +41,7 @@ lint: $(VENV)/installed-dev
 fuzz: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet atheris
 	mkdir -p build
-	$(BIN)/python tests/wire_fuzz.py -max_total_time=120 -timeout=10 -artifact_prefix=build/
+	$(BIN)/python tests/tables/wire_fuzz.py -max_total_time=120 -timeout=10 -artifact_prefix=build/
 
 bench: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/peers.py build/corpus

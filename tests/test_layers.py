@@ -1,4 +1,4 @@
-"""The library's packages form layers, and the command stands on top of them."""
+"""The library's packages form five tiers, and the command stands on top of them."""
 
 import ast
 
@@ -7,31 +7,15 @@ import pytest
 from support import ROOT
 
 LIBRARY = ROOT / "optimizer" / "tracefold"
-# A module may import from its own layer and from those after it.
-LAYERS = [
-    "__init__",
-    "lazy",
-    "api",
-    "compiler",
-    "report",
-    "training",
-    "promotion",
-    "batching",
-    "passes",
-    "verify",
-    "rules",
-    "rewrite",
-    "runtime",
-    "dump",
-    "shapes",
-    "storage",
-    "ir",
-    "weights",
-    "options",
-    "limits",
-    "runtime_import",
-    "errors",
-]
+# A module may import from its own tier and from those after it.
+TIERS = {
+    "front ends": ["__init__", "api", "cache", "lazy", "pipeline"],
+    "compiler": ["compiler", "report"],
+    "features": ["passes", "training", "variants"],
+    "engines": ["autodiff", "backends", "fingerprint", "history", "program", "rewrite", "rules", "runtime", "verify"],
+    "core": ["errors", "events", "ir", "limits", "options", "runtime_import", "shapes", "storage", "weights"],
+}
+PACKAGES = [package for packages in TIERS.values() for package in packages]
 MODULES = sorted(LIBRARY.rglob("*.py"))
 
 
@@ -44,25 +28,32 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer_of(path):
+def package_of(path):
     return path.relative_to(LIBRARY).parts[0].removesuffix(".py")
 
 
-def test_every_package_is_a_layer():
-    assert set(map(layer_of, MODULES)) == set(LAYERS)
+def imported_by(packages):
+    """Return the packages of the library that some others import."""
+    names = (name.split(".") for path in MODULES if package_of(path) in packages for name in imports(path))
+    return {
+        parts[1] if parts[0] == "tracefold" else parts[0]
+        for parts in names
+        if parts[0].startswith("tracefold") and parts[1:]
+    }
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down(layer):
-    above = {f"tracefold.{name}" for name in LAYERS[: LAYERS.index(layer)]}
-    climbs = [
-        (path.name, name)
-        for path in MODULES
-        if layer_of(path) == layer
-        for name in imports(path)
-        if ".".join(name.split(".")[:2]) in above or name.startswith("tracefold_cli")
-    ]
-    assert climbs == []
+def test_every_package_is_in_a_tier():
+    assert set(map(package_of, MODULES)) == set(PACKAGES)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_imports_point_down(tier):
+    above = PACKAGES[: PACKAGES.index(TIERS[tier][0])]
+    assert imported_by(TIERS[tier]) & {*above, "tracefold_cli"} == set()
+
+
+def test_the_compiler_imports_no_feature():
+    assert imported_by(["compiler"]) & set(TIERS["features"]) == set()
 
 
 def test_nothing_private_is_imported():

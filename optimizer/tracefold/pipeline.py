@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tracefold import batching, promotion
+from tracefold import variants
 from tracefold.options import OptionGroup, option
 from tracefold.options.chosen import Builder, Options, groups_of
 from tracefold.options.training import LoopOptions
-from tracefold.passes import cleanup, float16, folding, opset, sizes, ties, train
+from tracefold.passes import batching, cleanup, float16, folding, opset, sizes, ties, train
 from tracefold.program.passes import Merge, Pass, Pipeline
 from tracefold.verify.options import VerifyOptions
 
@@ -22,23 +22,23 @@ EDIT: list[Builder[Pass]] = [
     train.add_lora,
 ]
 MERGE: list[Builder[Merge]] = [
-    promotion.merge_attributes,
-    promotion.merge_sizes,
-    promotion.merge_base,
-    promotion.merge_constants,
+    variants.merge_attributes,
+    variants.merge_sizes,
+    variants.merge_base,
+    variants.merge_constants,
 ]
 OPTIMIZE: list[Builder[Pass]] = [
     train.choose_parameters,
-    promotion.promote,
+    variants.promote,
     ties.check_names,
     train.separate_parameters,
-    promotion.order_canonically,
-    promotion.fold_feeds,
+    variants.order_canonically,
+    variants.fold_feeds,
     folding.fold,
     sizes.fix_outputs,
     train.order_backward,
     ties.copy_constants,  # after folding, which would merge the copies again
-    promotion.judge_run_cost,
+    variants.judge_run_cost,
 ]
 DIFFERENTIATE: list[Builder[Pass]] = [
     train.differentiate,
@@ -46,9 +46,9 @@ DIFFERENTIATE: list[Builder[Pass]] = [
 EMIT: list[Builder[Pass]] = [
     train.finish_inference_model,
     float16.float16,
-    promotion.adapter_defaults,
+    variants.adapter_defaults,
     cleanup.write_shapes,
-    promotion.shared_description,
+    variants.shared_description,
     cleanup.drop_metadata,
     cleanup.store,
 ]

@@ -85,7 +85,7 @@ def test_the_work_goes_on_when_the_terminal_is_closed():
 
 def test_the_librarys_warnings_are_shown_even_when_quiet(cli, monkeypatch):
     def read_with_a_warning(compiler, models, read_all=Compiler.read_all):
-        logging.getLogger("tracefold.promotion").warning("waiting for %s", "a.db")
+        logging.getLogger("tracefold.variants").warning("waiting for %s", "a.db")
         logging.getLogger("tracefold").info("not shown")
         return read_all(compiler, models)
 

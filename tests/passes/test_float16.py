@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tracefold
 from support import assert_same, entry, floats, parse, run, weights
-from tracefold.runtime.comparison import Tolerance, compare
+from tracefold.runtime.tolerance import Tolerance, compare
 
 X = floats(2, 64)
 

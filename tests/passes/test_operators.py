@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import tracefold
 from support import is_valid, ops
 from tracefold.runtime import sandbox
-from tracefold.runtime.comparison import Tolerance, compare
+from tracefold.runtime.tolerance import Tolerance, compare
 
 QUICK_STRIDE = 12
 

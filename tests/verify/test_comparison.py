@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import floats
-from tracefold.runtime.comparison import Tolerance, compare
+from tracefold.runtime.tolerance import Tolerance, compare
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import tracefold
+from calls import changed
 from support import assert_same, entry, floats, ops, parse, run, save
 from tracefold.passes.opset import changing
 from tracefold.rewrite.rule import rule
 from tracefold.storage import destination
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.verify.verdict import PASSED, Verdict
-from variants import changed
 
 
 @rule("Tanh")

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tracefold.compiler.compiler import Compiler
-from tracefold.dump import log, structured
-from tracefold.dump.dot import as_dot
-from tracefold.dump.summary import summary
-from tracefold.dump.trace import trace
-from tracefold.dump.view import View
 from tracefold.events import Note, events_of
 from tracefold.history.memory import History
 from tracefold.pipeline import options_for, pipeline_of
 from tracefold.program.program import Program
+from tracefold.report.dump import log, structured
+from tracefold.report.dump.dot import as_dot
+from tracefold.report.dump.summary import summary
+from tracefold.report.dump.trace import trace
+from tracefold.report.dump.view import View
 from tracefold.storage.reader import ModelLike
 
 Format = Literal["log", "trace", "json", "dot", "summary"]

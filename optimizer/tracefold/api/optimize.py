@@ -13,11 +13,10 @@ from typing import Any
 from tracefold.api.outputs import model_files, open_writer
 from tracefold.api.recording import note_other_bytes, record
 from tracefold.api.result import Result
-from tracefold.compiler.building import Builder
+from tracefold.compiler.build_loop import BuildLoop
 from tracefold.compiler.compiled import Build, Compiled
 from tracefold.compiler.compiler import Compiler, Progress, no_progress
 from tracefold.compiler.recovery import rounding_suspects
-from tracefold.dump.log import heading, program_log
 from tracefold.errors import CheckError
 from tracefold.history.database import StoredHistory
 from tracefold.history.memory import History
@@ -28,8 +27,8 @@ from tracefold.options.training import StepOptions
 from tracefold.pipeline import LogOptions, options_for, pipeline_of
 from tracefold.program.passes import SAME_AT_FIXED_SIZES
 from tracefold.program.variant import Variant
-from tracefold.promotion import PromotionOptions
-from tracefold.report.building import make_report
+from tracefold.report.assembly import make_report
+from tracefold.report.dump.log import heading, program_log
 from tracefold.report.records import OptimizeReport
 from tracefold.report.render import as_json
 from tracefold.report.view import warnings
@@ -37,6 +36,7 @@ from tracefold.runtime import sandbox
 from tracefold.storage.destination import check_output
 from tracefold.storage.privacy import access_of
 from tracefold.storage.reader import ModelLike
+from tracefold.variants import PromotionOptions
 from tracefold.verify.options import VerifyOptions
 from tracefold.verify.request import Request, Requests, check_fits_fixed_sizes
 
@@ -114,7 +114,7 @@ def optimize_models(
         if output is not None:
             writer = stack.enter_context(open_writer(output, variants, report_path, options, is_named))
         request_for = partial(_request, Requests(options[VerifyOptions]), options)
-        builder = Builder(compiler, writer, request_for, verifies)
+        builder = BuildLoop(compiler, writer, request_for, verifies)
         merged = compiler.merge(variants, history or History(is_kept=False))
         builds = builder.build(merged)
         report = make_report(builds, options, history)

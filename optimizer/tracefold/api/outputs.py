@@ -11,8 +11,8 @@ from tracefold.options.chosen import Options
 from tracefold.options.values import array_sets
 from tracefold.passes.cleanup import EditOptions
 from tracefold.program.variant import Variant
-from tracefold.promotion import PromotionOptions
 from tracefold.storage.reader import files_of_model
+from tracefold.variants import PromotionOptions
 from tracefold.verify.options import VerifyOptions
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tracefold.compiler.compiled import Build
 from tracefold.events import Note
+from tracefold.fingerprint.reasons import sentence
 from tracefold.history.database import NewProgram, StoredHistory
-from tracefold.promotion.reasons import sentence
 from tracefold.report.records import OptimizeReport
 from tracefold.storage.annotations import layout_digest
 

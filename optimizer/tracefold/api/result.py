@@ -15,7 +15,7 @@ from tracefold.errors import TracefoldError
 from tracefold.events import Remark
 from tracefold.options import PathLike
 from tracefold.options.chosen import Options
-from tracefold.report.building import with_paths
+from tracefold.report.assembly import with_paths
 from tracefold.report.records import BeforeAfter, OptimizeReport
 from tracefold.report.render import as_json
 from tracefold.storage.arrays import same_array

@@ -15,9 +15,9 @@ import numpy as np
 from tracefold.backends.onnxruntime import OnnxRuntime
 from tracefold.cache.sessions import BoundSession, SessionCache
 from tracefold.compiler.compiler import Progress
-from tracefold.dump import log
 from tracefold.errors import TracefoldError, writing
 from tracefold.options import PathLike
+from tracefold.report.dump import log
 from tracefold.report.records import PromotionCost, RunEntry, RunReport
 from tracefold.runtime.feeds import Feed, check_passable, conform_to, required
 from tracefold.runtime.sandbox import RunError

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracefold.api.outputs import model_files, paths_among
-from tracefold.batching.engine import FixedBatchError
-from tracefold.compiler.building import Builder
+from tracefold.compiler.build_loop import BuildLoop
 from tracefold.compiler.compiled import Build, Compiled
 from tracefold.compiler.compiler import Compiler
 from tracefold.compiler.writer import OutputWriter
 from tracefold.errors import CheckError
 from tracefold.events import Note
+from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.options import PathLike, check
 from tracefold.options.training import LoopOptions, TrainingOptions
+from tracefold.passes.batching.engine import FixedBatchError
 from tracefold.passes.ties import TieOptions
 from tracefold.pipeline import options_for, pipeline_of
 from tracefold.program.program import Program
 from tracefold.program.variant import Variant
-from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.report.records import BeforeAfter, TrainReport
 from tracefold.runtime import sandbox
 from tracefold.runtime.sessions import resolve_providers
@@ -168,7 +168,7 @@ class TrainingRun:
 
     def _build(self, variant: Variant) -> Build:
         """Compile the model and its step, and verify both on the first batch."""
-        [build] = Builder(self._compiler(), None, self._first_batch, self._verifies).build([variant])
+        [build] = BuildLoop(self._compiler(), None, self._first_batch, self._verifies).build([variant])
         sandbox.shut_down()
         if build.verdict.status == FAILED:
             hint = "Nothing was trained. If the model is that sensitive to rounding, pass --no-verify."

@@ -16,11 +16,11 @@ from tracefold.cache.files import FileCache
 from tracefold.compiler.compiler import Compiler
 from tracefold.errors import TracefoldError
 from tracefold.events import Reason, events_of
+from tracefold.fingerprint import reasons
 from tracefold.history.memory import History
 from tracefold.options import check_range
 from tracefold.pipeline import options_for, pipeline_of
 from tracefold.program.variant import Variant
-from tracefold.promotion import reasons
 from tracefold.runtime.feeds import Feed, conform_to
 from tracefold.runtime.sandbox import pack, unpack
 from tracefold.storage.reader import ModelLike

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from tracefold.events import Event, PassRecord, events_of
+from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.ir.model import Model
 from tracefold.program.program import Program, Segment, Snapshot
 from tracefold.program.variant import Variant
-from tracefold.promotion.fingerprint import Fingerprint
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.verdict import Verdict
 from tracefold.weights.weight import Weight

@@ -10,7 +10,7 @@ from itertools import chain
 from tracefold.program.passes import Pass
 from tracefold.program.variant import Identity, Variant
 from tracefold.storage.reader import ModelFile, ModelLike, read_model
-from tracefold.storage.siblings import Template, skeleton
+from tracefold.storage.siblings import Template, file_layout_hash
 from tracefold.weights import spans
 
 _HASHING_THREADS = 2
@@ -36,7 +36,7 @@ def read_to_compare(models: Sequence[ModelLike], edits: Sequence[Pass]) -> Itera
 def _identified(variant: Variant, decoded: dict[str, Identity]) -> Variant:
     """Return a variant with its identity. That is derived from an earlier one's if only initializers differ."""
     file = variant.snapshot.file
-    layout = skeleton(file.lazy)
+    layout = file_layout_hash(file.lazy)
     if layout in decoded and (sibling := decoded[layout].of_sibling(file)):
         return replace(variant, identify=lambda: sibling)
     decoded[layout] = variant.identify()

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracefold.errors import TracefoldError, brief, unreadable, writing
+from tracefold.fingerprint.outline import Outline
 from tracefold.history.memory import COMPARED, History, StructureRecord
-from tracefold.promotion.outline import Outline
 from tracefold.storage.locks import SLICE_SECONDS, Wait
 from tracefold.storage.privacy import Access, restrict
 from tracefold.storage.staging import Staging
@@ -231,7 +231,7 @@ class StoredHistory(History):
 
     def relatives(self, outline: Outline) -> Iterable[Outline]:
         statement = f"{_SELECT_RECORDS} WHERE frame = ? OR family = ? ORDER BY rowid DESC LIMIT ?"
-        rows = self._query(statement, outline.frame, outline.family, COMPARED)
+        rows = self._query(statement, outline.topology_hash, outline.io_names_hash, COMPARED)
         return [*super().relatives(outline), *(self._record(row).outline for row in rows)]
 
     def knows(self, program: str) -> bool:
@@ -243,7 +243,14 @@ class StoredHistory(History):
         now = datetime.now(UTC).isoformat(timespec="seconds")
         for structure, record in self.records.items():
             outline = record.outline
-            row = (structure, outline.frame, outline.family, outline.pack(), json.dumps(record.promoted), record.models)
+            row = (
+                structure,
+                outline.topology_hash,
+                outline.io_names_hash,
+                outline.pack(),
+                json.dumps(record.promoted),
+                record.models,
+            )
             self._transaction.execute("INSERT OR REPLACE INTO structures VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, now))
         for key, plan in self.plans.items():
             packed = zlib.compress(json.dumps(plan).encode())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from tracefold.promotion.outline import Outline
+from tracefold.fingerprint.outline import Outline
 
 COMPARED = 16  # how many recent structures are searched for the closest
 
@@ -37,7 +37,11 @@ class History:
     def relatives(self, outline: Outline) -> Iterable[Outline]:
         """Return recent outlines with the same wiring or the same interface names."""
         recent = (record.outline for record in islice(reversed(self.records.values()), COMPARED))
-        return [other for other in recent if other.frame == outline.frame or other.family == outline.family]
+        return [
+            other
+            for other in recent
+            if other.topology_hash == outline.topology_hash or other.io_names_hash == outline.io_names_hash
+        ]
 
     def remember(self, record: StructureRecord, outline: Outline) -> None:
         """Count one more model of a structure."""

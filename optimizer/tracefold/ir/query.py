@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -57,12 +56,6 @@ def reads(node: Node) -> list[Value]:
         for inner in all_nodes(graph):
             values += [value for value in inner.inputs if value is not None and value.graph not in inside]
     return values
-
-
-def op_counts(model: Model) -> dict[str, int]:
-    """Count the ops in a model's file, in subgraphs and function bodies too. Constants are not ops."""
-    counts = Counter(node.op_type for root in model.roots() for node in all_nodes(root) if not is_constant_node(node))
-    return dict(sorted(counts.items()))
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

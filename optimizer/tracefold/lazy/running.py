@@ -12,11 +12,11 @@ import numpy as np
 
 from tracefold.api.cache import TraceCache, session_cache_of
 from tracefold.cache.sessions import CachedSession
-from tracefold.dump.trace import trace as trace_lines
-from tracefold.dump.view import View
 from tracefold.ir.numbering import Numbering
 from tracefold.lazy.graph import LazyValue
 from tracefold.lazy.trace import Trace
+from tracefold.report.dump.trace import trace as trace_lines
+from tracefold.report.dump.view import View
 from tracefold.weights.blocks import Array
 
 cache = TraceCache()

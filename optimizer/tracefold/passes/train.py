@@ -7,7 +7,7 @@ from tracefold.options.training import StepOptions, TrainingOptions
 from tracefold.passes.folding import FoldOptions, fold_pass
 from tracefold.passes.ties import TieOptions
 from tracefold.program.passes import Pass
-from tracefold.promotion import PromotionOptions
+from tracefold.variants import PromotionOptions
 
 
 def inline_functions(step: StepOptions) -> Iterator[Pass]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from tracefold.events import Event, PassRecord
+from tracefold.fingerprint.hashing import Fingerprint, constant_outline
+from tracefold.fingerprint.outline import FREE, Outline
 from tracefold.ir.numbering import Numbering
 from tracefold.program.passes import SAME_RESULTS, Pass
 from tracefold.program.program import Binding, Program, Segment, Snapshot
-from tracefold.promotion.fingerprint import Fingerprint, constant_outline
-from tracefold.promotion.outline import FREE, Outline
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.storage.siblings import initializers

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from tracefold.events import Event, Reason, Suggestion
 from tracefold.passes.float16 import KeptFloat32
 from tracefold.passes.folding import NotFolded
-from tracefold.promotion import SizesTaken
+from tracefold.variants import SizesTaken
 from tracefold.verify.verdict import Status
 
 if TYPE_CHECKING:  # A run that does not train does not load that package.

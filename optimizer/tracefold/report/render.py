@@ -11,7 +11,7 @@ from typing import Any
 
 from tracefold.errors import printable
 from tracefold.events import Event
-from tracefold.promotion.reasons import sentence
+from tracefold.fingerprint.reasons import sentence
 from tracefold.report import view
 from tracefold.report.records import BeforeAfter, ModelEntry, OptimizeReport, RunReport, TrainReport
 from tracefold.report.view import Block, Line, Table

@@ -11,9 +11,9 @@ from tracefold.events import Suggestion
 from tracefold.limits import KIB
 from tracefold.options.chosen import Options
 from tracefold.options.training import StepOptions
-from tracefold.promotion.base.low_rank import BaseMatrix, can_be_factored
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.annotations import annotation_bytes
+from tracefold.variants.base.low_rank import BaseMatrix, can_be_factored
 from tracefold.weights.weight import Weight
 
 _MOST_MATRICES_TRIED, _NODES_SAMPLED = 3, 200
@@ -93,7 +93,7 @@ def _compiles_for_sizes(builds: Sequence[Build]) -> int:
         inputs = [read_type(info.type) for info in variant.snapshot.file.lazy.proto.graph.input]
         ranks = tuple((each.dtype, len(each.shape or ())) for each in inputs)
         ops = tuple((node.op, *node.attributes.items()) for node in variant.outline.nodes)
-        sizes_by_graph.setdefault((variant.outline.family, ranks, ops), set()).add(tuple(inputs))
+        sizes_by_graph.setdefault((variant.outline.io_names_hash, ranks, ops), set()).add(tuple(inputs))
     return sum(len(sizes) - 1 for sizes in sizes_by_graph.values())
 
 

@@ -9,7 +9,7 @@ from shlex import quote
 from typing import Literal, NamedTuple
 
 from tracefold.errors import counted
-from tracefold.promotion.reasons import sentence
+from tracefold.fingerprint.reasons import sentence
 from tracefold.report.records import ModelEntry, OptimizeReport, RunReport, TrainingEntry, TrainReport
 
 _MOST_LISTED = 6  # names in one line

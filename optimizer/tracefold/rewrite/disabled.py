@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tracefold.rewrite.record import Restraint, Site
-from tracefold.rewrite.rule import RuleSet
+from tracefold.rewrite.record import Site
+
+if TYPE_CHECKING:
+    from tracefold.rewrite.rule import RuleSet
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,6 @@ class DisabledRewrites:
     rules: frozenset[str] = frozenset()
     sites: tuple[Site, ...] = ()
     most_rewrites: float = math.inf  # It is finite only while a wrong rewrite is looked for.
-
-    @property
-    def restraint(self) -> Restraint:
-        return Restraint(frozenset(self.sites), self.most_rewrites)
 
     def rules_left(self, rules: RuleSet) -> RuleSet:
         return rules.without(self.rules | (rules.inexact_names() if self.exact_only else set()))

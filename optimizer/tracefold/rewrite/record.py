@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -31,14 +30,6 @@ class Site:
         if not self.op_type:
             return f"the constant {self.value!r}"
         return f"the {self.op_type} node " + (repr(self.node) if self.node else f"that gives {self.value!r}")
-
-
-@dataclass(frozen=True)
-class Restraint:
-    """The rewrites that are disabled after a failed verification."""
-
-    blocked: frozenset[Site] = frozenset()
-    most_rewrites: float = math.inf  # Stopping early shows whether the wrong one is among the first so many.
 
 
 class RuleBugError(Exception):

@@ -25,8 +25,9 @@ from tracefold.rewrite.budget import (
     released,
 )
 from tracefold.rewrite.builder import Rewrite
+from tracefold.rewrite.disabled import DisabledRewrites
 from tracefold.rewrite.duplicates import NodeIndex, WeightIndex, size_vector_key
-from tracefold.rewrite.record import Restraint, RewriteRecord, Site
+from tracefold.rewrite.record import RewriteRecord, Site
 from tracefold.rewrite.rounding import RoundingCheck
 from tracefold.rewrite.worklist import FEW_READERS, Worklist
 from tracefold.shapes.analysis import ShapeAnalysis
@@ -41,7 +42,7 @@ class Settings:
     pool: bool = False  # whether fills and broadcasts are stored
     max_growth: int = 4096
     skip_ops: frozenset[str] = frozenset()
-    restraint: Restraint = field(default_factory=Restraint)
+    disabled: DisabledRewrites = field(default_factory=DisabledRewrites)
 
 
 @dataclass
@@ -174,10 +175,10 @@ class Workspace:
         return bool(going.nodes)
 
     def _allows(self, site: Site) -> bool:
-        restraint = self.settings.restraint
-        if self.record.count >= restraint.most_rewrites:
+        disabled = self.settings.disabled
+        if self.record.count >= disabled.most_rewrites:
             return False
-        return not (restraint.blocked and site in restraint.blocked)
+        return site not in disabled.sites
 
     def _objection(self, plan: Mapping[Value, Value], going: Released, growth: int) -> str:
         """Return why a change may not be made, or nothing."""

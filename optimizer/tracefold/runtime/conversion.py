@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, brief
 from tracefold.shapes.fallback import fits, read_type
+from tracefold.shapes.text import type_text
 from tracefold.storage.arrays import as_array, is_extension_type, widened
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType

@@ -7,11 +7,11 @@ from typing import Any
 
 import onnx
 
-from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, suggest
 from tracefold.runtime.conversion import FLOAT_MAPS_ONLY, convert_value, holds_floats
 from tracefold.runtime.sandbox import RunError
 from tracefold.shapes.fallback import read_type
+from tracefold.shapes.text import type_text
 from tracefold.storage.arrays import UNNAMED, is_extension_type
 from tracefold.weights.datatypes import DataType
 

@@ -20,7 +20,7 @@ import numpy as np
 from tracefold import limits
 from tracefold.errors import brief
 from tracefold.runtime import cores
-from tracefold.runtime.comparison import Tolerance
+from tracefold.runtime.tolerance import Tolerance
 from tracefold.storage.arrays import is_extension_type
 from tracefold.storage.reader import ModelFile, on_disk
 from tracefold.weights.datatypes import DataType

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tracefold.runtime.comparison import FEW_ELEMENTS, Tolerance, compare
+from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, compare
 from tracefold.runtime_import import ort, require_supported_version
 
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")

@@ -17,7 +17,7 @@ from tracefold.weights.spans import Payload, Source, Span
 from tracefold.weights.weight import Weight
 
 
-def skeleton(lazy: LazyProto) -> str:
+def file_layout_hash(lazy: LazyProto) -> str:
     """Return a digest of all but the model's description and the values of its main graph's initializers."""
     proto = onnx.ModelProto()
     proto.CopyFrom(lazy.proto)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from tracefold.dump.text import facts_text
+from tracefold.autodiff import flow
 from tracefold.errors import TracefoldError, suggest
 from tracefold.events import Changed, Event, Note
 from tracefold.ir.edit import lift_constant, move_initializer, remove_dead
@@ -29,7 +29,7 @@ from tracefold.program.program import Program
 from tracefold.program.training_view import TrainingView
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, Facts
-from tracefold.training.autodiff import flow
+from tracefold.shapes.text import facts_text
 from tracefold.training.parameters.copies import find_twins, merge_twins
 from tracefold.training.parameters.names import WeightNames
 from tracefold.training.parameters.summary import trained_parameters

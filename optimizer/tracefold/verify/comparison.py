@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracefold.events import PassRecord
-from tracefold.promotion.fingerprint import Fingerprint
+from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.runtime.feeds import Feed
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile

@@ -8,12 +8,12 @@ from typing import Any
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
 from tracefold.limits import MIB
-from tracefold.runtime.comparison import Tolerance, compare
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup
+from tracefold.runtime.tolerance import Tolerance, compare
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
-from tracefold.verify.program import Program
+from tracefold.verify.harness import Harness
 
 _MOST_BYTES = 8 * MIB  # of one value that is compared
 
@@ -43,7 +43,7 @@ def _computed_values(model: Model) -> dict[str, Value]:
 
 
 def _values(model: Model, values: Mapping[str, Value], feed: Feed, setup: Setup) -> dict[str, Any]:
-    program = Program(model, values.values())
-    with program.opened(setup) as session:
+    harness = Harness(model, values.values())
+    with harness.opened(setup) as session:
         results = session.run(feed, most_bytes=_MOST_BYTES)
-    return {name: results[program.names[value]] for name, value in values.items()}
+    return {name: results[harness.names[value]] for name, value in values.items()}

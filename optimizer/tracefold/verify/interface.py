@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx
 
-from tracefold.dump.text import type_text
 from tracefold.ir.model import Model
 from tracefold.shapes.fallback import fits, read_type
+from tracefold.shapes.text import type_text
 
 _IF_MEANT = "if that is meant, name the sizes with --test-dim or --test-shape"
 

@@ -15,13 +15,13 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.branches import BranchWatch, find_ifs
+from tracefold.verify.harness import Harness
 from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.explorer import Budget
 from tracefold.verify.probes.ladder import generate
 from tracefold.verify.probes.maker import Probe, ProbeMaker
 from tracefold.verify.probes.values import CannotGuessError
-from tracefold.verify.program import Program
 from tracefold.verify.request import Request
 from tracefold.verify.sampling import first_run
 from tracefold.verify.stand_ins import is_custom
@@ -91,8 +91,8 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
     watch = BranchWatch(model, list(model.graph))
     opening: AbstractContextManager[Session] = opened(pair.original, pair.setup)
     if has_ifs:
-        program = Program(model, [*outputs.values(), *watch.counters.values()])
-        opening, names = program.opened(pair.setup), program.names
+        harness = Harness(model, [*outputs.values(), *watch.counters.values()])
+        opening, names = harness.opened(pair.setup), harness.names
     expected: list[tuple[Probe, dict[str, Any]]] = []
 
     def run(probe: Probe) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from tracefold.errors import some
 from tracefold.ir.graph import Graph
 from tracefold.ir.model import all_nodes
 from tracefold.ir.query import reads
-from tracefold.runtime.comparison import is_float_tensor
+from tracefold.runtime.tolerance import is_float_tensor
 from tracefold.verify.probes.maker import Probe
 from tracefold.weights.blocks import Array
 

@@ -13,11 +13,11 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.storage.decode import decode
 from tracefold.storage.lazy_proto import LazyProto
+from tracefold.verify.harness import Harness
 from tracefold.verify.models import WHOLE_MODEL_BUDGET
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.maker import Probe, ProbeMaker
 from tracefold.verify.probes.values import CannotGuessError
-from tracefold.verify.program import Program
 from tracefold.verify.request import Request
 from tracefold.verify.trial import Trial
 from tracefold.weights.datatypes import DataType
@@ -38,17 +38,17 @@ def largest_magnitudes(lazy: LazyProto, request: Request, feeds: Mapping[str, We
                 b.move_into(model.graph)
             else:
                 b.move_after(value.producer)
-    program = Program(model, [*outputs.values(), *meters.values()])
+    harness = Harness(model, [*outputs.values(), *meters.values()])
     largest: dict[str, float] = {}
 
     def run(probe: Probe) -> dict[str, Any]:
         results = session.run(probe.feed)
         for name, meter in meters.items() if not probe.style.is_scaled else ():
-            largest[name] = float(np.fmax(largest.get(name, 0.0), results[program.names[meter]]))
-        return {name: results[program.names[value]] for name, value in outputs.items()}
+            largest[name] = float(np.fmax(largest.get(name, 0.0), results[harness.names[meter]]))
+        return {name: results[harness.names[value]] for name, value in outputs.items()}
 
     try:
-        with program.opened(Setup(custom_ops=request.custom_ops, in_order=True)) as session:
+        with harness.opened(Setup(custom_ops=request.custom_ops, in_order=True)) as session:
             session.hold(feeds)
             trial.explore(WHOLE_MODEL_BUDGET, run)
     except (RunError, CannotGuessError):

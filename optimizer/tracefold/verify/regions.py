@@ -11,17 +11,17 @@ import numpy as np
 from tracefold.errors import counted
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
-from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.sandbox import RunError, Session, Setup
+from tracefold.runtime.tolerance import Tolerance
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.verify.amplifiers import first_amplifier
 from tracefold.verify.branches import BranchWatch, IfPath, add_switches
 from tracefold.verify.diff import Diff, Pair
+from tracefold.verify.harness import Harness
 from tracefold.verify.probes.axes import Ties
 from tracefold.verify.probes.clues import Clues
 from tracefold.verify.probes.explorer import Budget
 from tracefold.verify.probes.maker import Probe, ProbeMaker
-from tracefold.verify.program import Program
 from tracefold.verify.request import Request
 from tracefold.verify.stand_ins import replace_custom_ops
 from tracefold.verify.tally import Fault, Tally, tolerance_for
@@ -72,7 +72,7 @@ class RegionCheck:
         self._outputs = {value.name: value for value in model.graph.outputs}
         self._wanted = [*self._outputs.values(), *self._watch.counters.values()]
         self._labels = {pair: _described(pair.original) for pair in diff.pairs}
-        self._program = Program(model, [*self._wanted, *(value for pair in diff.pairs for value in pair)])
+        self._harness = Harness(model, [*self._wanted, *(value for pair in diff.pairs for value in pair)])
         self._reached: dict[IfPath, Probe] = {}  # each If, with the first probe that came to it
 
     @staticmethod
@@ -84,7 +84,7 @@ class RegionCheck:
 
     def run(self) -> RegionFindings:
         """Run all probes and return the findings. Raise `RunError` if onnxruntime cannot load the graph."""
-        with self._program.opened(Setup(custom_ops=self._request.custom_ops, in_order=True)) as session:
+        with self._harness.opened(Setup(custom_ops=self._request.custom_ops, in_order=True)) as session:
             self.trial.explore(_BUDGET, lambda probe: self._run_probe(session, probe))
             self._run_untaken_branches(session)
             self.trial.explore_empty()
@@ -99,14 +99,14 @@ class RegionCheck:
             if _MARK in str(error) or (error.fatal and not error.limit):
                 self.findings.refusals.append((probe, error))
             raise
-        for path in self._watch.observe(results, self._program.names):
+        for path in self._watch.observe(results, self._harness.names):
             self._reached.setdefault(path, probe)
-        outputs = {name: results[self._program.names[value]] for name, value in self._outputs.items()}
+        outputs = {name: results[self._harness.names[value]] for name, value in self._outputs.items()}
         self.findings.outputs.append((probe, _only_shapes(outputs) if self.findings.outputs else outputs))
         return outputs
 
     def _run(self, session: Session, probe: Probe, switched: frozenset[IfPath]) -> dict[str, Any]:
-        names = self._program.names
+        names = self._harness.names
         feed = probe.feed | {name: np.array(path in switched) for path, name in self._switches.items()}
         pairs: dict[Pair, tuple[str, str]] = {pair: (names[pair[0]], names[pair[1]]) for pair in self._diff.pairs}
         wanted = [names[value] for value in self._wanted]
@@ -130,7 +130,7 @@ class RegionCheck:
                 results = self._run(session, replace(probe, is_switched=True), switched)
             except RunError:
                 continue
-            reached = self._watch.observe(results, self._program.names)
+            reached = self._watch.observe(results, self._harness.names)
             queue += [(probe, switched | {inner}, inner) for inner in reached if inner not in switched]
 
     def what_was_compared(self) -> str:

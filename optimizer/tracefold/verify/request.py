@@ -10,13 +10,13 @@ from pathlib import Path
 
 import onnx
 
-from tracefold.dump.text import type_text
 from tracefold.errors import TracefoldError, suggest
 from tracefold.options.values import array_sets
 from tracefold.runtime import sandbox
-from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.feeds import Feed, conform, conform_to, required
+from tracefold.runtime.tolerance import Tolerance
 from tracefold.shapes.fallback import read_type
+from tracefold.shapes.text import type_text
 from tracefold.storage.arrays import UNNAMED, read_arrays
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.options import VerifyOptions

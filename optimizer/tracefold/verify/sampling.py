@@ -12,10 +12,10 @@ from tracefold.runtime.sandbox import RunError, Session, Setup, opened
 from tracefold.storage.decode import decode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
+from tracefold.verify.harness import Harness
 from tracefold.verify.probes.axes import InputAxis
 from tracefold.verify.probes.ladder import generate
 from tracefold.verify.probes.values import CannotGuessError
-from tracefold.verify.program import Program
 from tracefold.verify.verdict import Run
 
 _TRACED_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 16, 32, 64)
@@ -38,11 +38,11 @@ def measure_ranks(lazy: LazyProto, names: Collection[str]) -> dict[str, int]:
     """Return the ranks that some values of the main graph have in one run, or nothing if the model does not run."""
     model = decode(lazy)
     values = [value for node in model.graph for value in node.outputs if value.name in names]
-    program = Program(model, values)
+    harness = Harness(model, values)
     run = None
-    with suppress(RunError, CannotGuessError), program.opened(Setup()) as session:
+    with suppress(RunError, CannotGuessError), harness.opened(Setup()) as session:
         run = first_run(session, generate(lazy))
-    return {value.name: run[1][program.names[value]].ndim for value in values} if run else {}
+    return {value.name: run[1][harness.names[value]].ndim for value in values} if run else {}
 
 
 def only_size_taken(file: ModelFile, axes: Sequence[InputAxis]) -> int | None:

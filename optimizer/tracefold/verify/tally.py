@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracefold.runtime.comparison import FEW_ELEMENTS, Tolerance, compare, is_float_tensor, scale_of
+from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, compare, is_float_tensor, scale_of
 from tracefold.verify.probes.maker import Probe
 
 _EXTREME_SLACK = 30

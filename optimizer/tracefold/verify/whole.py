@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracefold.runtime.comparison import Tolerance, compare, is_float_tensor
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup, opened
+from tracefold.runtime.tolerance import Tolerance, compare, is_float_tensor
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.first_mismatch import first_mismatch
 from tracefold.verify.probes.maker import Probe

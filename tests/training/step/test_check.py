@@ -7,7 +7,7 @@ import pytest
 
 import tracefold
 from support import entry, floats, parse
-from tracefold.training.autodiff.registry import RULES
+from tracefold.autodiff.registry import RULES
 from tracefold.training.step import losses
 
 DATA = {"x": floats(16, 3), "target": floats(16, 3, seed=1)}

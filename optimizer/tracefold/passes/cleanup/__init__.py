@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tracefold.options import EDITING_COMMANDS, ArraysLike, OptionGroup, Patterns, check, listed, option
 from tracefold.options.values import array_sets, expand_home
 from tracefold.program.passes import Pass
-from tracefold.promotion import PromotionOptions
+from tracefold.variants import PromotionOptions
 
 
 class Unparsed(NamedTuple):

@@ -36,8 +36,8 @@ def fold_constants(program: Program, rules: RuleSet, options: FoldOptions) -> It
 
 def rewrite_of(program: Program, options: FoldOptions) -> ModelRewrite:
     """Return the program as the rule driver takes it."""
-    restraint, skipped_ops = program.analysis(DisabledRewrites).restraint, frozenset(listed(options.skip_op))
-    settings = Settings(options.fold_policy == "pool", options.growth_limit, skipped_ops, restraint)
+    disabled, skipped_ops = program.analysis(DisabledRewrites), frozenset(listed(options.skip_op))
+    settings = Settings(options.fold_policy == "pool", options.growth_limit, skipped_ops, disabled)
     return ModelRewrite(program.model, settings, program.numbering, program.analysis(RewriteRecord))
 
 

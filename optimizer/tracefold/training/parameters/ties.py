@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
+from tracefold.autodiff.flow import data_inputs
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import before_identities
 from tracefold.shapes.facts import known
-from tracefold.training.autodiff.flow import data_inputs
 from tracefold.training.parameters.names import modules_of
 from tracefold.weights.weight import Weight
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
+from tracefold.autodiff.flow import data_inputs
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.order import ancestors
 from tracefold.shapes.facts import FLOATS, PLAIN, known
-from tracefold.training.autodiff.flow import data_inputs
 from tracefold.training.parameters.non_weights import (
     is_mask,
     is_neutral_affine,

@@ -6,6 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from tracefold.autodiff import flow
+from tracefold.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
+from tracefold.autodiff.advice import blocking_node, freezing_advice
+from tracefold.autodiff.builder import GradientBuilder
+from tracefold.autodiff.engine import backpropagate
+from tracefold.autodiff.errors import NoGradientError
+from tracefold.autodiff.lower import lower
 from tracefold.errors import TracefoldError
 from tracefold.events import Event, Remark
 from tracefold.ir.edit import make_input, remove_dead
@@ -25,13 +32,6 @@ from tracefold.rewrite.folding import fold
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Facts, UnknownError, known
-from tracefold.training.autodiff import flow
-from tracefold.training.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
-from tracefold.training.autodiff.advice import blocking_node, freezing_advice
-from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.engine import backpropagate
-from tracefold.training.autodiff.errors import NoGradientError
-from tracefold.training.autodiff.lower import lower
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.step.check import check_step
 from tracefold.training.step.frozen_part import cut_at, frozen_results

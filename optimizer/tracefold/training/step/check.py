@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tracefold.errors import TracefoldError
-from tracefold.runtime.comparison import Tolerance
 from tracefold.runtime.sandbox import RunError, opened
+from tracefold.runtime.tolerance import Tolerance
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
 from tracefold.training.step.training_step import Step
 from tracefold.training.target import IGNORED, target_shape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from tracefold.autodiff.flow import data_inputs
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
@@ -12,7 +13,6 @@ from tracefold.ir.query import reads
 from tracefold.limits import KIB
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, PLAIN, known
-from tracefold.training.autodiff.flow import data_inputs
 
 _LEAST_BYTES = 32 * KIB  # of weights. Below that, reading the results back costs as much as computing them.
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.errors import TracefoldError
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
@@ -17,7 +18,6 @@ from tracefold.options.training import TrainingOptions
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
 from tracefold.shapes.facts import FLOATS, Facts, known
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.records import StepNames
 from tracefold.training.step import optimizers
 from tracefold.training.step.losses import loss_of, shape_guard

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir.graph import Value
 from tracefold.options.training import TrainingOptions
 from tracefold.shapes.arguments import TO_THE_END
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.target import IGNORED
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 

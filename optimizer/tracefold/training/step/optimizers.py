@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir.graph import Value
 from tracefold.options.training import TrainingOptions
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.weights.datatypes import DataType
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8

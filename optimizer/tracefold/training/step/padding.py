@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
 from tracefold.passes.ties.insertion import aliases
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.facts import FLOATS
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.target import IGNORED, token_names
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir.attributes import attr, attrs
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_graphs, all_nodes
 from tracefold.ir.query import reads
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.training.autodiff.builder import GradientBuilder
 
 
 def pass_outer_values_as_states(shapes: ShapeAnalysis) -> None:

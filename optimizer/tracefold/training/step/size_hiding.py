@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracefold.autodiff.builder import GradientBuilder
+from tracefold.autodiff.gradients.resize import is_given_sizes
 from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.model import all_nodes
@@ -18,8 +20,6 @@ from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, UnknownError
 from tracefold.shapes.fallback import RANK_TRUSTED
-from tracefold.training.autodiff.builder import GradientBuilder
-from tracefold.training.autodiff.gradients.resize import is_given_sizes
 from tracefold.weights.datatypes import DataType
 
 _ON_IMAGES = traits.POOLS | traits.names("ConvTranspose MaxUnpool QLinearConv")

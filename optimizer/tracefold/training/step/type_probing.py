@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from tracefold.autodiff import flow
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.errors import TracefoldError
 from tracefold.ir.edit import take_over
 from tracefold.ir.graph import Node, Value
@@ -24,8 +26,6 @@ from tracefold.shapes.facts import Facts, known
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
-from tracefold.training.autodiff import flow
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.verify.probes.ladder import generate
 from tracefold.verify.probes.values import CannotGuessError
 from tracefold.weights.blocks import Array

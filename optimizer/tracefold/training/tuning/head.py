@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError, suggest
 from tracefold.events import Changed
 from tracefold.ir.edit import remove_dead
@@ -16,6 +15,7 @@ from tracefold.program.program import Program
 from tracefold.shapes import dims
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import FLOATS, Facts
+from tracefold.shapes.text import facts_text
 from tracefold.training.tuning.layers import behind_final_layer
 from tracefold.training.tuning.pooling import pooled
 from tracefold.verify.comparison import Comparison

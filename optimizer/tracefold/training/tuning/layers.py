@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tracefold.autodiff.flow import data_inputs
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
-from tracefold.training.autodiff.flow import data_inputs
 
 _PASSING = traits.KEEPS_ORDER | traits.QUANTIZATION | {"Cast", "Dropout"}
 _ACTIVATIONS = traits.names("Softmax LogSoftmax Sigmoid Log ArgMax")

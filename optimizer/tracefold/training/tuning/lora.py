@@ -21,7 +21,6 @@ from tracefold.options.training import TrainingOptions
 from tracefold.passes.ties import TieOptions
 from tracefold.passes.ties.insertion import copied_events, each_alone, insert_constants
 from tracefold.program.program import Program
-from tracefold.promotion.base.products import Product, add_beside, change_of, products
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import FLOATS, PLAIN, known
@@ -31,6 +30,7 @@ from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import weights_among
 from tracefold.training.tuning import head
 from tracefold.training.tuning.layers import scaled_product
+from tracefold.variants.base.products import Product, add_beside, change_of, products
 from tracefold.weights.weight import Weight
 
 FIRST, SECOND = ".lora_a", ".lora_b"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracefold.dump.text import facts_text
 from tracefold.errors import TracefoldError
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr
@@ -12,6 +11,7 @@ from tracefold.ir.graph import Value
 from tracefold.options.training import Pool
 from tracefold.shapes.arguments import TO_THE_END
 from tracefold.shapes.builder import Builder
+from tracefold.shapes.text import facts_text
 from tracefold.weights.datatypes import DataType
 
 _FIRST_WITH_CUMSUM = 11

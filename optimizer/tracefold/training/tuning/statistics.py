@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from tracefold.autodiff.builder import GradientBuilder
 from tracefold.errors import TracefoldError
 from tracefold.events import Changed
 from tracefold.ir import traits
@@ -15,7 +16,6 @@ from tracefold.options.training import TrainingOptions
 from tracefold.program.program import Program
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Op, known
-from tracefold.training.autodiff.builder import GradientBuilder
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.tuning.inference_mode import uses_batch_statistics
 

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from tracefold.dump.text import type_text
 from tracefold.limits import GENERATED_BYTES
 from tracefold.shapes.fallback import read_type
+from tracefold.shapes.text import type_text
 from tracefold.verify.probes.axes import InputAxis
 from tracefold.verify.probes.clues import Clues
 from tracefold.weights.blocks import Array

@@ -1,0 +1,18 @@
+"""The gradient rules, one file for each family. Importing a file registers its rules."""
+
+from tracefold.autodiff.gradients import (  # noqa: F401
+    activations,
+    convolution,
+    elementwise,
+    indexing,
+    layout,
+    normalization,
+    pooling,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    scan,
+    unary,
+)

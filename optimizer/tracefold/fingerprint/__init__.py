@@ -1,0 +1,1 @@
+"""What identifies a model whatever its inner names and its node order, and how two models differ."""

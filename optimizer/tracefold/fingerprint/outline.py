@@ -1,0 +1,76 @@
+"""A model's outline, which a history stores: enough to tell what changed since, and none of its weights."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+# The roles of a constant: it is free to be promoted, or `WHY_FIXED` says why not.
+FREE, SHAPE, UNFEEDABLE, IN_FUNCTION, PINNED = "free", "shape", "type", "function", "pinned"
+_STORED_KEYS = {"topology_hash": "frame", "io_names_hash": "family"}  # as a history spells them
+WHY_FIXED = {
+    SHAPE: "decides a shape",
+    UNFEEDABLE: "cannot be fed from an .npz file",
+    IN_FUNCTION: "is inside a function",
+    PINNED: "is named by the model's annotations",
+}
+
+
+class Constant(NamedTuple):
+    """The outline of one constant."""
+
+    name: str
+    dtype: str
+    dims: list[int]
+    role: str  # FREE if it can be promoted
+    digest: str
+    preview: str  # of a scalar or a short shape; otherwise empty
+
+
+class NodeOutline(NamedTuple):
+    """The outline of one node, with its attributes as text."""
+
+    label: str
+    op: str
+    attributes: dict[str, str]
+
+
+@dataclass
+class Outline:
+    """A model's digests, interface, constants and nodes. The names of its fields are a stored format.
+
+    Constants and nodes are in canonical order, so two outlines with the same `frame` line up entry by entry.
+    """
+
+    structure: str  # the fingerprint
+    topology_hash: str  # a digest of the ops and their wiring alone
+    io_names_hash: str  # a digest of the names of the inputs and outputs
+    opsets: dict[str, int]
+    interface: list[list[str]]  # "input" or "output", name, type
+    constants: list[Constant]
+    nodes: list[NodeOutline]
+
+    def share_with(self, other: Outline) -> None:
+        """Hold what is equal in the two only once, so that many models take little more memory than one."""
+        if self.topology_hash != other.topology_hash:
+            return
+        if self.nodes == other.nodes:
+            self.nodes = other.nodes
+        for slot, theirs in enumerate(other.constants):
+            if self.constants[slot] == theirs:
+                self.constants[slot] = theirs
+
+    def pack(self) -> bytes:
+        return zlib.compress(
+            json.dumps({_STORED_KEYS.get(key, key): item for key, item in vars(self).items()}).encode()
+        )
+
+    @staticmethod
+    def unpack(data: bytes) -> Outline:
+        stored = json.loads(zlib.decompress(data))
+        outline = Outline(*(stored[_STORED_KEYS.get(field.name, field.name)] for field in fields(Outline)))
+        outline.constants = [Constant(*entry) for entry in outline.constants]
+        outline.nodes = [NodeOutline(*entry) for entry in outline.nodes]
+        return outline
