@@ -41,10 +41,13 @@ def test_fine_tunes_of_any_rank_share_the_base(rebased):
         "v.lora_a": (64, 7),
         "v.lora_b": (7, 40),
     }
-    assert call.shapes(1)["w.lora_a"] == (48, 2)
+    assert call.shapes(0) == call.shapes(1) == call.shapes(2)
+    assert not call.feeds(1)["w.lora_a"][:, 2:].any()
+    declared = {each.name: each.type.tensor_type.shape.dim for each in call.program().graph.input[1:]}
+    assert {name: tuple(dim.dim_value for dim in dims) for name, dims in declared.items()} == call.shapes(2)
     assert not any(array.any() for array in call.feeds(0).values())
     assert_same(weights(base)["w"], weights(call.program())["w"])
-    assert "`w` changed from the base by rank 2: fed as factors" in call.entries[0]["reason"]
+    assert "`w` and 1 more changed from the base by rank 7: fed as factors" in call.entries[0]["reason"]
     assert [entry["notes"] for entry in call.entries] == [[], [], []]
 
 
@@ -125,7 +128,7 @@ def test_models_that_optimize_or_train_wrote_share_the_program(rebased):
     only_v = tracefold.train(base, data, lr=0.1, trainable="v").model
     call = rebased(base, [base, lora(base, 1), tracefold.optimize(lora(base, 2)).model, trained, only_v])
     assert call.compiles == 1
-    assert (call.shapes(2)["w.lora_a"], call.shapes(3)["w.lora_a"]) == ((48, 4), (48, 2))
+    assert [np.linalg.matrix_rank(call.feeds(index)["w.lora_a"]) for index in (2, 3)] == [4, 2]
     assert not np.array_equal(call.feeds(3)["b"], call.feeds(3)["twin"])
     assert ops(call.program())["Transpose"] == 0
 
@@ -147,14 +150,23 @@ def test_a_model_keeps_its_own_metadata(rebased):
 def test_with_a_history_the_first_fine_tune_compiles_for_all(tmp_path):
     base = mlp()
     options = {"base": save(base, tmp_path / "base.onnx"), "history": tmp_path / "history.db"}
-    models = [lora(base, 1), lora(base, 2, 6), base, lora(base, 3, names="v"), lora(base, 4)]
+    models = [lora(base, 1), lora(base, 2, 3), base, lora(base, 3, names="v"), lora(base, 4, 6), lora(base, 5)]
     results = [tracefold.optimize(model, **options) for model in models]
-    assert [result.report["compiles"]["after"] for result in results] == [1, 0, 0, 1, 0]
+    assert [result.report["compiles"]["after"] for result in results] == [1, 0, 0, 1, 1, 0]
+    higher = "`w` changed from the base by rank 6, and the earlier program takes at most 4"
+    assert results[4].report["models"][0]["reason"] == higher
     assert results[3].report["models"][0]["reason"] == "`v` changed from the base by rank 4: fed as factors"
     assert (tmp_path / "history.db").stat().st_size < 64 * 1024
     feed = {"x": floats(3, 48)}
     for model, result in zip(models, results, strict=True):
         assert_same(run(model, feed), run(result.model, feed | result.feeds), 1e-5)
+
+
+@pytest.mark.parametrize(("found", "fed"), [(7, 8), (2, 2)])
+def test_a_rank_near_that_of_the_other_matrices_is_taken_to_be_theirs(rebased, found, fed):
+    base = mlp()
+    shapes = rebased(base, [lora(lora(base, 1, 8), 2, found, "v")]).shapes(0)
+    assert (shapes["w.lora_a"], shapes["v.lora_a"]) == ((48, 8), (64, fed))
 
 
 def test_a_tolerance_that_factors_miss_gives_a_program_of_its_own(rebased):

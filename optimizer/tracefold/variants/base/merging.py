@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -59,6 +60,14 @@ class FedFromBase(Reason):
         return f"{names} changed from the base{how}"
 
 
+class HigherRank(Reason):
+    name: str
+    rank: int
+    earlier: int
+
+    template = "`{name}` changed from the base by rank {rank}, and the earlier program takes at most {earlier}"
+
+
 class OtherKindOfChange(Reason):
     name: str
     is_low_rank: bool
@@ -99,6 +108,7 @@ class _Group:
         self._counterparts = base.counterparts(self._first, fingerprint, named_slots(self._first.outline, named))
         found = find_changes(fingerprint.values, self._counterparts, [variant.weights for variant in variants])
         self._changes = dict(zip(variants, found, strict=True))
+        self._stored = {layout: deepcopy(layout) for layout in layouts}  # as they were before this call
         self._reasons: dict[DeltaLayout, list[Reason]] = {}  # for what this call has added to each layout
         self._templates: dict[tuple[object, ...], tuple[Variant, FedInputs]] = {}
 
@@ -106,6 +116,9 @@ class _Group:
         misfits = {variant: why for variant, changes in self._changes.items() if (why := self._misfit(changes))}
         chosen = {each: self._join_layout(changes) for each, changes in self._changes.items() if each not in misfits}
         merged = {variant: variant.with_events(why) for variant, why in misfits.items()}
+        for layout in set(chosen.values()):
+            members = [self._changes[variant] for variant in chosen if chosen[variant] is layout]
+            self._reasons.setdefault(layout, []).extend(_growth(self._stored.get(layout, DeltaLayout()), members))
         for variant, layout in chosen.items():
             result = self._rewritten(variant, layout, self._changes[variant]).with_events(*self._reasons[layout])
             if gives_defaults and self._is_like_base:
@@ -137,8 +150,6 @@ class _Group:
             elif not self._is_like_base:
                 self._reasons[layout] = [NotTheBasesStructure()]
             self._layouts.append(layout)
-        added = [change for slot, change in changes.items() if slot not in layout.names]
-        self._reasons.setdefault(layout, []).extend(_how_fed(added))
         layout.take_in(changes)
         return layout
 
@@ -157,6 +168,18 @@ def _has_factors(changes: Changes) -> bool:
     return any(change.factors for change in changes.values())
 
 
-def _how_fed(changes: Sequence[Change]) -> list[Reason]:
-    kinds = ([each for each in changes if each.factors], [each for each in changes if not each.factors])
-    return [FedFromBase([each.name for each in kind], max(each.rank for each in kind)) for kind in kinds if kind]
+def _growth(stored: DeltaLayout, models: Sequence[Changes]) -> list[Reason]:
+    """Return what some models need that a layout lacks."""
+    widest: dict[int, Change] = {}
+    for changes in models:
+        widest |= {slot: each for slot, each in changes.items() if each.rank >= widest.get(slot, each).rank}
+    added = [change for slot, change in widest.items() if slot not in stored.names]
+    found: list[Reason] = []
+    for kind in ([each for each in added if each.factors], [each for each in added if not each.factors]):
+        if kind:
+            found.append(FedFromBase([each.name for each in kind], max(each.rank for each in kind)))
+    outgrown = [slot for slot, change in widest.items() if stored.is_too_narrow(slot, change)]
+    if outgrown:
+        slot = max(outgrown, key=lambda slot: widest[slot].rank)
+        found.append(HigherRank(widest[slot].name, widest[slot].rank, stored.ranks[slot]))
+    return found
