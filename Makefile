@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-sizes bench-training bench-recipes bench-verification samples clean
+	bench-sizes bench-training bench-recipes bench-verification docs samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -58,6 +58,9 @@ bench-scaling: $(VENV)/installed
 
 bench-verification: $(VENV)/installed
 	$(BIN)/python benchmarks/verification.py
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate.py
 
 samples: $(VENV)/installed
 	$(BIN)/python sample_models/build.py

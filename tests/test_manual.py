@@ -1,102 +1,110 @@
-"""The commands and code in the README and docs/ run, and print what they are shown to print.
+"""The manual's examples run and print what it shows, its links hold, and its generated pages are fresh.
 
 Only `console` and `python` blocks are run. One that needs the network, or is a fragment, has another fence.
 """
 
+import glob
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import click
 import onnx
 import pytest
+from click.testing import CliRunner
 
 from support import ROOT, SAMPLES
-from test_layers import LAYERS, LIBRARY
 from tracefold import lazy
 from tracefold_cli.main import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+MOST_WORDS = 8000  # in the README and the guides together
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\w+)\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
 
 
-def sh(command):
+def run(command):
+    """Return a command's exit status and output. A plain call of tracefold runs in this process."""
+    program, *words = shlex.split(command)
+    if program == "tracefold" and not re.search(r"[|<>;&$]", command):
+        result = CliRunner().invoke(cli, [path for word in words for path in sorted(glob.glob(word)) or [word]])
+        return result.exit_code, result.output
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PYTHONUTF8": "1"}
-    return subprocess.run(
+    result = subprocess.run(
         command, shell=True, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
     )
+    return result.returncode, result.stdout
 
 
-@pytest.fixture(autouse=True)
-def _with_samples():
+def check_session(text):
+    """Run a `console` block. A line of `...` matches any lines, and a command fails only where it shows an error."""
+    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+        status, output = run(command)
+        assert status == 0 or (shown.startswith("error: ") and "exit status" not in shown), output
+        assert re.fullmatch("(?:.*\n)*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", shown))), output), output
+
+
+@pytest.fixture
+def _samples():
     shutil.copytree(SAMPLES, "sample_models")
     lazy.cache.clear()
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if {"console", "python"} & dict(blocks(p)).keys()], ids=lambda p: p.name
-)
+@pytest.mark.usefixtures("_samples")
+@pytest.mark.parametrize("page", [p for p in PAGES if {"console", "python"} & dict(blocks(p)).keys()], ids=name_of)
 def test_examples(page):
     for language, text in blocks(page):
         if language == "python":
             exec(text, {})
-        for command, shown in (
-            re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE) if language == "console" else ()
-        ):
-            result = sh(command)
-            assert result.returncode == 0, result.stdout
-            assert re.fullmatch("(?:.*\n)*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", shown))), result.stdout), (
-                result.stdout
-            )
+        elif language == "console":
+            check_session(text)
 
 
+@pytest.mark.usefixtures("_samples")
 def test_the_ci_script():
-    Path("check-model.sh").write_text(dict(blocks(ROOT / "docs" / "ci.md"))["sh"])
-    runs = [
-        sh(f"sh check-model.sh sample_models/update_{arguments}")
-        for arguments in ("0.onnx 1", "1.onnx", "1.onnx 1", "2.onnx")
-    ]
-    assert [run.returncode for run in runs] == [0, 3, 0, 0]
-    assert "`lr` changed from 0.1 to 0.09" in runs[1].stdout
+    Path("check-model.sh").write_text(dict(blocks(DOCS / "guides" / "ci.md"))["sh"])
+    calls = ("0.onnx 1", "1.onnx", "1.onnx 1", "2.onnx")
+    statuses, outputs = zip(*(run(f"sh check-model.sh sample_models/update_{call}") for call in calls), strict=True)
+    assert statuses == (0, 3, 0, 0)
+    assert "`lr` changed from 0.1 to 0.09" in outputs[1]
     assert sorted(os.listdir("dist")) == ["model.feeds.npz", "model.onnx", "report.md"]
 
 
-def test_every_flag_is_in_the_manual():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    options = [p for command in cli.commands.values() for p in command.params if isinstance(p, click.Option)]
-    assert [flag for option in options for flag in (*option.opts, *option.secondary_opts) if flag not in manual] == []
+def test_the_generated_pages_are_fresh():
+    pages = runpy.run_path(str(DOCS / "generate.py"))["pages"]()
+    assert [path.name for path, text in pages.items() if read(path) != text] == [], "Run `make docs`."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_the_guides_are_short():
+    words = sum(len(read(page).split()) for page in [README, *(DOCS / "guides").glob("*.md")])
+    assert words < MOST_WORDS, "Move details to docs/reference/."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
-        text = (page.parent / (file or page.name)).read_text(encoding="utf-8")
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
+        titles = re.findall(r"(?m)^#+ (.*)", read(page.parent / (file or page.name)))
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-
-
-def test_the_architecture_page_names_real_files():
-    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    paths = re.findall(r"`(\w+/(?:\w+/)*(?:\w+\.py)?)`", text)
-    assert paths
-    assert [path for path in paths if not (LIBRARY / path).exists() and not (ROOT / path).exists()] == []
-
-
-def test_the_architecture_page_has_the_layers_in_order():
-    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    assert re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", text) == LAYERS
+    assert [name for name in map(name_of, PAGES[1:]) if f"({name})" not in read(README)] == []
 
 
 def test_the_samples_are_what_their_script_builds():

@@ -6,7 +6,7 @@ import pytest
 
 import tracefold
 from rule_cases import ROWS
-from support import ROOT, counts, entry, feeds_for, folded, ops, parse, use_rules
+from support import counts, entry, feeds_for, folded, ops, parse, use_rules
 from tracefold.rewrite.rule import OpRule, RuleSet
 from tracefold.rules import GENERAL_RULES, STANDARD_RULES
 
@@ -62,9 +62,7 @@ def test_rule_leaves_a_near_miss(rule, left, graph, arguments, monkeypatch):
     assert rule in asked or rule in GENERAL_RULES.names(), "the graph never reaches the rule"
 
 
-def test_every_rule_has_a_hit_a_near_miss_and_a_line_in_the_manual():
+def test_every_rule_has_a_hit_and_a_near_miss():
     tested_elsewhere = {"inline_function"}
     assert {row[0] for row in ROWS if row[1] is not None} == set(STANDARD_RULES.names()) - tested_elsewhere
     assert {row[0] for row in ROWS if row[1] is None} == set(STANDARD_RULES.names()) - tested_elsewhere - {"dead_code"}
-    manual = (ROOT / "docs" / "folding.md").read_text(encoding="utf-8")
-    assert [name for name in STANDARD_RULES.names() if f"`{name}`" not in manual] == []
