@@ -50,7 +50,8 @@ class Options:
                 continue
             typed = flag(name if name in flags else f"no_{name}")
             for other in declared[name].needs:
-                check(other in flags, f"{typed} needs {flag(other)}")
+                choices = other.split("|")
+                check(not flags.isdisjoint(choices), f"{typed} needs {' or '.join(map(flag, choices))}")
             for other in declared[name].contradicts if name in flags else ():
                 check(other not in flags, f"{typed} contradicts {flag(other)}")
 

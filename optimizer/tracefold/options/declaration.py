@@ -26,7 +26,7 @@ class Option:
     least: float | None = None
     most: float = math.inf
     is_positive: bool = False
-    needs: tuple[str, ...] = ()  # options that must be set if this one is
+    needs: tuple[str, ...] = ()  # options that must be set if this one is; "a|b" asks for either
     contradicts: tuple[str, ...] = ()  # flags that must not be, such as "no_fold"
     commands: tuple[str, ...] = ()  # if not those of its group
     is_hidden: bool = False  # whether only the manual shows it

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from tracefold.events import Change
-from tracefold.options import OptionGroup, option
+from tracefold.options import OptionGroup, listed, option
+from tracefold.passes.keep_float32 import KeepFloat32Options
 from tracefold.program.passes import Pass
 from tracefold.verify.options import VerifyOptions
 
@@ -24,8 +25,9 @@ class KeptFloat32(Change):
     template = "Kept {node} in float32: a value {reason}"
 
 
-def float16(options: Float16Options, verification: VerifyOptions) -> Iterator[Pass]:
+def float16(options: Float16Options, keep: KeepFloat32Options, verification: VerifyOptions) -> Iterator[Pass]:
     if options.float16:
         from tracefold.passes.float16.measuring import check_float16, convert_to_float16
 
-        yield Pass("Float16Pass", partial(convert_to_float16, verification=verification), check_float16)
+        run = partial(convert_to_float16, keep=listed(keep.keep_float32), verification=verification)
+        yield Pass("Float16Pass", run, check_float16)

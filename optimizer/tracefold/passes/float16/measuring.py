@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tracefold.events import Changed, Event, Note
@@ -12,6 +12,7 @@ from tracefold.ir.model import all_values
 from tracefold.passes.float16 import KeptFloat32
 from tracefold.passes.float16.choice import Choice
 from tracefold.passes.float16.conversion import halve
+from tracefold.passes.keep_float32.selection import named_float32
 from tracefold.program.program import Program
 from tracefold.verify.comparison import Comparison
 from tracefold.verify.models import verify_models
@@ -25,12 +26,13 @@ class Unmeasured(Note):
     template = "--float16 judged only the weights, as the model was not run, so other values may overflow"
 
 
-def convert_to_float16(program: Program, verification: VerifyOptions) -> Iterator[Event]:
+def convert_to_float16(program: Program, keep: Sequence[str], verification: VerifyOptions) -> Iterator[Event]:
     lift_constants(program.model, program.model.graph)
     measured = _measure(program, verification) if verification.verify is not False else {}
     if not measured:
         yield Unmeasured()
     choice = Choice(program.shapes(), measured)
+    choice.halved -= named_float32(program, keep).nodes
     kept = [KeptFloat32(node.name or node.outputs[0].name, node.op_type, why) for node, why in choice.kept.items()]
     halve(program.shapes(), choice)
     yield Changed("nodes halved", len(choice.halved))
