@@ -123,6 +123,10 @@ class Diff:
         for value in self._result.graph.inputs:
             weight = feeds.get(value.name, value.weight)
             old = inputs.get(value.name)
+            if old is not None and old.weight and value.name in feeds and feeds[value.name].dims != old.weight.dims:
+                graph = self._original.graph  # An adapter holds its default in another shape, so neither is varied.
+                graph.set_inputs([each for each in graph.inputs if each is not old])
+                old = None
             if old is None:
                 assert weight is not None
                 self.promoted.append(self._map_constant(value, weight))

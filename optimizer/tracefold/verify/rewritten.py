@@ -146,7 +146,15 @@ class RewriteCheck:
         request = self.request
         is_light = self.original.size() <= _LIGHT_BYTES and probes[0].cost <= _LIGHT_WORK
         may_amplify = regions.amplifier is not None and (regions.tally.max_error > 0 or not has_loaded)
-        if is_light or may_amplify or request.given or request.custom_ops or request.tolerance.is_explicit:
+        shares_inliner = bool(self.original.lazy.proto.functions)  # The regions were found in a copy that it made.
+        if (
+            is_light
+            or may_amplify
+            or shares_inliner
+            or request.given
+            or request.custom_ops
+            or request.tolerance.is_explicit
+        ):
             with suppress(RunError):  # Only a node that reaches no output can refuse, and the result need not have it.
                 return self._compare_whole(probes, self._setup)
         if has_loaded:
