@@ -100,7 +100,7 @@ class TrainingRun:
                 stack.enter_context(writer)
             self._check_writable(writer)
             digest = Fingerprint(variant.snapshot.decode()).program_digest()
-            build = self._build_for_batch_size(model, variant)
+            build = self._build_for_batch_size(variant)
             loop = self._loop(build, digest)
             saver = CheckpointSaver(loop, self.start.path, self.start.may_overwrite, limits)
             # On an error, the writer removes its staged files before the checkpoint is saved, in case the disk is full.
@@ -117,13 +117,9 @@ class TrainingRun:
     def _compiler(self, **fixed: object) -> Compiler:
         return Compiler(pipeline_of(self.options.fixing(**fixed)))
 
-    def _read_with(self, model: ModelLike, **changes: object) -> Variant:
-        self.options = self.options.fixing(**changes)
-        return self._compiler().read(model)
-
     def _read(self, model: ModelLike) -> Variant:
         """Read the model, with the options that the data and the checkpoint call for."""
-        variant = self._read_with(model)
+        variant = self._compiler().read(model)
         if self._has_soft_labels(variant):
             self.options = self.options.fixing(soft_labels=True)
         if not self.start.is_from_first_release:
@@ -152,15 +148,16 @@ class TrainingRun:
             with Staging() as staging:
                 staging.path(Path(self.start.path))
 
-    def _build_for_batch_size(self, model: ModelLike, variant: Variant) -> Build:
+    def _build_for_batch_size(self, variant: Variant) -> Build:
         """Build the step, with a dynamic batch if need be. Only the data shows along which axes the examples lie."""
         try:
             return self._build(variant)
         except OtherBatchSizeError as mismatch:
             inputs = {info.name for info in variant.reference.lazy.proto.graph.input}
             axes = {name: axis for name, axis in mismatch.axes.items() if name in inputs}
+            self.options = self.options.fixing(dynamic_batch=True, batch_axis=axes)
             try:
-                variant = self._read_with(model, dynamic_batch=True, batch_axis=axes)
+                variant = Variant.edited(variant.source, pipeline_of(self.options).edit)
             except FixedBatchError as error:
                 mismatch.cause += f", and {error.cause}"
                 raise mismatch from error
