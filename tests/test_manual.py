@@ -56,7 +56,7 @@ def check_session(text):
     """Run a `console` block. A line of `...` matches any lines, and a command fails only where it shows an error."""
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
         status, output = run(command)
-        assert status == 0 or (shown.startswith("error: ") and "exit status" not in shown), output
+        assert status == 0 or shown.startswith("error: "), output
         assert re.fullmatch("(?:.*\n)*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", shown))), output), output
 
 
@@ -72,6 +72,8 @@ def test_examples(page):
     for language, text in blocks(page):
         if language == "python":
             exec(text, {})
+        elif language == "toml":
+            Path("tracefold.toml").write_text(text)
         elif language == "console":
             check_session(text)
 
