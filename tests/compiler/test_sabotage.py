@@ -42,6 +42,8 @@ def scale_the_feeds_of(index):
     def damage(program):
         for name, binding in program.bindings.items():
             values = list(binding.values)
+            if len(values) < 3:  # The variant that failed has left the program.
+                return
             values[index] = Weight.from_array(values[index].numpy() * 1.5 + 0.25)
             program.bindings[name] = replace(binding, values=values)
 
@@ -170,17 +172,18 @@ def test_a_wrong_merge_is_undone(cli, sabotage, name, models, flags, damage):
 def test_wrong_feeds_for_the_second_of_several_variants_are_caught(cli, sabotage, name, flags):
     sabotage(name, scale_the_feeds_of(1))
     models = [export(2, seed) for seed in (1, 2, 3)]
-    assert "v1.onnx: verification failed" in optimize_both(cli, models, "--promote", *flags, status=3)
+    assert "v1.onnx: it has a program of its own" in optimize_both(cli, models, "--promote", *flags)
+    assert_each_is_right(models)
 
 
 def test_wrong_factors_for_the_second_fine_tune_give_it_a_program_of_its_own(cli, sabotage):
-    sabotage("CanonicalOrderPass", lambda program: len(program.variants) == 3 and scale_the_feeds_of(1)(program))
+    sabotage("CanonicalOrderPass", scale_the_feeds_of(1))
     models = [export(2, seed) for seed in (1, 2, 3)]
     assert "v1.onnx: it has a program of its own" in optimize_both(cli, models, "--base", "base.onnx")
     assert_each_is_right(models)
 
 
 def test_defaults_that_are_not_the_bases_are_caught(cli, sabotage):
-    sabotage("CanonicalOrderPass", lambda program: program.bindings and scale_the_feeds_of(-1)(program))
+    sabotage("CanonicalOrderPass", scale_the_feeds_of(-1))
     flags = ["--base", "base.onnx", "--feeds-format", "adapter"]
     assert "with its defaults" in optimize_both(cli, [export(2, 1), export(2, 2)], *flags)

@@ -45,7 +45,7 @@ class BuildLoop:
             by_structure = {build.variant.structure: build for build in reversed(failed)}
             if not failed or not all(map(self._recover, by_structure.values())):
                 break
-        alone = {build.variant: self._on_its_own(build) for build in failed if build.variant.unmerged is not None}
+        alone = {build.variant: variant for build in failed if (variant := self._on_its_own(build))}
         return self.build([alone.get(variant, variant) for variant in variants]) if alone else builds
 
     def _attempt(self, variants: Sequence[Variant]) -> list[Build]:
@@ -113,11 +113,14 @@ class BuildLoop:
         rewritten(disabled, record)
         return first_wrong_rewrite(list(record.sites), fails_after)
 
-    def _on_its_own(self, build: Build) -> Variant:
-        """Return a variant as it was before the merges, with only those constants promoted that the user named."""
-        given = (build.variant.unmerged or build.variant).with_events(OwnProgram(build.verdict.detail))
-        [variant] = self.compiler.merge([given], History(is_kept=False), may_rewrite=False)
-        return variant
+    def _on_its_own(self, build: Build) -> Variant | None:
+        """Return a variant with only those constants promoted that the user named, if the merges had done more."""
+        merged = build.variant
+        if merged.unmerged is None and not (merged.promoted and build.verdict.may_be_rewrite):
+            return None
+        explained = merged.before_merges().with_events(OwnProgram(build.verdict.detail))
+        [variant] = self.compiler.merge([explained], History(is_kept=False), may_rewrite=False)
+        return variant if merged.unmerged is not None or variant.promoted != merged.promoted else None
 
 
 def _verify_defaults(compiled: Compiled, staged: Staged, request: Request) -> Verdict | None:

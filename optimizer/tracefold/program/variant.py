@@ -17,6 +17,8 @@ from tracefold.storage.reader import ModelFile
 from tracefold.storage.siblings import initializers
 from tracefold.weights.weight import Weight
 
+_MERGE = "Merge"  # the name under which the merges record their events
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -127,8 +129,14 @@ class Variant:
 
     def with_events(self, *events: Event) -> Variant:
         """Return it with what a merge has found out about it."""
-        records = [*self.snapshot.records, PassRecord("Merge", list(events))]
+        records = [*self.snapshot.records, PassRecord(_MERGE, list(events))]
         return replace(self, snapshot=replace(self.snapshot, records=records))
+
+    def before_merges(self) -> Variant:
+        """Return it as the edit stage left it."""
+        edited = self.unmerged or self
+        snapshot = replace(edited.snapshot, records=[each for each in edited.snapshot.records if each.name != _MERGE])
+        return Variant(edited.source, snapshot, edited.segments, edited.identify)
 
 
 def _identifier(snapshot: Snapshot) -> Callable[[], Identity]:
