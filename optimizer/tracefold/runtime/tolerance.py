@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+# What users do with a value: rank its elements, round them to integers, or count how many labels agree.
+Meaning = Literal["plain", "probability", "ranked", "rounded", "labels"]
 _DEFAULT_RTOL = {
     "float64": 1e-9,
     "complex128": 1e-9,
@@ -37,6 +39,7 @@ class Tolerance:
     atol: float = 0.0
     slack: float = 1.0  # multiplies the default rtol. Above 1, what the original makes infinite or NaN does not count.
     in_float16: bool = False  # whether wider outputs were computed in float16, and so have its rtol
+    meaning: Meaning = "plain"  # It counts only `in_float16`.
 
     @property
     def is_explicit(self) -> bool:
@@ -72,7 +75,8 @@ def compare(want: Any, got: Any, tolerance: Tolerance, values: bool = True, leas
         with np.errstate(all="ignore"):
             return _compare_floats(want, got, tolerance, least_scale)
     wrong = (want != got) & ((want == want) | (got == got))  # Narrow floats may both be NaN.
-    return Comparison(_example(want, got, wrong) if wrong.any() else None)
+    allowed = _DEFAULT_RTOL["float16"] * want.size if tolerance.meaning == "labels" else 0
+    return Comparison(_example(want, got, wrong) if np.count_nonzero(wrong) > allowed else None)
 
 
 def _map_values(mapping: dict[Any, Any], keys: dict[Any, Any]) -> Array:
@@ -116,10 +120,10 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         allowed = np.asarray(tolerance.atol + rtol * float(np.abs(a).max()))
     else:
         rtol, scale = min(rtol * tolerance.slack, 0.1), max(scale_of(a), least_scale)
-        if largest <= rtol * scale * _SMALLEST_CHANNEL:
+        if tolerance.in_float16:
+            allowed = _allowed_in_float16(a, rtol, least_scale, tolerance.meaning)
+        elif largest <= rtol * scale * _SMALLEST_CHANNEL:
             return Comparison(None, largest)
-        if tolerance.in_float16:  # A whole model's rounding mixes the channels, so that none stays quiet.
-            allowed = rtol * (np.abs(a) + _sorted_magnitudes(a).max(initial=scale))
         else:
             allowed = rtol * _magnitudes_allowed(a, scale)
     excess = errors - allowed
@@ -128,6 +132,16 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         return Comparison(None, largest)
     limit = np.broadcast_to(allowed, errors.shape).flat[at]
     return Comparison(f"has an error of {errors.flat[at]:.3g}, where {limit:.3g} is allowed", largest)
+
+
+def _allowed_in_float16(want: Array, rtol: float, least_scale: float, meaning: Meaning) -> Array:
+    """Return each element's allowed error. A whole model's rounding mixes the channels, so that none stays quiet."""
+    if meaning == "probability":
+        return np.asarray(rtol)
+    if meaning == "ranked" and want.size >= FEW_ELEMENTS:  # An offset that all scores share decides nothing.
+        want = want - np.median(want)
+    allowed = rtol * (np.abs(want) + _sorted_magnitudes(want).max(initial=max(scale_of(want), least_scale)))
+    return np.asarray(np.minimum(allowed, 0.5) if meaning == "rounded" else allowed)
 
 
 def _sorted_magnitudes(array: Array) -> Array:

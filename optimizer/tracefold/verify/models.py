@@ -15,6 +15,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.branches import BranchWatch, find_ifs
+from tracefold.verify.decisions import Decisions
 from tracefold.verify.harness import Harness
 from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
 from tracefold.verify.probes.clues import Clues
@@ -54,7 +55,14 @@ def not_guessable(error: CannotGuessError) -> Verdict:
     return Verdict(NOT_VERIFIED, f"its inputs cannot be generated: {error}; pass --inputs")
 
 
-def verify_models(original: ModelFile, result: ModelFile, request: Request, feeds: Feed, may_narrow: bool) -> Verdict:
+def verify_models(
+    original: ModelFile,
+    result: ModelFile,
+    request: Request,
+    feeds: Feed,
+    may_narrow: bool,
+    budget: Budget = WHOLE_MODEL_BUDGET,
+) -> Verdict:
     """Return the verdict on two models that are run whole.
 
     `feeds` holds the inputs that only `result` has. If it `may_narrow` an input, only those sizes are tried.
@@ -65,12 +73,15 @@ def verify_models(original: ModelFile, result: ModelFile, request: Request, feed
     if verdict := cannot_be_checked(original, first):
         return verdict
     narrowed = narrow_inputs(first, second)
-    clues = Clues(ShapeAnalysis(first).infer_all())
-    clues.add_those_of(ShapeAnalysis(second).infer_all())
+    ours, theirs = ShapeAnalysis(first).infer_all(), ShapeAnalysis(second).infer_all()
+    clues = Clues(ours)
+    clues.add_those_of(theirs)
     trial = Trial(ProbeMaker(clues, left_out=feeds), request)
     pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
+    if request.tolerance.in_float16:
+        pair.judge_by(Decisions(ours, theirs), flattened(pair.original), flattened(pair.result))
     try:
-        expected, notes = _explore(pair, trial)
+        expected, notes = _explore(pair, trial, budget)
     except CannotGuessError as error:
         return not_guessable(error)
     except RunError as error:
@@ -82,7 +93,7 @@ def verify_models(original: ModelFile, result: ModelFile, request: Request, feed
     return _compare(pair, trial, expected, [*trial.notes(), *notes])
 
 
-def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
+def _explore(pair: ModelPair, trial: Trial, budget: Budget) -> tuple[Expected, list[str]]:
     """Return the original's outputs on each probe, and notes on the branches that none of them took."""
     model = flattened(pair.original)
     outputs = {value.name: value for value in model.graph.outputs}
@@ -90,7 +101,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
     has_ifs = any(find_ifs(model.graph))
     watch = BranchWatch(model, list(model.graph))
     opening: AbstractContextManager[Session] = opened(pair.original, pair.setup)
-    if has_ifs:
+    if has_ifs or not pair.original.runnable:  # A harness spares a copy of the weights.
         harness = Harness(model, [*outputs.values(), *watch.counters.values()])
         opening, names = harness.opened(pair.setup), harness.names
     expected: list[tuple[Probe, dict[str, Any]]] = []
@@ -102,7 +113,7 @@ def _explore(pair: ModelPair, trial: Trial) -> tuple[Expected, list[str]]:
         return expected[-1][1]
 
     with opening as session:
-        trial.explore(WHOLE_MODEL_BUDGET, run)
+        trial.explore(budget, run)
         trial.explore_empty()
     if pair.is_seeded and trial.errors:  # A run that failed has drawn numbers that the result will not draw.
         return pair.run_original(trial.probes), watch.notes()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, compare, is_float_tensor, scale_of
+from tracefold.runtime.tolerance import FEW_ELEMENTS, Meaning, Tolerance, compare, is_float_tensor, scale_of
 from tracefold.verify.probes.maker import Probe
 
 _EXTREME_SLACK = 30
@@ -31,8 +32,9 @@ class Tally:
     A tensor of a few elements may be near 0 by chance. It is judged last, by its scale over all probes.
     """
 
-    def __init__(self, tolerance: Tolerance) -> None:
+    def __init__(self, tolerance: Tolerance, meanings: Mapping[str, Meaning] | None = None) -> None:
         self.tolerance = tolerance
+        self._meanings = meanings or {}
         self.max_error = 0.0
         self.faults: list[Fault] = []
         self._small: dict[str, list[tuple[Any, Any, Probe]]] = {}
@@ -60,7 +62,8 @@ class Tally:
         return sorted(self.faults, key=lambda fault: fault.probe.number)
 
     def _judge(self, name: str, want: Any, got: Any, probe: Probe, values: bool = True, least_scale: float = 0) -> None:
-        problem, error = compare(want, got, tolerance_for(probe, self.tolerance), values, least_scale)
+        tolerance = replace(tolerance_for(probe, self.tolerance), meaning=self._meanings.get(name, "plain"))
+        problem, error = compare(want, got, tolerance, values, least_scale)
         self.add_error(error, probe)
         if problem is not None:
             self.faults.append(Fault(name, problem, probe))

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tracefold.ir.model import Model
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup, opened
 from tracefold.runtime.tolerance import Tolerance, compare, is_float_tensor
+from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelFile
+from tracefold.verify.decisions import Decisions
 from tracefold.verify.first_mismatch import first_mismatch
 from tracefold.verify.probes.maker import Probe
 from tracefold.verify.seeding import may_be_random, seed_alike
@@ -40,11 +43,20 @@ class ModelPair:
     def __init__(self, original: ModelFile, result: ModelFile, feeds: Feed, tolerance: Tolerance, setup: Setup) -> None:
         self.original, self.result, self.setup = original, result, setup
         self._feeds, self._tolerance = feeds, tolerance
+        self._decisions: Decisions | None = None
         is_random = may_be_random(original.lazy.proto) or may_be_random(result.lazy.proto)
         seeded = seed_alike(original.lazy, result.lazy) if is_random else None
         self.is_seeded = seeded is not None
         if seeded is not None:
             self.original, self.result = ModelFile(seeded[0], original.label), ModelFile(seeded[1], result.label)
+
+    def judge_by(self, decisions: Decisions, original: Model, result: Model) -> None:
+        """Compare the scores behind decisions too. It takes over the graphs, which are those of the two models."""
+        self._decisions = decisions
+        if decisions.has_inner_values:
+            decisions.expose(original)
+            decisions.impose(result)
+            self.original, self.result = (ModelFile(encode(model), model.label) for model in (original, result))
 
     def run_original(self, probes: Sequence[Probe], seed: int = 1) -> Expected:
         with opened(self.original, replace(self.setup, seed=seed)) as session:
@@ -56,9 +68,10 @@ class ModelPair:
         where = ""
         try:
             with opened(self.result, replace(self.setup, seed=2)) as session:
-                for probe, _ in expected:
+                for probe, outputs in expected:
                     where = circumstances(probe)
-                    actual.append(session.run(self._feeds | probe.feed))
+                    scores = self._decisions.feed(outputs) if self._decisions else {}
+                    actual.append(session.run(self._feeds | probe.feed | scores))
         except RunError as error:
             return Agreement(f"the result does not run{where}: {error}", has_run=False)
         tally = self._tally(expected, actual)
@@ -74,7 +87,7 @@ class ModelPair:
     def _tally(
         self, expected: Expected, actual: list[Outputs], random: Collection[str] = (), chaotic: Collection[int] = ()
     ) -> Tally:
-        tally = Tally(self._tolerance)
+        tally = Tally(self._tolerance, self._decisions.meanings if self._decisions else None)
         for (probe, outputs), got in zip(expected, actual, strict=True):
             for name, want in outputs.items():
                 tally.add(name, want, got[name], probe, values=name not in random and probe.number not in chaotic)
