@@ -18,6 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 from support import ROOT, SAMPLES
+from test_layers import LIBRARY, PACKAGES
 from tracefold import lazy
 from tracefold_cli.main import cli
 
@@ -107,6 +108,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [name for name in map(name_of, PAGES[1:]) if f"({name})" not in read(README)] == []
+
+
+@pytest.mark.parametrize("page", [DOCS / "architecture.md", DOCS / "extending.md"], ids=name_of)
+def test_pages_on_the_source_name_real_files(page):
+    paths = re.findall(r"`(\w+/(?:\w+/)*(?:\w+\.py)?)`", read(page))
+    assert paths
+    assert [path for path in paths if not (LIBRARY / path).exists() and not (ROOT / path).exists()] == []
+
+
+def test_the_map_has_every_package_in_order():
+    assert re.findall(r"(?m)^\|[a-z ]+\| `(\w+)(?:/|\.py)` \|", read(DOCS / "architecture.md")) == PACKAGES
 
 
 def test_the_samples_are_what_their_script_builds():
