@@ -305,3 +305,8 @@ def test_the_fixed_point_sample_keeps_a_scalar_under_fuse_and_a_tensor_under_poo
     assert max(array.size for array in weights(fused).values()) == 1
     assert max(array.size for array in weights(pooled).values()) == 256 * 256
     assert ops(folded(model, fold_policy="pool", max_growth="100KB").model)["ConstantOfShape"] == 1
+
+
+def test_a_softmax_before_an_argmax_keeps_its_ties_and_its_infinities():
+    model = parse("(float[N,2] x) => (int64[N,1] y) { s = Softmax(x) y = ArgMax<axis=1>(s) }")
+    folded(model, [{"x": np.array([[0, 1e-9], [1, np.inf]], np.float32)}])

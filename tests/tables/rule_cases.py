@@ -582,9 +582,6 @@ row("fuse_hard_swish", "HardSwish", X + "{ g = HardSigmoid<alpha=0.16666667>(x) 
 miss("fuse_hard_swish", X + "{ g = HardSigmoid(x) y = Mul(g, x) }")
 row("min_max_to_clip", "Clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=-1.0, high=0.5)
 miss("min_max_to_clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=1.0, high=0.5)
-CLASS = "(float[N,4] x) => (int64[?,?] y) { s = Softmax(x) y = ArgMax<axis=%d>(s) }"
-row("softmax_before_argmax", "ArgMax", CLASS % 1)
-miss("softmax_before_argmax", CLASS % 0)
 
 # Attention. tests/rules/test_attention.py has the forms that exporters write.
 HEADS = "(float[N,2,3,4] x) => (float[?,?,?,?] y)"

@@ -48,12 +48,23 @@ def test_masked_positions_are_out_of_the_loss(declared, mask):
     [
         ("attention_mask", {}, MASK > 0),
         ("attention_mask", {"learn_padding": True}, MASK >= 0),
+        ("mask", {}, MASK > 0),
         ("padding_mask", {}, MASK >= 0),
     ],
 )
 def test_a_target_that_is_shifted_already(name, options, counted):
     found = losses(f"int64[N,L] {name}", {name: MASK, "target": FOLLOWING}, loss="cross-entropy", **options)
     assert found == pytest.approx([cross_entropy(TOKENS[counted], FOLLOWING[counted])] * 2, 1e-5)
+
+
+@pytest.mark.parametrize(("step", "counted"), [(1, MASK > 0), (2, MASK[:, ::2] >= 0)])
+def test_labels_of_an_unknown_length_are_masked_if_the_mask_is_as_long(step, counted):
+    text = """(int64[N,L] input_ids, int64[N,M] attention_mask) => (float[N,?,7] y) {
+        kept = Slice(input_ids, start, end, axis, step) y = Gather(table, kept) }"""
+    model = parse(text, table=TABLE, start=[0], end=[99], axis=[1], step=[step])
+    data = {"input_ids": TOKENS, "attention_mask": MASK, "target": FOLLOWING[:, ::step]}
+    [loss] = tracefold.train(model, data, lr=0, loss="cross-entropy").report["losses"]
+    assert loss == pytest.approx(cross_entropy(TOKENS[:, ::step][counted], FOLLOWING[:, ::step][counted]), 1e-5)
 
 
 def test_an_encoder_says_nothing_of_a_decoders_labels():

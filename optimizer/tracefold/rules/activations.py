@@ -66,13 +66,3 @@ def min_max_to_clip(op: Op, b: Rewrite) -> Result:
     if op.opset < 11:
         return b.Clip(x, min=low, max=high)
     return b.Clip(x, low, high)
-
-
-@rule("Softmax LogSoftmax", exact=False)
-def softmax_before_argmax(op: Op, b: Rewrite) -> Result:
-    """ArgMax(Softmax(x)) -> ArgMax(x), if both work along one axis and nothing else reads the Softmax"""
-    axis = op.axis(-1 if op.opset >= 13 else 1)
-    require(op.opset >= 13 or axis == op.rank() - 1)  # Before opset 13 it took all axes from there on as one.
-    reader = known(reader_of(b, op, "ArgMax"))
-    require(op.dtype() in (DataType.FLOAT, DataType.DOUBLE) and reader.axis() == axis)
-    return op[0]

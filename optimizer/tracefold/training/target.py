@@ -47,11 +47,14 @@ def repeats_tokens(arrays: Mapping[str, Array]) -> bool:
     return bool(counted.any()) and any(np.array_equal(tokens[counted], target[counted]) for tokens in alike)
 
 
-def without_padding(target: Array, mask: Array) -> Array:
+def without_padding(target: Array, mask: Array, is_shifted: bool) -> Array:
     """Return a target whose labels are ignored where a mask is off.
 
-    The mask may cover a past too. One of floats may be added to the scores, and is then on where it is 0.
+    With shifted labels it may cover a past too. Without, one of another length is not for these labels.
+    One of floats may be added to the scores, and is then on where it is 0.
     """
+    if not is_shifted and mask.shape != target.shape:
+        return target
     own = mask[:, -target.shape[-1] :]
     return np.where(own < (own.max() if own.dtype.kind == "f" else 1), IGNORED, target)
 

@@ -89,7 +89,7 @@ class StepInterface:
         if self.options.has_class_indices and not self.options.learn_padding:
             mask = padding_mask(b.shapes, target, bool(self.options.shift_labels))
             if mask is not None:
-                self.mask, target = mask.name, masked_labels(b, target, mask)
+                self.mask, target = mask.name, masked_labels(b, target, mask, bool(self.options.shift_labels))
         return loss_of(b, self.options, wide, target)
 
     def finish(

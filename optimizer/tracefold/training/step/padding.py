@@ -27,7 +27,7 @@ def padding_mask(shapes: ShapeAnalysis, target: Value, is_shifted: bool) -> Valu
     """Return the input that tells which positions of a target of class indices are padding."""
     inputs = {value.name: value for value in shapes.root.inputs if len(shapes[value].shape or ()) == 2}
     inputs.pop(target.name, None)
-    masks = [name for name in inputs if _MASK_NAME.fullmatch(name) or (is_shifted and name == "mask")]
+    masks = [name for name in inputs if _MASK_NAME.fullmatch(name) or name == "mask"]
     tokens = token_names(name for name, value in inputs.items() if shapes[value].dtype.is_integer())
     if any(name.startswith("decoder_") for name in tokens):
         masks = [name for name in masks if name.startswith("decoder_")]
@@ -36,14 +36,19 @@ def padding_mask(shapes: ShapeAnalysis, target: Value, is_shifted: bool) -> Valu
     labels = shapes[target].shape
     if is_shifted and (labels is None or len(labels) == 2):
         return inputs[masks[0]]
-    return inputs[masks[0]] if labels in (shapes[inputs[name]].shape for name in (*masks, *tokens)) else None
+    may_be_by_position = labels is not None and len(labels) == 2 and not isinstance(labels[1], int)
+    is_by_position = labels in (shapes[inputs[name]].shape for name in (*masks, *tokens))
+    return inputs[masks[0]] if is_by_position or may_be_by_position else None
 
 
-def masked_labels(b: GradientBuilder, target: Value, mask: Value) -> Value:
+def masked_labels(b: GradientBuilder, target: Value, mask: Value, is_shifted: bool) -> Value:
     """Return a target whose labels are ignored where the mask is off, as `target.without_padding` does."""
     own = b.Slice(b.Cast(mask, to=DataType.FLOAT.value), b.Neg(b.Shape(target, start=-1)), [TO_THE_END], [1])
     on = b.ReduceMax(own, keepdims=0) if b.dtype(mask) in FLOATS else b.like(own, 1)
-    return b.Where(b.Less(own, on), np.int64(IGNORED), target)
+    is_off = b.Less(own, on)
+    if not is_shifted and b.shapes[target].shape != b.shapes[mask].shape:
+        is_off = b.And(is_off, b.Equal(b.Shape(target, start=-1), b.Shape(mask, start=-1)))
+    return b.Where(is_off, np.int64(IGNORED), target)
 
 
 class PaddedTable(NamedTuple):

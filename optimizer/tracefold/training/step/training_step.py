@@ -59,7 +59,7 @@ class Step(StepLayout):
             return None
         if self.mask is None or self.mask not in batch:
             return batch[self.names.target]
-        return without_padding(batch[self.names.target], batch[self.mask])
+        return without_padding(batch[self.names.target], batch[self.mask], bool(self.options.shift_labels))
 
     def data_inputs(self) -> list[onnx.ValueInfoProto]:
         """Return the inputs that training data is for."""
