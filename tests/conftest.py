@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("TRACEFOLD_HISTORY", "TRACEFOLD_LIMIT_SCALE", "COLUMNS", "FORCE_COLOR"):
+    for name in ("TRACEFOLD_CACHE", "TRACEFOLD_HISTORY", "TRACEFOLD_LIMIT_SCALE", "COLUMNS", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
 
 

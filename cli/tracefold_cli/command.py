@@ -8,7 +8,7 @@ import click
 
 from tracefold_cli import config, flags
 
-HEADINGS = ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "The run", "Training", "Verification"]
+HEADINGS = ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "Backend", "The run", "Training", "Verification"]
 
 
 class Command(click.Command):

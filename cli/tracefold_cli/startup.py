@@ -29,4 +29,5 @@ def tune_for_short_run() -> None:
 
 def skip_final_collection() -> None:
     """Freeze all objects, so that the interpreter does not walk every graph once more on its way out."""
-    gc.freeze()
+    if "iree.runtime" not in sys.modules:  # It would print a page on the objects that were not freed.
+        gc.freeze()

@@ -21,6 +21,11 @@ def run_seconds(data_bytes: int) -> float:
     return (10 + data_bytes / MIB) * _scale()
 
 
+def compile_seconds(data_bytes: int) -> float:
+    """Return how long a backend may take to compile a model of this size."""
+    return (600 + data_bytes / MIB) * _scale()
+
+
 def run_memory(data_bytes: int) -> int:
     """Return how many bytes onnxruntime may allocate for a model and inputs of this size."""
     return int((2 * GIB + 16 * data_bytes) * _scale())

@@ -7,7 +7,7 @@ from tracefold import variants
 from tracefold.options import OptionGroup, option
 from tracefold.options.chosen import Builder, Options, groups_of
 from tracefold.options.training import LoopOptions
-from tracefold.passes import batching, cleanup, float16, folding, opset, sizes, ties, train
+from tracefold.passes import backend, batching, cleanup, float16, folding, opset, sizes, ties, train
 from tracefold.program.passes import Merge, Pass, Pipeline
 from tracefold.verify.options import VerifyOptions
 
@@ -28,6 +28,7 @@ MERGE: list[Builder[Merge]] = [
     variants.merge_constants,
 ]
 OPTIMIZE: list[Builder[Pass]] = [
+    backend.avoid_lacking_ops,
     train.choose_parameters,
     variants.promote,
     ties.check_names,
@@ -42,11 +43,13 @@ OPTIMIZE: list[Builder[Pass]] = [
 ]
 DIFFERENTIATE: list[Builder[Pass]] = [
     train.differentiate,
+    backend.check_step,
 ]
 EMIT: list[Builder[Pass]] = [
     train.finish_inference_model,
     float16.float16,
     variants.adapter_defaults,
+    backend.legalize,
     cleanup.write_shapes,
     variants.shared_description,
     cleanup.drop_metadata,

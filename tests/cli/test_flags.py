@@ -31,7 +31,7 @@ def test_the_public_api():
         "CheckError OptionError Result TraceCache TracefoldError TrainResult __version__ lazy load_feeds optimize train"
     )
     assert tracefold.__all__ == names.split()
-    assert tracefold.lazy.__all__ == ["Tensor", "cache", "compute", "no_promotion", "op"]
+    assert tracefold.lazy.__all__ == ["Tensor", "cache", "compute", "no_promotion", "op", "using"]
 
 
 @pytest.mark.parametrize(

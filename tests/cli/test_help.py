@@ -16,7 +16,17 @@ def flags_by_heading(help_text):
 
 def test_optimize_groups_its_flags(cli):
     groups = flags_by_heading(cli("optimize", "--help").stdout)
-    assert list(groups) == ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "Training", "Verification", "Help"]
+    assert list(groups) == [
+        "Output",
+        "Folding",
+        "Cleanup",
+        "Sizes",
+        "Promotion",
+        "Backend",
+        "Training",
+        "Verification",
+        "Help",
+    ]
     assert "--max-growth" in groups["Folding"]
     assert "--history" in groups["Promotion"]
     assert "--lr" in groups["Training"]

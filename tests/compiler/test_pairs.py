@@ -33,12 +33,14 @@ FEATURES = {
     "lora": ["--train", "--lora", "2"],
     "statistics": ["--train", "--update-statistics"],
     "copies": ["--insert-constants"],
+    "backend": ["--backend", "iree"],
     "no fold": ["--no-fold"],
     "files": ["--external-data", "--write-shapes", "--strip-metadata"],
 }
 TRAINING = {"train", "lora", "statistics"}
 REFUSED = {
     **{frozenset(["base", name]): "--base does not go with --train" for name in TRAINING},
+    frozenset(["backend", "opset down"]): "--backend iree needs --opset 17 or later",
     frozenset(["fold feeds", "no fold"]): "--fold-feeds contradicts --no-fold",
 }
 ONE_FLAG_TWICE = [{"opset up", "opset down"}, {"adapter", "safetensors"}]
@@ -54,7 +56,11 @@ def export(batch, seed=None):
 
 @pytest.mark.parametrize(
     "pair",
-    [set(two) for two in combinations(FEATURES, 2) if set(two) not in ONE_FLAG_TWICE],
+    [
+        pytest.param(set(two), marks=[pytest.mark.slow] * ("backend" in two))
+        for two in combinations(FEATURES, 2)
+        if set(two) not in ONE_FLAG_TWICE
+    ],
     ids=lambda pair: " + ".join(sorted(pair)),
 )
 def test_two_fine_tunes_become_one_verified_program(cli, pair):

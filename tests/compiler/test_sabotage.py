@@ -82,6 +82,7 @@ PASSES = {
     "LoraPass": ({"train": True, "lora": 2}, "verification failed"),
     "ConstantInsertionPass": ({"insert_constants": True}, "verification failed"),
     "Float16Pass": ({"float16": True}, "in float16"),
+    "BackendPass": ({"backend": "onnxruntime"}, "on onnxruntime"),
     "ShapeWritingPass": ({"write_shapes": True}, "verification failed"),
     "MetadataPass": ({}, "verification failed"),
 }

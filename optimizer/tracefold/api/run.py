@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tracefold.backends.onnxruntime import OnnxRuntime
-from tracefold.cache.sessions import BoundSession, SessionCache
+from tracefold.cache.bound import BoundSession, Origin
+from tracefold.cache.sessions import SessionCache
 from tracefold.compiler.compiler import Progress
 from tracefold.errors import TracefoldError, writing
 from tracefold.options import PathLike
@@ -41,9 +41,10 @@ def run_models(
     provider: str | None,
     runs: int,
     progress: Progress,
+    **options: Any,
 ) -> RunReport:
     """Run each model once for its outputs and `runs` more times for its speed."""
-    sessions = SessionCache(_SESSIONS_KEPT, OnnxRuntime(provider))
+    sessions = SessionCache(_SESSIONS_KEPT, promote, provider, **options)
     arrays = None
     if given is not None:
         arrays = read_arrays(given)
@@ -52,9 +53,10 @@ def run_models(
         files = _output_files(sources, Path(folder), given)
     entries: list[RunEntry] = []
     with Staging(access_of([] if given is None else [given])) as staging:
-        for index, source in enumerate(sources):
+        progress("Compiling", 0, len(sources))
+        for index, (bound, origin) in enumerate(_bind_each(sessions, sources)):
+            source = sources[index]
             progress(f"Running {source}", index, len(sources))
-            bound, is_new = sessions.bind(source, promote)
             feed, outputs = _first_run(bound, arrays, given)
             saved = None
             if files:
@@ -62,15 +64,26 @@ def run_models(
                 staging.limits |= access_of(bound.variant.source.files)
                 with writing(saved):
                     write_arrays(staging.path(saved), _as_arrays(outputs, source))
-            entries.append(_entry(bound, is_new, _median_seconds(bound, feed, runs), saved))
+            entries.append(_entry(bound, origin, _median_seconds(bound, feed, runs), saved))
         staging.commit(files)
     return _report(sessions, entries)
 
 
+def _bind_each(sessions: SessionCache, sources: Sequence[PathLike]) -> Iterator[tuple[BoundSession, Origin]]:
+    """Yield the models' sessions. A plain run takes one model after another, to time the first with its constants."""
+    options = sessions.promotion
+    if sessions.backend_name == "onnxruntime" and not (options.base or options.fold_feeds or options.promote_shapes):
+        return (sessions.bind(source, sessions.promotes) for source in sources)
+    return sessions.bind_all(sessions.compilers[True].read_all(sources), sessions.promotes)
+
+
 def _report(sessions: SessionCache, entries: list[RunEntry]) -> RunReport:
     return RunReport(
-        sessions=sessions.compiles,
-        hits=sessions.hits,
+        backend=sessions.backend_name,
+        sessions=sessions.counts[Origin.COMPILED] + sessions.counts[Origin.FOLDER],
+        hits=sessions.counts[Origin.MEMORY],
+        compiles=sessions.counts[Origin.COMPILED],
+        cache_hits=sessions.counts[Origin.FOLDER],
         compile_seconds=sum(entry.compile_seconds for entry in entries),
         run_seconds=statistics.median(entry.run_seconds for entry in entries),
         promotion_cost=_promotion_costs(entries),
@@ -80,7 +93,9 @@ def _report(sessions: SessionCache, entries: list[RunEntry]) -> RunReport:
 
 def run_log(report: RunReport) -> Iterator[str]:
     for entry in report.models:
-        outcome = f"compiled ({entry.reason})" if entry.compiled else "reused a session"
+        outcome = (Origin.FOLDER if entry.cache_hit else Origin.MEMORY).value
+        if entry.compiled:
+            outcome = f"compiled ({entry.reason})"
         yield log.line("TraceCache", f"{entry.source}: {outcome}")
 
 
@@ -157,22 +172,23 @@ def _saved_form(name: str, value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def _median_seconds(bound: BoundSession, feed: Feed, runs: int) -> float:
-    packed, seconds = bound.packed(feed), []
+    inputs, seconds = bound.with_feeds(feed), []
     for _ in range(runs):
         start = time.perf_counter()
-        bound.run_packed(packed)
+        bound.run_unchecked(inputs)
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
 
 
-def _entry(bound: BoundSession, is_new: bool, run_seconds: float, saved: Path | None) -> RunEntry:
+def _entry(bound: BoundSession, origin: Origin, run_seconds: float, saved: Path | None) -> RunEntry:
     reason, compile_seconds = None, 0.0
-    if is_new:
+    if origin is Origin.COMPILED:
         reason, compile_seconds = bound.session.reason, bound.session.compile_seconds
     return RunEntry(
         source=bound.variant.label,
         structure=bound.variant.structure,
-        compiled=is_new,
+        compiled=origin is Origin.COMPILED,
+        cache_hit=origin is Origin.FOLDER,
         reason=reason,
         promoted=list(bound.feeds),
         compile_seconds=compile_seconds,

@@ -41,6 +41,10 @@ _SELECT_RECORDS = "SELECT outline, promoted, models FROM structures"
 _START_OVER = "Restore it, or delete it to start a new history."
 
 
+class DamagedHistoryError(TracefoldError):
+    """A file that cannot be read as a history."""
+
+
 class NewProgram(NamedTuple):
     """A program that a run had to compile, and why."""
 
@@ -100,10 +104,10 @@ class StoredHistory(History):
             raise unreadable(self.path, error) from error
         application, version = self._header()
         if application != _APPLICATION_ID:
-            raise TracefoldError("is not a tracefold history", file=self.path, hint="Name another file.")
+            raise DamagedHistoryError("is not a tracefold history", file=self.path, hint="Name another file.")
         if version > VERSION:
             cause = f"is a history of version {version}, from a newer tracefold"
-            raise TracefoldError(cause, file=self.path, hint="Upgrade tracefold, or name another file.")
+            raise DamagedHistoryError(cause, file=self.path, hint="Upgrade tracefold, or name another file.")
 
     def _header(self) -> tuple[int, int]:
         """Return the application's id and the version, or zeros for what is not a database.
@@ -126,7 +130,7 @@ class StoredHistory(History):
         return application, version
 
     def _corrupt(self, detail: object) -> TracefoldError:
-        return TracefoldError(f"the history is corrupt ({brief(detail)})", file=self.path, hint=_START_OVER)
+        return DamagedHistoryError(f"the history is corrupt ({brief(detail)})", file=self.path, hint=_START_OVER)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -258,6 +262,12 @@ class StoredHistory(History):
         for program in programs:
             texts = [text.encode(errors="replace").decode() for text in program]
             self._transaction.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", (*texts, now))
+
+    def keep_latest(self, count: int) -> None:
+        """Forget all but the structures and the plans that were saved last. Call it under `locked`."""
+        for table in ("structures", "plans"):
+            latest = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT ?"
+            self._query(f"DELETE FROM {table} WHERE rowid NOT IN ({latest})", count)
 
     def layouts(self, program: str) -> set[str]:
         """Return a digest for each distinct file that a program has been written as. Call it under `locked`."""

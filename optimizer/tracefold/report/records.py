@@ -120,6 +120,7 @@ class RunEntry:
     source: str
     structure: str
     compiled: bool
+    cache_hit: bool  # whether its program was loaded from the cache folder
     reason: str | None
     promoted: list[str]
     compile_seconds: float
@@ -137,8 +138,11 @@ class PromotionCost:
 @dataclass(frozen=True, kw_only=True)
 class RunReport:
     version: int = VERSION
-    sessions: int
-    hits: int
+    backend: str
+    sessions: int  # compiles and cache hits
+    hits: int  # models that found their session in memory
+    compiles: int
+    cache_hits: int
     compile_seconds: float
     run_seconds: float
     promotion_cost: list[PromotionCost]

@@ -186,8 +186,10 @@ def run_findings(report: RunReport) -> Iterator[Block]:
         for each in report.models
         if each.compiled
     ]
-    yield Table(["compiled for", "compile", "run", "promoted"], rows, numeric=("compile", "run"))
+    if rows:
+        yield Table(["compiled for", "compile", "run", "promoted"], rows, numeric=("compile", "run"))
     yield Line(f"Sessions created: {report.sessions:,} for {len(report.models):,} models", "bold")
+    yield Line(f"Compiles on {report.backend}: {report.compiles:,}; loaded from the cache: {report.cache_hits:,}")
     yield Line(f"Time compiling: {_ms(report.compile_seconds)}")
     yield Line(f"Time per run: {_ms(report.run_seconds)} (median)")
     for cost in report.promotion_cost:

@@ -57,16 +57,22 @@ def translate(error: Exception, label: str | None, doing: str, hint: str = "") -
     return TracefoldError(f"onnxruntime cannot {doing}: {explain(error)}", file=label, hint=hint)
 
 
-def create_session(
-    lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
-) -> Any:
-    """Return a session of a model. `alone` says that no other session will run between the runs of this one."""
+def session_options(alone: bool = False, threads: int | None = None) -> Any:
+    """Return the options of a session. `alone` says that no other session will run between the runs of this one."""
     require_supported_version()
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or cores.thread_count()
     if not alone:  # Threads that spin after a run take the cores from whichever session runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def create_session(
+    lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
+) -> Any:
+    """Return a session of a model."""
+    options = session_options(alone, threads)
 
     def create(model: str | bytes) -> Any:
         return ort.InferenceSession(model, options, providers=list(providers), enable_fallback=False)

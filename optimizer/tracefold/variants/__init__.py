@@ -10,6 +10,7 @@ from tracefold.passes.folding import FoldOptions
 from tracefold.program.passes import Merge, Pass
 
 _PROMOTING = ("no_promote",)
+_ALSO_RUN = ("optimize", "run")
 
 
 class PromotionOptions(OptionGroup):
@@ -22,19 +23,28 @@ class PromotionOptions(OptionGroup):
         (), "Make inputs of these constants.", "GLOB", contradicts=_PROMOTING, commands=("optimize", "inspect")
     )
     promote_shapes: bool = option(
-        False, "Make dynamic the axes in which static exports differ.", contradicts=_PROMOTING
+        False, "Make dynamic the axes in which static exports differ.", contradicts=_PROMOTING, commands=_ALSO_RUN
     )
     base: PathLike | None = option(
-        None, "Keep this model's weights baked in, and feed only the changes.", "MODEL", contradicts=_PROMOTING
+        None,
+        "Keep this model's weights baked in, and feed only the changes.",
+        "MODEL",
+        contradicts=_PROMOTING,
+        commands=_ALSO_RUN,
     )
     fold_feeds: bool = option(
-        False, "Fold what depends only on promoted constants into the feeds.", contradicts=(*_PROMOTING, "no_fold")
+        False,
+        "Fold what depends only on promoted constants into the feeds.",
+        contradicts=(*_PROMOTING, "no_fold"),
+        commands=_ALSO_RUN,
     )
     feeds_format: FeedsFormat = option("npz", "How the promoted values are stored.")
     history: PathLike | None = option(
         None, "Also promote what differs from earlier runs.", "FILE", default_text="$TRACEFOLD_HISTORY, if promoting"
     )
-    max_compiles: int | None = option(None, "Exit with 3 if a backend would need more compiles.", "N", least=0)
+    max_compiles: int | None = option(
+        None, "Exit with 3 if a backend would need more compiles.", "N", least=0, commands=_ALSO_RUN
+    )
 
     def check(self) -> None:
         check(not self.fold_feeds or self.promotes, "--fold-feeds needs --promote or --history")
