@@ -12,7 +12,7 @@ HEADINGS = ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "Backend", "Th
 
 
 class Command(click.Command):
-    """`-h` shows the `common` flags on one screen, and `--help` all of them under headings."""
+    """A command with two helps: `-h` shows the `common` flags on one screen, and `--help` all under headings."""
 
     def __init__(self, name: str, common: str = "", **details: Any) -> None:
         super().__init__(name, **details, context_settings={"help_option_names": ["--help"]})

@@ -1,4 +1,4 @@
-"""The command group, and what becomes of errors."""
+"""The command group, which turns errors into messages and exit statuses."""
 
 from __future__ import annotations
 

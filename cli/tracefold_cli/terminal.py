@@ -1,4 +1,4 @@
-"""Standard output for logs and dumps, standard error for the rest. Text from a model is never markup."""
+"""Prints logs and dumps to standard output, and the rest to standard error. Text from a model is never markup."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class _TolerantStream:
         _write(self._stream, text)
 
     def flush(self) -> None:
-        """Each write is flushed already."""
+        """Do nothing, as each write is flushed already."""
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

@@ -7,7 +7,9 @@ import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -46,6 +48,12 @@ class CheckError(TracefoldError):
     def __init__(self, cause: str, *, file: object = None, hint: str = "", report: dict[str, Any] | None = None):
         super().__init__(cause, file=file, hint=hint)
         self.report = report or {}
+
+
+def present(value: _T | None) -> _T:
+    """Return a value that cannot be None here. If it is, that is a bug in tracefold and not the model's fault."""
+    assert value is not None
+    return value
 
 
 def suggest(typed: str, names: Iterable[str]) -> str:

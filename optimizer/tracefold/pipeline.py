@@ -58,12 +58,15 @@ EMIT: list[Builder[Pass]] = [
 
 
 class LogOptions(OptionGroup):
+    """Whether the log is made."""
+
     heading = "Output"
 
     log: bool = option(True, "Print the log. A terminal gets all of a long one only if this is typed out.")
 
 
 def option_groups() -> list[type[OptionGroup]]:
+    """Return the option groups of all commands, each once."""
     read = groups_of([*EDIT, *MERGE, *OPTIMIZE, *DIFFERENTIATE, *EMIT])
     return list(dict.fromkeys([LogOptions, LoopOptions, *read, VerifyOptions]))
 

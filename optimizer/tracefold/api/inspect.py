@@ -1,4 +1,4 @@
-"""`tracefold inspect`: models as they are, but for promotion and for what training adds."""
+"""Shows models for `tracefold inspect`: edited and promoted as asked, but not folded."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ Format = Literal["log", "trace", "json", "dot", "summary"]
 
 
 class Inspection(NamedTuple):
+    """The text that shows some models, and the warnings about them."""
+
     lines: list[str]
     notes: list[str]
 

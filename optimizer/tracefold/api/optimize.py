@@ -1,4 +1,4 @@
-"""`tracefold.optimize` and `tracefold optimize`."""
+"""Compiles, verifies and writes models, for `tracefold.optimize` and `tracefold optimize`."""
 
 from __future__ import annotations
 

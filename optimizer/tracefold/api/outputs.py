@@ -19,6 +19,7 @@ from tracefold.verify.options import VerifyOptions
 def open_writer(
     output: PathLike, variants: Sequence[Variant], report: PathLike | None, options: Options, is_named: bool = True
 ) -> OutputWriter:
+    """Return a writer for the results of `optimize`, which spares the files that the options name."""
     verification, promotion = options[VerifyOptions], options[PromotionOptions]
     return OutputWriter(
         output,

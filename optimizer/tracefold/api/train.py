@@ -1,4 +1,4 @@
-"""`tracefold.train`."""
+"""Fine-tunes a model, for `tracefold.train`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`tracefold verify`: two model files against each other."""
+"""Compares two model files, for `tracefold verify`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from tracefold.weights.datatypes import DataType
 
 
 def compare_files(first: PathLike, second: PathLike, feeds: PathLike | None, options: VerifyOptions) -> Verdict:
+    """Return the verdict on whether the second model, given its feeds, computes what the first does."""
     sandbox.warm_up()
     original, result = read_model(first), read_model(second)
     result.runnable |= result.misplaced  # A mended copy would hide that the file itself does not load.

@@ -1,4 +1,4 @@
-"""What the compiler makes of its variants."""
+"""What the compiler makes of its variants: compiled programs, their staged files, and builds."""
 
 from __future__ import annotations
 

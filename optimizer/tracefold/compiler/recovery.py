@@ -43,7 +43,7 @@ def rounding_suspects(build: Build) -> list[str]:
 
 @dataclass
 class Recovery:
-    """What all variants of one structure do without, so that they still share their programs."""
+    """The rewrites that are off for one structure. All its variants do without them, so they still share programs."""
 
     disabled: DisabledRewrites = field(default_factory=DisabledRewrites)
     notes: list[Note] = field(default_factory=list)

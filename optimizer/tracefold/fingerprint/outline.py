@@ -41,7 +41,7 @@ class NodeOutline(NamedTuple):
 class Outline:
     """A model's digests, interface, constants and nodes. The names of its fields are a stored format.
 
-    Constants and nodes are in canonical order, so two outlines with the same `frame` line up entry by entry.
+    Constants and nodes are in canonical order, so two outlines with one `topology_hash` line up entry by entry.
     """
 
     structure: str  # the fingerprint

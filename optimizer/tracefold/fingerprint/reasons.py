@@ -115,7 +115,7 @@ def sentence(reasons: Sequence[object]) -> str:
 
 
 class Distance(NamedTuple):
-    """It sorts the closest model first: any with the same wiring is closer than all with another."""
+    """How far two models are apart. Any with the same wiring sorts before all with another."""
 
     is_wired_differently: bool
     changes: int

@@ -1,4 +1,4 @@
-"""How an option is declared. Flags, keywords, configuration files and the manual's tables all come from that."""
+"""Option declarations. Flags, keywords, configuration files and the manual's tables all come from them."""
 
 from tracefold.options.declaration import EDITING_COMMANDS, OptionGroup, option
 from tracefold.options.values import (

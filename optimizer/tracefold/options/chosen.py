@@ -26,7 +26,10 @@ def options_of(command: str, groups: Iterable[type[OptionGroup]]) -> dict[str, O
 
 
 class Options:
-    """An instance of each option group. `fixed` has the values that a command sets itself."""
+    """The checked options of one call, as an instance of each option group.
+
+    `given` has the user's values, and `fixed` those that the command sets itself.
+    """
 
     def __init__(
         self, command: str, groups: Sequence[type[OptionGroup]], given: Mapping[str, Any], fixed: Mapping[str, Any]
@@ -43,6 +46,7 @@ class Options:
         self._check_relations(declared)
 
     def _check_relations(self, declared: Mapping[str, Option]) -> None:
+        """Raise `OptionError` for an option that lacks one that it needs, or meets one that it contradicts."""
         values = {name: value for name, value in self._given.items() if declared[name].is_set_by(value)}
         flags = {f"no_{name}" if value is False else name for name, value in (values | dict(self._fixed)).items()}
         for name in values:

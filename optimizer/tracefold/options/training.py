@@ -14,6 +14,8 @@ _UNSET: Any = None
 
 
 class StepOptions(OptionGroup):
+    """Whether `optimize` and `inspect` prepare a model for training."""
+
     heading = "Training"
 
     train: bool = option(False, "Write a training step and its state too.", commands=("optimize", "inspect"))
@@ -113,7 +115,7 @@ class TrainingOptions(OptionGroup):
 
 
 class LoopOptions(OptionGroup):
-    """What only `tracefold train` takes."""
+    """How `tracefold train` goes through the data, and where it saves its progress."""
 
     heading = "The run"
     commands = ("train",)

@@ -101,6 +101,7 @@ def _why_it_compiles(build: Build, options: Options) -> list[Reason]:
 
 
 def _count_compiles(builds: Sequence[Build], entries: Sequence[ModelEntry], options: Options) -> Compiles:
+    """Count the compiles that a backend needs for the sources, and for the results."""
     programs = [build.variant for build, entry in zip(builds, entries, strict=True) if entry.compiled]
     models, structures = 1, len(programs)
     if len(builds) > 1:  # A lone model is spared its fingerprint.
@@ -180,6 +181,7 @@ def _training_entry(build: Build, options: Options) -> TrainingEntry:
 
 
 def _failure(entries: Sequence[ModelEntry], compiles: int, options: Options) -> str | None:
+    """Return why the call has failed, if it has: a verification, or --max-compiles."""
     for entry in entries:
         if entry.verified == FAILED:
             return f"{entry.source}: verification failed: {entry.verification}"

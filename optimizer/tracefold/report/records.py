@@ -21,12 +21,16 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class BeforeAfter(Generic[_T]):
+    """A figure of the source, and the same of the result."""
+
     before: _T
     after: _T
 
 
 @dataclass(frozen=True)
 class Compiles:
+    """How many compiles a backend needs for the sources, and for the results."""
+
     before: int
     after: int
     promotion_would_save: int
@@ -34,6 +38,8 @@ class Compiles:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingEntry:
+    """What `optimize --train` has written for one model."""
+
     step: str | None
     state: str | None
     parameters: list[str]
@@ -50,6 +56,8 @@ class TrainingEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelEntry:
+    """What `optimize` has done to one model."""
+
     source: str
     output: str | None
     feeds: str | None
@@ -77,6 +85,8 @@ class ModelEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizeReport:
+    """The report of `optimize`."""
+
     version: int = VERSION
     compiles: Compiles
     models: list[ModelEntry]
@@ -87,6 +97,8 @@ class OptimizeReport:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainReport:
+    """The report of `train`."""
+
     version: int = VERSION
     source: str
     output: str | None
@@ -117,6 +129,8 @@ class TrainReport:
 
 @dataclass(frozen=True, kw_only=True)
 class RunEntry:
+    """How one model of `run` was compiled, and how long it took."""
+
     source: str
     structure: str
     compiled: bool
@@ -130,6 +144,8 @@ class RunEntry:
 
 @dataclass(frozen=True)
 class PromotionCost:
+    """The time of one run with constants baked in, and with them fed."""
+
     structure: str
     baked_seconds: float
     promoted_seconds: float
@@ -137,6 +153,8 @@ class PromotionCost:
 
 @dataclass(frozen=True, kw_only=True)
 class RunReport:
+    """The report of `run`."""
+
     version: int = VERSION
     backend: str
     sessions: int  # compiles and cache hits

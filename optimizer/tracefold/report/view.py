@@ -18,11 +18,15 @@ _MODELS_ALWAYS_SHOWN = 24  # Later models get a row only if they need a compile.
 
 
 class Line(NamedTuple):
+    """A line of text, with its style on a terminal."""
+
     text: str
     style: Literal["", "bold", "green"] = ""
 
 
 class Table(NamedTuple):
+    """Rows of cells under headings."""
+
     headings: list[str]
     rows: Sequence[Sequence[object]]
     numeric: Collection[str] = ()  # the headings of the columns that are aligned right

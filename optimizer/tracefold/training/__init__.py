@@ -1,1 +1,1 @@
-"""From a model to a training step."""
+"""Training: chooses a model's parameters, builds its training step, and runs that step on data."""

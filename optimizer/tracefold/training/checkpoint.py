@@ -24,12 +24,16 @@ _BEST = "tracefold.best/"
 
 
 class Best(NamedTuple):
+    """The epoch with the lowest validation loss so far, and its weights."""
+
     epoch: int
     weights: Mapping[str, Array]  # none for epoch 0, whose weights are in the model
 
 
 @dataclass
 class Checkpoint:
+    """All that is needed to resume a run: its settings, its state and its progress."""
+
     settings: dict[str, Any]  # what a resumed run must have as it was
     state: Mapping[str, Array]
     losses: list[float] = field(default_factory=list)  # one for each step taken

@@ -1,6 +1,6 @@
 """The updates of `step/optimizers.py` in numpy, for parameters that are too large for a processor's cache.
 
-In a step, each of a dozen nodes goes through all of a parameter. Here a block takes them all before the next is read.
+In a step, each of a dozen nodes reads a whole parameter. Here one block gets all operations before the next is read.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ _LEAST_VALUES = 1 << 21
 
 
 def is_worth_it(step: Step, state: Mapping[str, Array]) -> bool:
+    """Return whether the parameters are of a kind that can be updated in place, and large enough to gain by it."""
     parameters = [state[name] for name in step.gradients]
     is_plain = all(array.dtype == np.float32 for array in parameters) and not step.statistics
     has_own_gradients = len(set(step.gradients.values())) == len(parameters)
@@ -35,6 +36,8 @@ class _Block(NamedTuple):
 
 
 class InPlaceOptimizer:
+    """An optimizer that updates the state in place, from the gradients that a step writes into `gradients`."""
+
     def __init__(self, step: Step, state: Mapping[str, Array], threads: int) -> None:
         self.gradients = {value: np.empty_like(state[name]) for name, value in step.gradients.items()}
         self._options: TrainingOptions = step.options
@@ -62,7 +65,7 @@ class InPlaceOptimizer:
         return min(self._options.clip_norm / (norm + NORM_EPSILON), 1.0)
 
     def _update_blocks(self, blocks: Sequence[_Block], rate: float, scale: float) -> None:
-        """A block's gradient is used up."""
+        """Update the weights and moments of some blocks. Their gradients are overwritten."""
         options = self._options
         with np.errstate(all="ignore"):
             for weight, g, moments in blocks:

@@ -1,4 +1,4 @@
-"""Epochs of shuffled batches. The course of a run depends on its settings alone, not on where it was resumed."""
+"""The training loop. The course of a run depends on its settings alone, not on where it was resumed."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ Stopped = Literal["patience", "on_step"]
 
 
 class DivergedError(TracefoldError):
-    """The loss or the weights are no longer finite, so there is nothing worth saving."""
+    """An error for a loss or weights that are no longer finite, so that nothing is worth saving."""
 
 
 class Loop:
+    """Runs epochs of shuffled batches, validates after each, and tracks the best one."""
+
     def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions, label: str) -> None:
         self.step, self.data, self.options, self.label = step, data, options, label
         self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
@@ -60,7 +62,7 @@ class Loop:
         self._require_finite()
 
     def _run_epoch(self, epoch: int, on_step: OnStep | None) -> bool:
-        """Return whether the epoch came to its end."""
+        """Run what is left of an epoch. Return False if `on_step` stopped it early."""
         data, start = self.data, self.epochs[-1].steps if self.epochs else 0
         total = self.options.epochs * (data.steps_per_epoch or 0)
         for batch in data.training.batches(data.batch_size, [self.step.options.seed, epoch], len(self.losses) - start):

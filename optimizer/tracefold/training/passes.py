@@ -30,7 +30,7 @@ from tracefold.program.training_view import TrainingView
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.shapes.text import facts_text
-from tracefold.training.parameters.copies import find_twins, merge_twins
+from tracefold.training.parameters.duplicates import find_duplicates, merge_duplicates
 from tracefold.training.parameters.names import WeightNames
 from tracefold.training.parameters.summary import trained_parameters
 from tracefold.training.parameters.ties import tied_readers
@@ -106,15 +106,15 @@ def _before_quantized_layers(model: Model, weights: set[Value]) -> set[Value]:
 
 def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:
     """A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant."""
-    spellings = {value: alias_names(value) for value in constants}
-    own_names = set(chain(*spellings.values()))
+    all_names = {value: alias_names(value) for value in constants}
+    own_names = set(chain(*all_names.values()))
     paths = WeightNames(weights)
     for value in weights:
-        spellings[value] += paths.of(value, value.name)
-    require_matches("--trainable", patterns, list(chain(*spellings.values())), _CANDIDATE, label)
+        all_names[value] += paths.of(value, value.name)
+    require_matches("--trainable", patterns, list(chain(*all_names.values())), _CANDIDATE, label)
     chosen: set[Value] = set()
     for pattern in patterns:
-        hits = {value for value, names in spellings.items() if any(matches(name, [pattern]) for name in names)}
+        hits = {value for value, names in all_names.items() if any(matches(name, [pattern]) for name in names)}
         if pattern not in own_names and not hits.isdisjoint(weights):
             hits.intersection_update(weights)
         chosen |= hits
@@ -135,13 +135,13 @@ def _output_index(model: Model, wanted: str | None) -> int:
 
 
 def append_loss(program: Program, options: TrainingOptions, ties: TieOptions) -> list[Changed]:
-    """Add the loss to the logs, merge twins, remove dead nodes, and copy the parameters that are statistics too."""
+    """Add the loss to the logs, merge duplicates, remove dead nodes, and copy parameters that are statistics."""
     model, plan = program.model, program.analysis(TrainingPlan)
     if options.loss != "output":
         program.analysis(TrainingView).loss = _numbered_loss_node(program, options)
     plan.parameters = [value for value in plan.parameters if value.weight]  # Some may have been promoted.
     if not options.legacy_run:
-        _merge_twins(model, plan, listed(ties.keep_tied) if ties.insert_constants else ["*"])
+        _merge_duplicates(model, plan, listed(ties.keep_tied) if ties.insert_constants else ["*"])
     removed = remove_dead(model, OpSemantics(model), model.graph)
     plan.own_names = {value: alias_names(value) for value in plan.parameters}
     for value in _copyable(plan):
@@ -151,14 +151,16 @@ def append_loss(program: Program, options: TrainingOptions, ties: TieOptions) ->
     return [Changed("dead nodes removed", removed)]
 
 
-def _merge_twins(model: Model, plan: TrainingPlan, patterns: Sequence[str]) -> None:
-    """Make one parameter of each set of twins that has a trained value and a name that matches."""
+def _merge_duplicates(model: Model, plan: TrainingPlan, patterns: Sequence[str]) -> None:
+    """Make one parameter of each set of duplicates that has a trained value and a name that matches."""
     trained = dict.fromkeys(plan.parameters)
-    for twins in list(find_twins(model, float_constants(model, plan.output(model)))):
-        stored = [before_identities(value) for value in twins.values]
-        if any(value in trained for value in stored) and any(matches(each.name, patterns) for each in twins.values):
-            merge_twins(model, twins)
-            plan.merged.setdefault(stored[0], []).extend(copy.name for copy in twins.copies)
+    for duplicates in list(find_duplicates(model, float_constants(model, plan.output(model)))):
+        stored = [before_identities(value) for value in duplicates.values]
+        if any(value in trained for value in stored) and any(
+            matches(each.name, patterns) for each in duplicates.values
+        ):
+            merge_duplicates(model, duplicates)
+            plan.merged.setdefault(stored[0], []).extend(copy.name for copy in duplicates.copies)
             trained[stored[0]] = None
     plan.parameters = [value for value in trained if value.use_count]
 
@@ -192,13 +194,13 @@ def pin_parameters(program: Program, options: TrainingOptions) -> list[Changed]:
     freeze, trainable = listed(options.freeze), listed(options.trainable)
     reaching = float_constants(model, plan.output(model))
     _name_constants(plan, reaching)
-    known = list(chain(*plan.spellings.values(), *plan.own_names.values()))
+    known = list(chain(*plan.names.values(), *plan.own_names.values()))
     require_matches("--freeze", freeze, known, _CANDIDATE, model.label)
     candidates = {*plan.parameters, *(copy.value for copy in plan.copies)}
     if options.lora is not None:  # --trainable then names what is trained besides.
         trainable = ()
     plan.parameters = [
-        value for value in reaching if value in candidates and _is_selected(plan.spellings[value], freeze, trainable)
+        value for value in reaching if value in candidates and _is_selected(plan.names[value], freeze, trainable)
     ]
     plan.parameters.sort(key=program.numbering.value)
     for value in plan.parameters:
@@ -221,8 +223,8 @@ def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
     paths = WeightNames([value for value in constants if value not in stands_for])
     for value in constants:
         name = stands_for.get(value, value.name)
-        spellings = [*alias_names(value), name, *plan.merged.get(value, ()), *paths.of(value, name)]
-        plan.spellings[value] = list(dict.fromkeys(spellings))
+        all_names = [*alias_names(value), name, *plan.merged.get(value, ()), *paths.of(value, name)]
+        plan.names[value] = list(dict.fromkeys(all_names))
         plan.modules[value] = paths.module(value, name)
 
 

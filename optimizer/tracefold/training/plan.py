@@ -16,10 +16,10 @@ class TrainingPlan:
     output_index: int = 0
     parameters: list[Value] = field(default_factory=list)
     own_names: dict[Value, list[str]] = field(default_factory=dict)  # of each parameter before it was copied
-    merged: dict[Value, list[str]] = field(default_factory=dict)  # the names of the twins that each stands for
+    merged: dict[Value, list[str]] = field(default_factory=dict)  # the names of the duplicates that each stands for
     copies: list[Copy] = field(default_factory=list)
     statistics: list[Value] = field(default_factory=list)  # that training updates without a gradient
-    spellings: dict[Value, list[str]] = field(default_factory=dict)  # all the names that globs are tried on
+    names: dict[Value, list[str]] = field(default_factory=dict)  # all the names that globs are tried on
     modules: dict[Value, str] = field(default_factory=dict)
 
     def output(self, model: Model) -> Value:

@@ -9,12 +9,16 @@ from tracefold.events import Event
 
 @dataclass(frozen=True)
 class ModuleSize:
+    """How many tensors and values of one module are trained."""
+
     module: str
     tensors: int
     values: int
 
 
 class TrainedParameters(Event):
+    """The parameters that a step trains."""
+
     names: list[str]
     output: str  # that the loss reads
     modules: list[ModuleSize]
@@ -32,6 +36,8 @@ class StepNames(Event):
 
 @dataclass(frozen=True)
 class Epoch:
+    """The mean losses and the accuracy of one epoch."""
+
     epoch: int
     loss: float | None  # None for epoch 0, which is the untuned model
     validation_loss: float | None

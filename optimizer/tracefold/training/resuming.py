@@ -31,6 +31,8 @@ _CHOICES = ("shift_labels", "learn_padding", "legacy_run")  # It takes these fro
 
 @dataclass
 class StartingPoint:
+    """A run's checkpoint file, and whether the run resumes from it."""
+
     path: Path | None  # of the checkpoint
     is_named: bool  # by the user
     resume: bool
@@ -38,6 +40,7 @@ class StartingPoint:
 
     @staticmethod
     def find(checkpoint: PathLike | None, output: PathLike | None, resume: bool) -> StartingPoint:
+        """Locate and load the checkpoint. Refuse a run that would overwrite a named one."""
         path = None
         if checkpoint is not None:
             path = Path(checkpoint)
@@ -75,7 +78,7 @@ class StartingPoint:
 
     @property
     def is_from_first_release(self) -> bool:
-        """The globs of that release could choose other parameters."""
+        """Whether it resumes a checkpoint of the first release, whose globs could choose other parameters."""
         return self.resume and self.earlier is not None and self.earlier.parameters is None
 
     def other_parameters(self, model: ModelFile, chosen: Collection[str]) -> list[str]:

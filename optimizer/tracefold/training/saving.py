@@ -22,8 +22,10 @@ _MOST_UNSAVED_SHARE, _MOST_UNSAVED_SECONDS = 0.01, 10
 
 
 class CheckpointSaver:
+    """Saves a loop's checkpoint as epochs end, and when the run fails."""
+
     def __init__(self, loop: Loop, path: Path | None, may_overwrite: bool, limits: set[Access]) -> None:
-        """Without `may_overwrite`, a checkpoint is saved only to rescue a failed run, and never over another file."""
+        """Set up saving. Without `may_overwrite`, it only rescues a failed run, and never replaces a file."""
         self._loop, self._path, self._may_overwrite = loop, path, may_overwrite
         self._saved_epochs, self._saved_at = len(loop.epochs), time.monotonic()
         self._has_warned = False
@@ -40,7 +42,7 @@ class CheckpointSaver:
             self._save()
 
     def _save(self) -> None:
-        """A checkpoint that cannot be written is no reason to end the run that it is meant to protect."""
+        """Save the checkpoint, or warn: a failed write is no reason to end the run that it should protect."""
         if self._path is None or not self._may_overwrite:
             return
         try:

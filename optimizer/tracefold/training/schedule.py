@@ -1,4 +1,4 @@
-"""The step size of each step."""
+"""Schedules for the step size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tracefold.options.training import LoopOptions, TrainingOptions
 
 
 def step_size(step: int, total: int, training: TrainingOptions, loop: LoopOptions) -> float:
-    """Steps count from 0. The schedules are those of the transformers library."""
+    """Return the size of a step, counted from 0. The schedules are those of the transformers library."""
     if loop.lr_function is not None:
         rate = float(loop.lr_function(step))
         check_range("lr", rate, 0)

@@ -1,4 +1,4 @@
-"""What a loss compares an output with."""
+"""The target, which a loss compares an output with: its shape, its labels, and how they are counted."""
 
 from __future__ import annotations
 

@@ -25,12 +25,12 @@ from tracefold.weights.weight import store_array
 
 
 class Trainer(ExitStack):
-    """A step's loss is added to `losses` at the moment that its update counts, so no interrupt can part the two."""
+    """Runs training steps and owns their state. An update and its loss are recorded atomically."""
 
     def __init__(
         self, step: Step, state: Mapping[str, Array], losses: list[float], options: LoopOptions, label: str
     ) -> None:
-        """`state` is taken over, not copied."""
+        """Take over `state`, without copying it. Each step's loss is appended to `losses`."""
         super().__init__()
         self._step, self._losses, self._first, self._options, self._label = step, losses, len(losses), options, label
         self._providers = resolve_providers(options.provider)
@@ -60,6 +60,7 @@ class Trainer(ExitStack):
         return self._sides[self._side].inputs
 
     def prepare(self, data: TrainingData) -> None:
+        """Cut the step down to what this run needs, and cache the frozen part's results if that is safe."""
         step = self._step
         if step.frozen_results:
             frozen = self._frozen_part()
@@ -85,7 +86,7 @@ class Trainer(ExitStack):
         return run
 
     def train(self, batch: Batch, rate: float) -> float:
-        """Return the loss. Unless that is finite, the step does not count."""
+        """Take one step and return its loss. Unless that is finite, the step does not count."""
         loss = float(self._run(batch, rate, training=True)[0])
         if not np.isfinite(loss):
             return loss

@@ -21,6 +21,7 @@ class AttributeWeightsChanged(Reason):
 
 
 def lower_varying_attributes(variants: Sequence[Variant], history: History) -> list[Variant]:
+    """Return the variants with the attribute weights that differ between them turned into feeds."""
     by_wiring: dict[str, list[Variant]] = {}
     for variant in variants:
         if any(node.op in WEIGHT_ATTRIBUTES for node in variant.outline.nodes):

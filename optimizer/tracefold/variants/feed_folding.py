@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tracefold.errors import present
 from tracefold.events import Changed, Event, Note
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.ir.edit import make_input
@@ -22,7 +23,7 @@ from tracefold.rewrite.folding import fold
 from tracefold.rewrite.record import RewriteRecord
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rewrite.workspace import ModelRewrite
-from tracefold.shapes.facts import PLAIN, known
+from tracefold.shapes.facts import PLAIN
 from tracefold.shapes.fallback import read_type
 from tracefold.weights.weight import Weight
 
@@ -71,7 +72,7 @@ def _fold_with(rewrite: ModelRewrite, rules: RuleSet, feeds: Mapping[str, Weight
     rewrite.record.origins = None
     folded = {}
     for value, name in _results(model, baked, origins).items():
-        folded[name] = known(value.weight)
+        folded[name] = present(value.weight)
         make_input(model, value)
         value.rename(name)
     return folded
@@ -101,12 +102,12 @@ def _results(model: Model, baked: Mapping[Value, str], origins: Mapping[Value, l
     for value in sorted(filter(stored.__contains__, source_of), key=lambda each: place[source_of[each]]):
         if value in baked or value.is_graph_output:
             results[value] = value.name
-        elif known(value.weight).dtype in PLAIN:
+        elif present(value.weight).dtype in PLAIN:
             results[value] = model.fresh_name(f"{baked[source_of[value]]}.folded")
     return results
 
 
 def _closest(result: Value, operands: list[Value]) -> Value:
     """Of the weights that a new one was computed from, return the one that it takes the place of."""
-    size = known(result.weight).size
-    return min(operands, key=lambda operand: abs(known(operand.weight).size - size))
+    size = present(result.weight).size
+    return min(operands, key=lambda operand: abs(present(operand.weight).size - size))

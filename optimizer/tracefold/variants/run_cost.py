@@ -66,6 +66,7 @@ def is_multiplied(weight: Value) -> bool:
 
 
 def costs_of_promotion(program: Program, has_base: bool) -> Iterator[Event]:
+    """Yield a warning for each way in which the feeds will slow a run, and the flag that would help."""
     model, bindings = program.model, program.bindings
     fed = {value: bindings[value.name].values[0] for value in model.graph.inputs if value.name in bindings}
     if scales := [value.name for value in fed if _is_quantization_parameter(value)]:
@@ -82,7 +83,7 @@ def _has_fixed_shape(model: Model, value: Value) -> bool:
 
 
 def _is_most_of_the_weights(model: Model, fed: Mapping[Value, Weight]) -> bool:
-    """The factors of --base, whose rank is dynamic, stand beside weights that stay."""
+    """Return whether most multiplied weights are fed. The factors of --base, whose rank is dynamic, do not count."""
     promoted = sum(fed[value].nbytes for value in fed if is_multiplied(value) and _has_fixed_shape(model, value))
     if promoted <= _LEAST_SLOWING:
         return False
@@ -97,7 +98,7 @@ def _is_quantization_parameter(value: Value) -> bool:
 
 
 def _stands_for_int8_op(node: Node) -> bool:
-    """Of a node that reads a dequantized value."""
+    """Return whether a backend would run the reader of a dequantized value as an int8 kernel."""
     readers = (reader for output in node.outputs for reader in output.readers())
     return node.op_type in _WEIGHT_INPUTS or any(reader.op_type == "QuantizeLinear" for reader in readers)
 

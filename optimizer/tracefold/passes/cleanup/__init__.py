@@ -31,6 +31,8 @@ def _values_or_files(texts: Sequence[str]) -> list[ArraysLike]:
 
 
 class EditOptions(OptionGroup):
+    """Which part of a model is kept, and which inputs become constants."""
+
     heading = "Cleanup"
     commands = EDITING_COMMANDS
 
@@ -43,6 +45,8 @@ class EditOptions(OptionGroup):
 
 
 class FileOptions(OptionGroup):
+    """What the written file holds beside the graph, and where its weights lie."""
+
     heading = "Cleanup"
     commands = ("optimize", "train")
 

@@ -51,7 +51,7 @@ def _literal(typed: str, dtype: DataType) -> object:
 
 
 def _texts(item: ast.expr, source: str) -> object:
-    """Return the items of a list as text. A number keeps its spelling."""
+    """Return the items of a list as text. A number stays as it was typed."""
     if isinstance(item, ast.List):
         return [_texts(each, source) for each in item.elts]
     if isinstance(item, ast.Constant) and isinstance(item.value, str):

@@ -21,6 +21,7 @@ from tracefold.weights.weight import Weight
 
 
 def check_cut(comparison: Comparison, keep_outputs: Sequence[str], cut_inputs: Sequence[str]) -> Verdict:
+    """Prove that the outputs are those asked for, and that the original's nodes compute them."""
     before, after, numbers = flattened(comparison.before), flattened(comparison.after), ValueNumbers()
     values = {value.name: value for value in all_values(before.graph) if value.graph is before.graph}
     outputs = [values[name] for name in dict.fromkeys(keep_outputs)] or list(before.graph.outputs)
@@ -30,6 +31,7 @@ def check_cut(comparison: Comparison, keep_outputs: Sequence[str], cut_inputs: S
 
 
 def check_baked(comparison: Comparison, sources: Sequence[ArraysLike]) -> Verdict:
+    """Prove that the baked constants hold the given values, and that nothing else has changed."""
     before, after, numbers = flattened(comparison.before), flattened(comparison.after), ValueNumbers()
     given = {each.name: each.value for each in given_values(sources, _bakeable(before, None).values())}
     old, new = ({v: numbers.of_input(n) for v, n in _bakeable(model, given).items()} for model in (before, after))
@@ -41,6 +43,7 @@ def check_baked(comparison: Comparison, sources: Sequence[ArraysLike]) -> Verdic
 
 
 def check_baked_defaults(comparison: Comparison) -> Verdict:
+    """Prove that the result is the original with its inputs' defaults as constants."""
     before, after, numbers = flattened(comparison.before), flattened(comparison.after), ValueNumbers()
     defaults = {value: numbers.of_constant(value.weight) for value in before.graph.inputs if value.weight}
     fault = _output_fault(before.graph.outputs, numbers.of_model(before, defaults), after, numbers.of_model(after))

@@ -19,7 +19,7 @@ def declare_inner_values(program: Program) -> list[Changed]:
 
 
 def declare_as_inferred(shapes: ShapeAnalysis, value: Value) -> bool:
-    """Return whether the value then has a declaration."""
+    """Declare a value's inferred type and shape. Return whether it then has a declaration."""
     facts, model = shapes[value], shapes.model
     if facts.container is not None:
         model.declared[value] = onnx.ValueInfoProto(type=onnx.TypeProto.FromString(facts.container))

@@ -13,6 +13,8 @@ from tracefold.program.passes import Pass
 
 
 class FoldOptions(OptionGroup):
+    """Whether constants are folded, with which rules, and how far the file may grow."""
+
     heading = "Folding"
 
     fold: bool = option(True, "Compute constant nodes and apply the rules.")

@@ -8,6 +8,8 @@ from tracefold.program.passes import SAME_AT_FIXED_SIZES, Pass
 
 
 class SizeOptions(OptionGroup):
+    """The sizes at which dynamic axes are fixed."""
+
     heading = "Sizes"
     commands = EDITING_COMMANDS
 

@@ -11,6 +11,8 @@ from tracefold.program.passes import Pass
 
 
 class TieOptions(OptionGroup):
+    """Which shared constants are copied."""
+
     heading = "Training"
     commands = EDITING_COMMANDS
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Literal, NamedTuple
 
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer, lift_constant, remove_node, take_over
 from tracefold.ir.graph import Node, Value
@@ -117,7 +118,7 @@ def _separate_aliases(model: Model, value: Value, order: Mapping[Node, int], cop
         else:
             separate.append(_detach(model, alias, value, copies))
     if keeper is not value:
-        known(keeper.producer).replace_input(0, value)  # It may have read an alias that is now a copy.
+        present(keeper.producer).replace_input(0, value)  # It may have read an alias that is now a copy.
     return separate
 
 

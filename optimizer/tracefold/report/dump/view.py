@@ -1,4 +1,4 @@
-"""What every dump shows: a model's numbered nodes in forward order and, for training, in backward order."""
+"""The view of a model that all dumps share: its numbered nodes in forward and, for training, backward order."""
 
 from __future__ import annotations
 

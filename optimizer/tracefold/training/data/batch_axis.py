@@ -25,7 +25,7 @@ ROUNDING_LEEWAY, DYNAMIC_QUANTIZATION_LEEWAY = 0.02, 0.4
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the examples lie. Every batch gets the arrays that are not in `axes` whole."""
+    """The axis along which each array holds its examples. Every batch gets the other arrays whole."""
 
     axes: dict[str, int]
     count: int
@@ -99,7 +99,10 @@ class Layouts:
         return list(self.sizes)[-1]
 
     def _possible_axes(self, name: str) -> list[int]:
-        """Only the examples' axis may differ from a static size. Dynamic axes are likelier than static ones."""
+        """Return the axes that may hold an array's examples, dynamic ones first.
+
+        Only the examples' axis may differ from a static size.
+        """
         axes = range(len(self.sizes[name]))
         contradicting = [axis for axis in axes if self._contradicts_model(name, axis)]
         named = self._named_batch(name)
@@ -145,11 +148,13 @@ class Layouts:
         return not self._is_dynamic(name, axis) and self.declared[name][axis] != self.sizes[name][axis]
 
     def _may_be_whole(self, name: str) -> bool:
-        """An input that is wholly static, and that its array fits exactly, may be a setting. A target never is."""
+        """Return whether an array may be a setting that each batch gets whole: an input that fits its static shape."""
         return name != self.target and tuple(self.declared[name]) == self.sizes[name]
 
 
 class Independence(Enum):
+    """Whether an example's output is independent of the others in its batch."""
+
     SHOWN = "shown"
     REFUTED = "refuted"
     UNKNOWN = "unknown"

@@ -36,12 +36,15 @@ _NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one
 
 
 class Dataset:
-    """Nothing is reshaped or repeated to make it fit. `notes` has what the user should check."""
+    """Arrays of examples that have been checked against a step. `notes` has what the user should look at.
+
+    Nothing is reshaped or repeated to make it fit.
+    """
 
     def __init__(
         self, given: Mapping[str, Array], label: str, step: Step, forward: Forward, like: Dataset | None = None
     ) -> None:
-        """`forward` runs the model. Later shards and validation data are laid out `like` the first."""
+        """Check the arrays. `forward` runs the model. Later shards and validation data lie `like` the first."""
         self.label = label
         self.notes: list[str] = []
         self._step, self._forward = step, forward
@@ -168,7 +171,7 @@ class Dataset:
         return candidates[0]  # Its target does not fit the output, which the next check explains.
 
     def _independence(self, layout: Layout) -> Independence | None:
-        """Return None if the target does not even fit the output under this layout."""
+        """Return whether examples are independent under a layout, or None if the target does not fit the output."""
         if self._target not in layout.axes:
             return Independence.UNKNOWN
         output = self._sample_output(layout)
@@ -207,7 +210,7 @@ class Dataset:
             self._check_labels(output.shape[self._step.options.class_axis])
 
     def _check_whole_arrays(self) -> None:
-        """An array with one batch's worth of rows would be used again for every batch."""
+        """Refuse an array that has rows for only one batch, since every batch would get the same ones."""
         for name, array in self.arrays.items():
             is_one_batch = name not in self.layout.axes and array.shape[:1] == (self.fixed_batch,)
             if not is_one_batch or array.size == 1 or self.count == self.fixed_batch:

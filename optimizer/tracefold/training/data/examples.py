@@ -31,6 +31,8 @@ class Part(Protocol):
 
 
 class Batch(NamedTuple):
+    """The arrays of one step, and where its examples came from."""
+
     arrays: dict[str, Array]
     part: Part | None = None  # where its examples can be found again
     part_index: int = 0
@@ -38,19 +40,21 @@ class Batch(NamedTuple):
 
 
 class Examples(Protocol):
+    """A source of batches that can be read once for each epoch."""
+
     count: int  # of a function, as many as its last epoch had
 
     def batch_count(self, size: int) -> int | None:
-        """Return None if that is not known without going through the data."""
+        """Return the number of batches, or None if only going through the data would tell."""
 
     def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
-        """Without a seed they come in order."""
+        """Yield an epoch's batches but for the first `skip`: shuffled by a seed, or else in order."""
 
     def digest(self) -> str: ...
 
 
 class MappedColumns:
-    """One .npy file for each array, with the examples on the first axis. Only the rows of a batch are read."""
+    """A shard that has an .npy file for each array, with examples on the first axis. Only a batch's rows are read."""
 
     def __init__(self, shard: Shard, check: Check) -> None:
         self._shard, self._check = shard, check
@@ -86,10 +90,10 @@ def _joined(digests: Sequence[str]) -> str:
 
 
 class Shards:
-    """Each shard is checked before the first step. A batch has examples of one shard."""
+    """Examples in shards, which are all checked before the first step. A batch has examples of one shard."""
 
     def __init__(self, shards: Sequence[Shard], check: Check, drops_last: bool, first: Dataset | None) -> None:
-        """`first` is the first shard, if that is read and checked already."""
+        """Check and count the shards. `first` is the first one, if that is read and checked already."""
         self._shards, self._check, self._drops_last = shards, check, drops_last
         self._only = first if len(shards) == 1 else None
         self._counts, self._digests = [], []
@@ -143,7 +147,7 @@ def _order(count: int, rng: np.random.Generator | None) -> Array:
 
 
 class Stream:
-    """A function that is called for each epoch. Its batches are taken as they come."""
+    """Examples from a function that is called for each epoch. Its batches are taken as they come."""
 
     def __init__(self, function: BatchFunction, check: Check, label: str) -> None:
         self._function, self._check, self._label = function, check, label

@@ -21,7 +21,7 @@ Frozen = Callable[[Mapping[str, Array]], dict[str, Array]]  # a batch -> the res
 
 
 def can_be_kept(frozen: Frozen, sample: Dataset, examples: int) -> bool:
-    """Each result must have a row for each example, which does not depend on the others in its batch."""
+    """Return whether the frozen part's results can be cached: each has one independent row for each example."""
     rows = sample.layout.sample_rows()
     results = frozen(sample.take(rows))
     if any(len(array) != len(rows) for array in results.values()):
@@ -39,7 +39,10 @@ def can_be_kept(frozen: Frozen, sample: Dataset, examples: int) -> bool:
 
 
 class FeatureCache(ExitStack):
-    """A part is computed in order when it is first needed, so a resumed run gets the very same numbers."""
+    """The frozen part's results for each example, in temporary files.
+
+    A part is computed in order when it is first needed, so a resumed run gets the very same numbers.
+    """
 
     def __init__(self, frozen: Frozen, batch_size: int) -> None:
         super().__init__()
@@ -49,7 +52,7 @@ class FeatureCache(ExitStack):
         self._files: dict[object, dict[str, tuple[Path, Array]]] = {}  # by part and result: a file, and one row
 
     def features(self, batch: Batch, key: object) -> dict[str, Array]:
-        """`key` tells the training data from the validation data."""
+        """Return the results for a batch. `key` tells the training data from the validation data."""
         if batch.part is None:  # It comes from a function, which may give other examples each time.
             return self._frozen(batch.arrays)
         key = (key, batch.part_index)

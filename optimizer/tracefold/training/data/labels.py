@@ -15,12 +15,14 @@ _SUM_LEEWAY = 0.02
 
 
 class Problem(NamedTuple):
+    """What is wrong with a target, and how to mend it."""
+
     cause: str  # It follows the target's name.
     hint: str
 
 
 def holds_soft_labels(target: Array, output_rank: int | None) -> bool:
-    """Class indices that were saved as floats have an axis less than the output."""
+    """Return whether a target holds probabilities. Class indices saved as floats have an axis less than the output."""
     if target.dtype.kind != "f":
         return False
     if output_rank is not None:
@@ -55,7 +57,7 @@ def _wrong_distribution(options: TrainingOptions, target: Array) -> Problem | No
 
 
 def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[object]) -> str | None:
-    """`output` is the shape of the model's output. Neither's first size counts, as it is that of the batch."""
+    """Return a hint with the flag that would make a target fit an output's shape. Batch sizes are ignored."""
     is_classes = target.dtype.kind in "iu" and target.size > 0
     classes = int(target.max()) + 1 if is_classes else 0
     if target.ndim == 1 and len(output) > 2:

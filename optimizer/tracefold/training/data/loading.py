@@ -27,7 +27,7 @@ TRAINING, VALIDATION = "the data", "the validation data"
 
 
 class OtherBatchSizeError(TracefoldError):
-    """The model has a fixed batch size, along these axes of its inputs, and another one is asked for."""
+    """An error for a batch size that a model with a fixed one does not take. `axes` are where its examples lie."""
 
     def __init__(self, sample: Dataset, wanted: int) -> None:
         cause = f"the model takes exactly {sample.fixed_batch} examples at a time, not {wanted}"
@@ -37,6 +37,8 @@ class OtherBatchSizeError(TracefoldError):
 
 @dataclass
 class TrainingData:
+    """A run's checked training and validation data, and its batch size."""
+
     sample: Dataset  # the first few training examples
     training: Examples
     validation: Examples | None

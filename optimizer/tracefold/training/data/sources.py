@@ -20,12 +20,14 @@ _ACCEPTED = "Give a file, a folder, a mapping of arrays, a list of those, or a f
 
 
 class Shard(NamedTuple):
+    """One file, folder or mapping of arrays."""
+
     label: str
     source: ArraysLike
     columns: dict[str, Path] | None = None  # of a folder that has an .npy file for each array
 
     def read(self) -> dict[str, Array]:
-        """The arrays of a folder are mapped into memory, and not read."""
+        """Return the arrays by name. Those of a folder are mapped into memory, and not read."""
         if self.columns is None:
             try:
                 return read_arrays(self.source)

@@ -1,1 +1,1 @@
-"""Which constants are trained."""
+"""Decides which constants are trained, which of them are one weight, and what users call them."""

@@ -20,7 +20,7 @@ _DOTTED_NAME = re.compile(r"(?P<module>[^/:]+?)\.(?P<leaf>[A-Za-z_]\w*)")
 
 
 class WeightNames:
-    """Spells each of some weights in all the ways that a glob may mean it."""
+    """Finds all the names by which a glob may mean each of some weights."""
 
     def __init__(self, weights: Iterable[Value]) -> None:
         self._prefixes: dict[str, str] = {}  # the first part of a path -> what weights' own names put before it
@@ -57,7 +57,10 @@ class WeightNames:
         return [module for module in modules if module]
 
     def _learn_prefix(self, weight: Value) -> None:
-        """A module whose `forward` was called directly is in the names of weights, but not in those of nodes."""
+        """Note what a weight's name puts before the module path of its readers.
+
+        A module whose `forward` was called directly is in the names of weights, but not in those of nodes.
+        """
         dotted = _DOTTED_NAME.fullmatch(weight.name)
         if dotted is None:
             return

@@ -43,7 +43,7 @@ def _final_ops(readers: Iterable[Node], passing: Container[str]) -> set[str]:
 
 
 def is_mask(weight: Weight, name: str) -> bool:
-    """A mask holds huge numbers, or at most two different ones."""
+    """Return whether a constant looks like a mask: it holds huge numbers, or at most two different ones."""
     array = weight.numpy().astype(np.float32)
     low, high = array.min(initial=np.inf), array.max(initial=-np.inf)
     is_moderate = max(-low, high) < _MASKING_MAGNITUDE  # false for NaN too
@@ -59,12 +59,12 @@ def is_mask(weight: Weight, name: str) -> bool:
 
 
 def is_open_mask(value: Value, weight: Weight) -> bool:
-    """Zeros added to attention scores: what is left of a mask that hides nothing."""
+    """Return whether a constant is zeros added to attention scores, as is left of a mask that hides nothing."""
     return len(weight.dims) > 2 and _final_ops(value.readers(), {"Add"}) == {"Softmax"} and not weight.numpy().any()
 
 
 def is_rotary_table(weight: Weight) -> bool:
-    """Cosines or sines for each position from 0 on, with every frequency twice."""
+    """Return whether a constant holds cosines or sines for each position from 0 on, with every frequency twice."""
     if len(weight.dims) < 2 or weight.dims[-1] % 2:
         return False
     rows = weight.numpy().reshape(-1, weight.dims[-1])
@@ -75,7 +75,7 @@ def is_rotary_table(weight: Weight) -> bool:
 
 
 def is_neutral_affine(value: Value, weight: Weight) -> bool:
-    """Ones as a scale or zeros as a bias, which exporters give to a normalization that has none."""
+    """Return whether a constant is a normalization's scale of ones or bias of zeros, as exporters make them up."""
     uses = value.uses()
     if not all(node.op_type in traits.NORMALIZATIONS for node, _ in uses):
         return False

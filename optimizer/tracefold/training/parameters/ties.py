@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from tracefold.autodiff.flow import data_inputs
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.query import before_identities
-from tracefold.shapes.facts import known
 from tracefold.training.parameters.names import modules_of
 from tracefold.weights.weight import Weight
 
@@ -21,7 +21,7 @@ _Marks = Mapping[Node, Sequence[Hashable]]  # Readers with a mark in common are 
 
 def tied_readers(value: Value, readers: Sequence[Node]) -> list[list[Node]]:
     """Return the readers of a constant in groups, each of which trains one parameter."""
-    weight = known(before_identities(value).weight)
+    weight = present(before_identities(value).weight)
     if is_fill(weight):
         return _groups(_marks_of_layers(value, readers))
     if sum(size > 1 for size in weight.dims) > 1:
@@ -99,14 +99,14 @@ def _weights(node: Node) -> list[Value]:
             value = value.producer.inputs[0]
         weight = None if value is None else before_identities(value).weight
         if weight is not None and weight.size > 1 and not is_fill(weight):
-            found.append(known(value))
+            found.append(present(value))
     return found
 
 
 def _matrices(node: Node) -> list[Value]:
     if node.op_type not in _LAYERS:
         return []
-    return [value for value in _weights(node) if len(known(before_identities(value).weight).dims) > 1]
+    return [value for value in _weights(node) if len(present(before_identities(value).weight).dims) > 1]
 
 
 def _matrices_beside(layer: Node) -> list[Value]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 
 from tracefold.autodiff.flow import data_inputs
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.order import ancestors
-from tracefold.shapes.facts import FLOATS, PLAIN, known
+from tracefold.shapes.facts import FLOATS, PLAIN
 from tracefold.training.parameters.non_weights import (
     is_mask,
     is_neutral_affine,
@@ -125,14 +126,14 @@ def _operands(node: Node) -> list[tuple[int, Value]]:
 
 
 def _standard_op_type(node: Node) -> str:
-    """Return "" for a custom op, so that no table matches it."""
+    """Return a node's op type, or "" for a custom op, so that no table matches it."""
     if node.domain:
         return ""
     return node.op_type
 
 
 def _is_weight(value: Value, uses: _ConstantUses, has_initializers: bool) -> bool:
-    weight, name = known(value.weight), value.name
+    weight, name = present(value.weight), value.name
     is_initializer = value.producer is None
     is_stray_constant = has_initializers and not is_initializer  # a Constant node, where weights are initializers
     has_made_up_name = is_initializer and _MADE_UP_NAME.fullmatch(name) is not None
@@ -151,7 +152,7 @@ def _is_weight(value: Value, uses: _ConstantUses, has_initializers: bool) -> boo
 
 
 def _is_bias(node: Node, value: Value) -> bool:
-    """A vector added to a product. With more axes it could be a mask on attention scores."""
+    """Return whether a value is a vector added to a product. With more axes it could be an attention mask."""
     weight = value.weight
     if node.op_type != "Add" or weight is None:
         return False

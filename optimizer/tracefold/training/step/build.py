@@ -13,7 +13,7 @@ from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.engine import backpropagate
 from tracefold.autodiff.errors import NoGradientError
 from tracefold.autodiff.lower import lower
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, present
 from tracefold.events import Event, Remark
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
@@ -31,7 +31,7 @@ from tracefold.rewrite.disabled import DisabledRewrites
 from tracefold.rewrite.folding import fold
 from tracefold.rewrite.workspace import ModelRewrite
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import Facts, UnknownError, known
+from tracefold.shapes.facts import Facts, UnknownError
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.step.check import check_step
 from tracefold.training.step.frozen_part import cut_at, frozen_results
@@ -97,7 +97,7 @@ class _Draft:
         assert source is not None
         self.program, self.options, self.plan = program, options, source.analysis(TrainingPlan)
         self.rules = source.analysis(DisabledRewrites).rules_left(chosen_rules(folding, for_gradients=True))
-        self.state = {value.name: known(value.weight) for value in (*self.plan.parameters, *self.plan.statistics)}
+        self.state = {value.name: present(value.weight) for value in (*self.plan.parameters, *self.plan.statistics)}
         self.labels = {
             value.name: source.numbering.label(node) for node in source.model.graph for value in node.outputs
         }
@@ -223,7 +223,7 @@ class _Draft:
         return shapes
 
     def _gradients(self, b: GradientBuilder, loss: Value) -> dict[Value, Value]:
-        stored = {value.name: known(value.weight) for value in self.plan.parameters}
+        stored = {value.name: present(value.weight) for value in self.plan.parameters}
         weights = {} if self.options.learn_padding else {value: stored[value.name] for value in self.parameters}
         padded = split_off_lookups(b.shapes, weights)
         sources = [*self.parameters, *(each.stand_in for each in padded)]
@@ -250,13 +250,13 @@ class _Draft:
         return next((self.labels[value.name] for value in node.outputs if value.name in self.labels), node.op_type)
 
     def explained(self, error: NoGradientError) -> TracefoldError:
-        node = known(error.node)
+        node = present(error.node)
         described = self._label(node)
         if node.name:
             described += f" ({node.name!r})"
         cause = f"{described} lies on the way to the loss and has no gradient: {error}"
-        spellings = {value.name: self.plan.spellings[value] for value in self.plan.parameters}
-        return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, spellings))
+        all_names = {value.name: self.plan.names[value] for value in self.plan.parameters}
+        return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, all_names))
 
 
 def _static_sizes(facts: Facts) -> tuple[int | None, ...] | None:
@@ -285,7 +285,7 @@ def _keep_forward_part(model: Model, plan: TrainingPlan) -> None:
     model.pinned.clear()
     for parameter in (*plan.parameters, *plan.statistics):
         value = graph.initializers[parameter.name]
-        weight = known(value.weight)
+        weight = present(value.weight)
         make_input(model, value)
         model.declare(value, weight.dtype, weight.dims)
     remove_dead(model, OpSemantics(model), graph)

@@ -78,7 +78,7 @@ def _random_target(step: Step, output: Array) -> Array | None:
 
 
 def _expected_loss(step: Step, output: Array, target: Array | None) -> float:
-    """Return NaN where the output does not tell."""
+    """Compute the loss in numpy from the original's output. Return NaN where that output does not tell."""
     y, kind = output.astype(np.float64), step.options.loss
     if not y.size:
         return np.nan

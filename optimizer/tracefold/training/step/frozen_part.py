@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from tracefold.autodiff.flow import data_inputs
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_nodes
@@ -12,7 +13,7 @@ from tracefold.ir.order import ancestors
 from tracefold.ir.query import reads
 from tracefold.limits import KIB
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import FLOATS, PLAIN, known
+from tracefold.shapes.facts import FLOATS, PLAIN
 
 _LEAST_BYTES = 32 * KIB  # of weights. Below that, reading the results back costs as much as computing them.
 
@@ -45,7 +46,7 @@ def _weight_bytes(shapes: ShapeAnalysis, nodes: Iterable[Node], from_data: Colle
 
 def _is_computed(value: Value) -> bool:
     node = value.producer
-    return node is not None and (node.op_type not in traits.SELECTS_ELEMENTS or _is_computed(known(node.inputs[0])))
+    return node is not None and (node.op_type not in traits.SELECTS_ELEMENTS or _is_computed(present(node.inputs[0])))
 
 
 def cut_at(shapes: ShapeAnalysis, results: list[Value]) -> list[Value]:

@@ -26,13 +26,15 @@ _RANDOM_POINTS = 3
 
 @dataclass
 class GradientCheck:
+    """The outcome of checking a step's gradient."""
+
     agrees: bool = False  # Where it does not and there is no fault, the loss was too rough to tell.
     fault: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
 def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientCheck:
-    """`feed` holds all that the step takes, with the parameters at their first values."""
+    """Check a step's gradient by finite differences. `feed` holds all its inputs, with the initial parameters."""
     model_file = ModelFile(part_of(step.lazy, [step.names.loss, *step.gradients.values()], keeps=step.gradients), label)
     taken = {info.name for info in model_file.lazy.proto.graph.input}
     with opened(model_file) as session:
@@ -52,7 +54,7 @@ def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientC
 
 
 def _judge(ratios: list[float], is_smooth: bool) -> GradientCheck:
-    """A gradient is wrong only if moves of two sizes agree with each other, and none with the gradient."""
+    """Judge the slope ratios. A gradient is wrong only if two moves agree with each other, and none with it."""
     if any(abs(ratio - 1) <= _AGREES for ratio in ratios):
         return GradientCheck(agrees=True)
     for lower, higher in pairwise(sorted(ratios)):

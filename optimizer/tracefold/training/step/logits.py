@@ -110,6 +110,7 @@ def _follow_axis(op: Op, axis: int) -> int:
 
 
 def _bypass(model: Model, node: Node) -> None:
+    """Replace a node by an Identity of its first input."""
     assert node.graph is not None
     passed = Value()
     node.graph.insert_before(node, [Node("Identity", node.inputs[:1], [passed])])

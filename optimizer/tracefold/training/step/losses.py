@@ -28,7 +28,7 @@ def shape_guard(b: GradientBuilder, options: TrainingOptions, output: Value, tar
 
 
 def _same_shape(b: GradientBuilder, target: Value, output: Value) -> Value:
-    """This tells shape inference what `shape_guard` makes sure of."""
+    """Reshape and cast the target like the output. This tells shape inference what `shape_guard` makes sure of."""
     return b.cast(b.reshape_like(target, output), output)
 
 
@@ -41,7 +41,7 @@ def binary_cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Va
 
 
 def cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
-    """Classes lie on the last axis. With every label ignored the loss is 0."""
+    """Return the cross-entropy of class indices, with classes on the last axis. It is 0 if all labels are ignored."""
     rows = b.Flatten(logits, axis=-1)
     labels = b.Reshape(target, b.Concat(b.size(rows, 0), [1], axis=0), allowzero=1)
     counted = b.Not(b.Equal(labels, IGNORED))
@@ -53,7 +53,7 @@ def cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
 
 
 def soft_cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
-    """The target holds a probability for each class."""
+    """Return the cross-entropy with a target that holds a probability for each class."""
     rows = b.Flatten(logits, axis=-1)
     terms = b.Mul(b.LogSoftmax(rows, axis=1), _same_shape(b, target, rows))
     return b.Neg(_mean(b, b.sum(terms, [1])))
@@ -68,7 +68,7 @@ def _classes_last(b: GradientBuilder, options: TrainingOptions, value: Value) ->
 
 
 def _shifted(b: GradientBuilder, labels: Value) -> Value:
-    """Each position gets the label of the next, and the last gets none. That spares cutting the far larger logits."""
+    """Give each position the label of the next, and the last none. That spares cutting the far larger logits."""
     return b.Pad(b.slice(labels, [(-1, 1, TO_THE_END, 1)]), [0, 1], np.int64(IGNORED), [-1])
 
 

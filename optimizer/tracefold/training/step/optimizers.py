@@ -71,6 +71,8 @@ class _OptimizerState:
 
 
 class _Sgd:
+    """Builds SGD's update, with momentum if asked."""
+
     def __init__(self, b: GradientBuilder, state: _OptimizerState, rate: Value, momentum: float) -> None:
         self._b, self._state, self._rate, self._momentum = b, state, rate, momentum
 
@@ -83,7 +85,10 @@ class _Sgd:
 
 
 class _Adam:
-    """The moments are stored divided by (1 - beta). That and the bias corrections then fit in two scalars."""
+    """Builds Adam's update.
+
+    The moments are stored divided by (1 - beta). That and the bias corrections then fit in two scalars.
+    """
 
     def __init__(self, b: GradientBuilder, state: _OptimizerState, rate: Value) -> None:
         self._b, self._state = b, state

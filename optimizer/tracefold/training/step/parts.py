@@ -15,9 +15,9 @@ from tracefold.storage.lazy_proto import LazyProto
 def part_of(
     step: LazyProto, outputs: Iterable[str], given: Collection[str] = (), keeps: Collection[str] | None = None
 ) -> LazyProto:
-    """The `given` values become inputs, and must have declarations.
+    """Return the part of a step that computes `outputs`. The `given` values become inputs, and must be declared.
 
-    With `keeps`, the other inputs that nothing reads any more go.
+    With `keeps`, inputs that nothing reads any more are dropped, but for those.
     """
     model = decode(step)
     graph = model.graph

@@ -11,7 +11,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 
 
 def pass_outer_values_as_states(shapes: ShapeAnalysis) -> None:
-    """Each outer value becomes a state that never changes. Constants may stay outside."""
+    """Pass each outer value that a Scan reads as a state that never changes. Constants may stay outside."""
     for node in list(all_nodes(shapes.model.graph)):
         if node.op_type == "Scan" and shapes.op(node) is not None:
             outer = _outer_values(shapes, node)

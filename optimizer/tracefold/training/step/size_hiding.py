@@ -27,7 +27,10 @@ _FINEST_EXACT_SCALE = 2**-6  # Its multiples give the same size in float32 and f
 
 
 def hide_misjudged_sizes(shapes: ShapeAnalysis, parameter: Value) -> None:
-    """`parameter` is any float input of the step. Call this after the last fold, which would undo it."""
+    """Hide the input sizes of the nodes that onnxruntime would misjudge.
+
+    `parameter` is any float input of the step. Call this after the last fold, which would undo it.
+    """
     for node in list(all_nodes(shapes.model.graph)):
         op = shapes.op(node)
         if op is None or not _may_be_misjudged(op):
@@ -56,7 +59,10 @@ def _may_be_misjudged(op: Op) -> bool:
 
 
 def _is_misjudged_pool(op: Op) -> bool:
-    """The kernel pads for SAME as if there were no dilation, and drops a last window that starts in the padding."""
+    """Return whether inference and the kernel disagree on a pool's output size.
+
+    The kernel pads for SAME as if there were no dilation, and drops a last window that starts in the padding.
+    """
     window = arguments.window(op)
     if window.auto_pad.startswith("SAME"):
         return max(window.dilations) > 1 or bool(op.attr("ceil_mode"))
@@ -82,7 +88,7 @@ def _inputs_in_doubt(op: Op) -> Sequence[int]:
 
 
 def _axes_in_doubt(op: Op, index: int) -> Sequence[int]:
-    """Compilers need to know the number of an image's channels, so it is not hidden without need."""
+    """Return the axes of an input to hide. An image's channels stay known if they can, as compilers need them."""
     given, result = op.shape(index), op.facts_of(op.out).shape
     if op.type in _ON_IMAGES:
         return range(2, len(given))

@@ -14,7 +14,7 @@ import onnx
 
 from tracefold.autodiff import flow
 from tracefold.autodiff.builder import GradientBuilder
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, present
 from tracefold.ir.edit import take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
@@ -22,7 +22,7 @@ from tracefold.runtime import sandbox
 from tracefold.runtime.sandbox import opened
 from tracefold.runtime.sessions import create_session, resolve_providers
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import Facts, known
+from tracefold.shapes.facts import Facts
 from tracefold.storage.encode import encode
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile
@@ -103,7 +103,7 @@ def _make_explicit(shapes: ShapeAnalysis, value: Value, found: _TypeAndRank) -> 
         explicit = b.Reshape(explicit, b.Gather(sizes, axes), allowzero=1)
     if explicit is value:
         return
-    b.move_after(known(value.producer))
+    b.move_after(present(value.producer))
     for node, index in readers:
         node.replace_input(index, explicit)
     if value.is_graph_output:
@@ -112,7 +112,7 @@ def _make_explicit(shapes: ShapeAnalysis, value: Value, found: _TypeAndRank) -> 
 
 
 def _ask_onnxruntime(model: Model, values: list[Value], state: Mapping[str, Weight]) -> dict[Value, _TypeAndRank]:
-    """Return nothing if onnxruntime cannot load the model, as with ops from a library that it lacks."""
+    """Return the types and ranks that onnxruntime finds, or nothing if it cannot load the model."""
     if not values:
         return {}
     lazy, probes = _with_probes(model, values)
@@ -161,7 +161,10 @@ def _seen_in_runs(
 
 
 def _inferred_on_loading(lazy: LazyProto, label: str, probes: dict[Value, _Probe]) -> dict[Value, _TypeAndRank]:
-    """For a model that runs on no generated input. It has loaded in the sandbox, so it is safe to load here."""
+    """Return the types and ranks that onnxruntime infers on loading, for a model that runs on no generated input.
+
+    The model has loaded in the sandbox, so it is safe to load here.
+    """
     outputs = {info.name: info for info in create_session(lazy, label, resolve_providers(None)).get_outputs()}
     probed = {}
     for value, probe in probes.items():

@@ -1,4 +1,4 @@
-"""--head: makes a new linear layer the model's only output."""
+"""Makes a new linear layer the model's only output, for --head."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ def check_head(comparison: Comparison) -> Verdict:
 
 
 def _features(b: Builder, options: TrainingOptions) -> Value:
+    """Return the value that the head reads: the named one, or the input of the model's last linear layer."""
     model = b.model
     if options.head_at is not None:
         value = _named(
@@ -81,7 +82,7 @@ def _named(model: Model, flag: str, name: str, values: list[Value]) -> Value:
 
 
 def _fill_in_declared_sizes(b: Builder, value: Value) -> None:
-    """Where inference does not reach, the model's word is taken. A wrong width fails when the head is verified."""
+    """Take a value's declared sizes where inference has none. A wrong width fails when the head is verified."""
     facts, declared = b.shapes[value], b.shapes.declared(value).shape
     if declared is None or (facts.shape is not None and len(facts.shape) != len(declared)):
         return
@@ -114,7 +115,7 @@ def _free_names(model: Model) -> None:
 
 
 def _linear(b: Builder, rows: Value, options: TrainingOptions) -> Value:
-    """The weights are laid out and drawn as PyTorch's `Linear` has them."""
+    """Add a linear layer whose weights are laid out and drawn as in PyTorch's `Linear`."""
     width, rng = b.shape(rows)[-1], np.random.default_rng([options.seed, *WEIGHT.encode()])
     assert isinstance(width, int) and options.head is not None
     weight = b.const(rng.uniform(-1, 1, (options.head, width)) / width**0.5, np.float32)

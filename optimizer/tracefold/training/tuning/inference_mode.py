@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.semantics import OpSemantics
-from tracefold.shapes.facts import known
 from tracefold.training.tuning.layers import is_stored
 
 
@@ -39,5 +39,5 @@ def use_stored_statistics(node: Node) -> None:
 
 
 def _replace(node: Node, nodes: list[Node]) -> None:
-    known(node.graph).insert_before(node, nodes)
+    present(node.graph).insert_before(node, nodes)
     remove_node(node)

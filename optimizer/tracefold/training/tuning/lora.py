@@ -1,4 +1,4 @@
-"""--lora: puts two thin factors beside each matrix, and merges them into it after training."""
+"""Puts two low-rank factors beside each matrix for --lora, and merges them into it after training."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.errors import TracefoldError, some
+from tracefold.errors import TracefoldError, present, some
 from tracefold.events import Changed, Event
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
@@ -23,8 +23,8 @@ from tracefold.passes.ties.insertion import copied_events, each_alone, insert_co
 from tracefold.program.program import Program
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
-from tracefold.shapes.facts import FLOATS, PLAIN, known
-from tracefold.training.parameters.copies import find_twins, is_table, merge_twins
+from tracefold.shapes.facts import FLOATS, PLAIN
+from tracefold.training.parameters.duplicates import find_duplicates, is_table, merge_duplicates
 from tracefold.training.parameters.names import WeightNames
 from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import weights_among
@@ -46,7 +46,7 @@ class _Layer(NamedTuple):
 
 def add_adapters(program: Program, options: TrainingOptions, ties: TieOptions) -> list[Event]:
     model, tied = program.model, listed(ties.keep_tied)
-    tables = set() if options.legacy_run else _merge_twins(model, tied if ties.insert_constants else ["*"])
+    tables = set() if options.legacy_run else _merge_duplicates(model, tied if ties.insert_constants else ["*"])
     events: list[Event] = []
     if ties.insert_constants is not False:  # Each copy of a matrix gets factors of its own.
         numbering, grouping = Numbering(model), each_alone if ties.insert_constants else tied_readers
@@ -61,16 +61,16 @@ def add_adapters(program: Program, options: TrainingOptions, ties: TieOptions) -
     return [*events, Changed("matrices given factors", len(layers))]
 
 
-def _merge_twins(model: Model, patterns: Sequence[str]) -> set[Value]:
-    """Merge the twin matrices that match, so that they share factors. Return those of tables, which stay as stored."""
+def _merge_duplicates(model: Model, patterns: Sequence[str]) -> set[Value]:
+    """Merge the matching duplicate matrices, so that they share factors. Return those of tables, which stay."""
     tables: set[Value] = set()
-    for twins in list(find_twins(model, _float_matrices(model))):
-        if not any(matches(value.name, patterns) for value in twins.values):
+    for duplicates in list(find_duplicates(model, _float_matrices(model))):
+        if not any(matches(value.name, patterns) for value in duplicates.values):
             continue
-        if is_table(twins.original):
-            tables.update(map(before_identities, twins.values))
+        if is_table(duplicates.original):
+            tables.update(map(before_identities, duplicates.values))
         else:
-            merge_twins(model, twins)
+            merge_duplicates(model, duplicates)
             remove_dead(model, OpSemantics(model), model.graph)
     return tables
 
@@ -82,15 +82,15 @@ def _stored_tensors(model: Model) -> list[Value]:
 
 
 def _float_matrices(model: Model) -> list[Value]:
-    floats = [value for value in _stored_tensors(model) if known(value.weight).dtype in FLOATS & PLAIN]
-    return [value for value in weights_among(model, floats) if len(known(value.weight).dims) == 2]
+    floats = [value for value in _stored_tensors(model) if present(value.weight).dtype in FLOATS & PLAIN]
+    return [value for value in weights_among(model, floats) if len(present(value.weight).dims) == 2]
 
 
 def _layers(model: Model) -> Iterator[_Layer]:
-    """A matrix that is also a lookup table, as a tied embedding is, is left out: a merge would change the table."""
+    """Yield the matrices that can get factors. A tied embedding is left out, as a merge would change its table."""
     graph, weights = model.graph, set(_float_matrices(model))
     for matrix in _stored_tensors(model):
-        dims = known(matrix.weight).dims
+        dims = present(matrix.weight).dims
         found = _float_products(matrix) if matrix in weights else _quantized_products(matrix)
         if not found or matrix.name == head.WEIGHT or any(each.node.graph is not graph for each in found):
             continue
@@ -120,10 +120,10 @@ def _quantized_products(matrix: Value) -> list[Product]:
 
 def _floats_around(node: Node) -> tuple[Value, Value] | None:
     """Return the input and the result of a dynamically quantized MatMul."""
-    quantizer, result = known(node.inputs[0]).producer, scaled_product(node)
+    quantizer, result = present(node.inputs[0]).producer, scaled_product(node)
     if quantizer is None or quantizer.op_type != "DynamicQuantizeLinear" or result is None:
         return None
-    return known(quantizer.inputs[0]), result
+    return present(quantizer.inputs[0]), result
 
 
 def _targeted(layers: list[_Layer], options: TrainingOptions, label: str) -> list[_Layer]:
@@ -140,8 +140,8 @@ def _targeted(layers: list[_Layer], options: TrainingOptions, label: str) -> lis
 
 
 def _names_of(layer: _Layer, paths: WeightNames) -> list[str]:
-    """As in PEFT, a module may also be named by the last parts of its path, such as `query`."""
-    operands = [known(each.node.inputs[each.side]) for each in layer.products]
+    """Return a layer's names for --lora-target. As in PEFT, the last parts of a path, such as `query`, count too."""
+    operands = [present(each.node.inputs[each.side]) for each in layer.products]
     names = [layer.matrix.name]
     for value in dict.fromkeys([layer.matrix, *operands]):
         names += paths.of(value, layer.matrix.name)
@@ -150,8 +150,8 @@ def _names_of(layer: _Layer, paths: WeightNames) -> list[str]:
 
 
 def _add_factors(b: Builder, layer: _Layer, options: TrainingOptions) -> None:
-    """The factor that meets the input is drawn as in PEFT, and the other is zero, so the model starts as it was."""
-    (rows, columns), rank, name = layer.dims, known(options.lora), layer.matrix.name
+    """Add a layer's factors. The input's is drawn as in PEFT; the other is zero, so the model starts as it was."""
+    (rows, columns), rank, name = layer.dims, present(options.lora), layer.matrix.name
     rng, arrays = (
         np.random.default_rng([options.seed, *name.encode()]),
         [np.zeros((rows, rank)), np.zeros((rank, columns))],
@@ -159,14 +159,14 @@ def _add_factors(b: Builder, layer: _Layer, options: TrainingOptions) -> None:
     drawn = 0 if layer.products[0].side == 1 else 1
     arrays[drawn] = rng.uniform(-1, 1, arrays[drawn].shape) / layer.dims[drawn] ** 0.5
     first_node = layer.products[0].node
-    like = known(_floats_around(first_node))[0] if first_node.op_type == "MatMulInteger" else first_node.outputs[0]
+    like = present(_floats_around(first_node))[0] if first_node.op_type == "MatMulInteger" else first_node.outputs[0]
     dtype = b.shapes[like].dtype.numpy() if b.shapes[like].dtype else np.float32
     first, second = (b.const(array, dtype) for array in arrays)
     first.name, second.name = b.model.fresh_name(name + FIRST), b.model.fresh_name(name + SECOND)
     for product in layer.products:
         scaled = second if options.lora_scale == 1 else b.Mul(second, options.lora_scale)
         if product.node.op_type == "MatMulInteger":
-            given, result = known(_floats_around(product.node))
+            given, result = present(_floats_around(product.node))
             add_beside(b, result, b.MatMul(b.MatMul(given, first), scaled))
         else:
             add_beside(b, product.node.outputs[0], change_of(b, product, first, scaled))
@@ -183,12 +183,12 @@ def merge_adapters(model: Model, scale: float) -> list[str]:
     kept = []
     for name in [name.removesuffix(FIRST) for name in stored if name.endswith(FIRST)]:
         matrix, first, second = stored.get(name), stored[name + FIRST], stored[name + SECOND]
-        found = _float_products(matrix) if matrix and known(matrix.weight).dtype in FLOATS else []
+        found = _float_products(matrix) if matrix and present(matrix.weight).dtype in FLOATS else []
         if matrix is None or not found:
             kept.append(name)
             continue
-        change = scale * (known(first.weight).numpy().astype(np.float64) @ known(second.weight).numpy())
-        old = known(matrix.weight).numpy()
+        change = scale * (present(first.weight).numpy().astype(np.float64) @ present(second.weight).numpy())
+        old = present(matrix.weight).numpy()
         matrix.weight = Weight.from_array(
             (old + (change.T if found[0].is_transposed else change)).astype(old.dtype), model.spill
         )

@@ -1,4 +1,4 @@
-"""--pool: reduces a sequence or a feature map to one vector for each example."""
+"""Reduces a sequence or a feature map to one vector for each example, for --pool."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ def _comes_from_convolution(value: Value | None) -> bool:
 
 
 def _has_channels_last(value: Value) -> bool:
-    """Converted TensorFlow models end in a Transpose that puts them there."""
+    """Return whether a map comes from a Transpose that puts channels last, as in converted TensorFlow models."""
     node = value.producer
     return node is not None and node.op_type == "Transpose" and attr(node, "perm", (0,))[-1] == 1
 
 
 def _attention_mask(b: Builder) -> Value | None:
-    """In a model with a decoder, only the decoder's own mask counts."""
+    """Return the input that masks the positions. In a model with a decoder, only the decoder's own counts."""
     inputs = b.model.graph.inputs
     masks = [value for value in inputs if "mask" in value.name.lower() and len(b.shapes[value].shape or ()) == 2]
     if any(value.name.startswith("decoder_") for value in inputs):

@@ -1,11 +1,11 @@
-"""--update-statistics: BatchNormalization uses each batch's own statistics, and its stored ones follow them."""
+"""Makes BatchNormalization use each batch's statistics and update its stored ones, for --update-statistics."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
 from tracefold.autodiff.builder import GradientBuilder
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, present
 from tracefold.events import Changed
 from tracefold.ir import traits
 from tracefold.ir.edit import add_initializer
@@ -15,7 +15,7 @@ from tracefold.ir.query import before_identities
 from tracefold.options.training import TrainingOptions
 from tracefold.program.program import Program
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import Op, known
+from tracefold.shapes.facts import Op
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.tuning.inference_mode import uses_batch_statistics
 
@@ -28,9 +28,9 @@ def pin_statistics(program: Program, options: TrainingOptions) -> list[Changed]:
             continue
         if not options.update_statistics and (options.legacy_run or not uses_batch_statistics(node)):
             continue
-        weights = [before_identities(known(node.inputs[index])).weight for index in traits.STATISTICS]
+        weights = [before_identities(present(node.inputs[index])).weight for index in traits.STATISTICS]
         for index, weight in zip(traits.STATISTICS, weights if all(weights) else (), strict=False):
-            value = known(node.inputs[index])
+            value = present(node.inputs[index])
             if value.use_count > 1 or not value.is_initializer or value in plan.parameters:
                 value = Value(model.fresh_name(value.name), weight)
                 add_initializer(model, model.graph, value)
@@ -44,9 +44,9 @@ def pin_statistics(program: Program, options: TrainingOptions) -> list[Changed]:
 
 
 def use_batch_statistics(shapes: ShapeAnalysis, names: Collection[str], switch: Value | None) -> list[Value]:
-    """Return the statistics in the order in which their next values were added to the graph's outputs.
+    """Make the BatchNormalizations whose statistics have these names normalize by the batch, where `switch` is true.
 
-    Where `switch` is false, the stored statistics are used.
+    Return the statistics in the order in which their next values were added to the graph's outputs.
     """
     graph, statistics = shapes.model.graph, []
     for node in list(graph):
@@ -62,7 +62,7 @@ def use_batch_statistics(shapes: ShapeAnalysis, names: Collection[str], switch: 
 
 
 def _normalized_by_batch(op: Op, b: GradientBuilder, switch: Value | None) -> tuple[Value, list[Value]]:
-    """As in PyTorch, the stored variance follows the unbiased estimate."""
+    """Return the normalized input and the next mean and variance. As in PyTorch, that variance is unbiased."""
     x, others, momentum = b.widened(op[0]), [0, *range(2, op.rank())], op.attr("momentum", 0.9)
 
     def by_channel(vector: Value) -> Value:

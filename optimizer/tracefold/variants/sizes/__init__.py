@@ -1,1 +1,1 @@
-"""--promote-shapes: one program from static exports of a model at several sizes."""
+"""Makes one program of a model's static exports at several sizes, for --promote-shapes."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tracefold.errors import present
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.fingerprint.roles import shape_deciders
 from tracefold.ir.edit import lift_constants
@@ -42,14 +43,11 @@ class Read(NamedTuple):
 
     @property
     def value(self) -> Value:
-        value = self.node.inputs[self.place]
-        assert value is not None
-        return value
+        return present(self.node.inputs[self.place])
 
     @property
     def weight(self) -> Weight:
-        assert self.value.weight is not None
-        return self.value.weight
+        return present(self.value.weight)
 
     @property
     def holds_coordinates(self) -> bool:

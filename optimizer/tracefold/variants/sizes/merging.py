@@ -38,6 +38,7 @@ class SizesStayFixed(Note, Reason):
 
 
 def merge_exports(variants: Sequence[Variant], history: History, keeps_weights: bool) -> list[Variant]:
+    """Return the variants, with those that differ only in their sizes rewritten to one dynamic graph."""
     families: dict[str, Exports] = {}
     for variant in variants:
         export = _export(variant, evaluated=False)

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracefold.errors import present
 from tracefold.ir.attributes import make_attribute
 from tracefold.ir.edit import lift_constant
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.query import before_identities
 from tracefold.passes.ties.insertion import aliases, content_readers
-from tracefold.shapes.facts import known
 from tracefold.training.parameters.names import modules_of
 
 # The names that PyTorch's exporters give to what they compute from a weight, once for each call of its layer.
 _FOLDED_NAME = re.compile(r"onnx::\w+|val_\d+")
 
 
-class Twins(NamedTuple):
+class Duplicates(NamedTuple):
     """Values that are one weight. Each of `copies` holds what `original` does, or its transpose."""
 
     original: Value
@@ -33,7 +33,7 @@ class Twins(NamedTuple):
         return [self.original, *self.copies]
 
 
-def find_twins(model: Model, constants: Iterable[Value]) -> Iterator[Twins]:
+def find_duplicates(model: Model, constants: Iterable[Value]) -> Iterator[Duplicates]:
     """Yield the tied embeddings and the layers that were exported twice, among constants and their aliases."""
     stored = [value for value in constants if value.graph is model.graph and not value.is_graph_input]
     for equal in _equal_weights(stored):
@@ -44,19 +44,19 @@ def find_twins(model: Model, constants: Iterable[Value]) -> Iterator[Twins]:
         is_one = _is_tied_embedding(names) or any(_is_transpose(value, equal[0]) for value in equal)
         for original, *copies in [names] if is_one else _calls_of_one_layer(names):
             if copies:
-                yield Twins(original, copies)
+                yield Duplicates(original, copies)
 
 
-def merge_twins(model: Model, twins: Twins) -> None:
+def merge_duplicates(model: Model, duplicates: Duplicates) -> None:
     """Make the readers of the copies read the original, through a Transpose where they need one."""
-    original, stored = twins.original, before_identities(twins.original)
+    original, stored = duplicates.original, before_identities(duplicates.original)
     lift_constant(model, stored)
     if original is not stored:  # Its Identity has to come before the new readers.
-        known(original.producer).replace_input(0, stored)
-        _put_first(model, known(original.producer))
-    flipped = [copy for copy in twins.copies if _is_transpose(before_identities(copy), stored)]
+        present(original.producer).replace_input(0, stored)
+        _put_first(model, present(original.producer))
+    flipped = [copy for copy in duplicates.copies if _is_transpose(before_identities(copy), stored)]
     transposed = Value(model.fresh_name(f"{original.name}.transposed"))
-    for copy in twins.copies:
+    for copy in duplicates.copies:
         copy.redirect_to(transposed if copy in flipped else original)
     if flipped:
         _put_first(model, Node("Transpose", [original], [transposed], [make_attribute("perm", [1, 0])]))
@@ -77,7 +77,7 @@ def _equal_weights(stored: Sequence[Value]) -> Iterator[list[Value]]:
     """Group the constants that are equal, or each other's transposes. Patterns such as zeros are equal by chance."""
     alike: dict[object, list[Value]] = defaultdict(list)
     for value in stored:
-        weight = known(value.weight)
+        weight = present(value.weight)
         if len(weight.dims) == 2:
             alike[weight.dtype, *sorted(weight.dims), weight.numpy().diagonal().tobytes()].append(value)
         else:
@@ -94,18 +94,18 @@ def _equal_weights(stored: Sequence[Value]) -> Iterator[list[Value]]:
 
 
 def _is_pattern(value: Value) -> bool:
-    array = known(value.weight).numpy()
+    array = present(value.weight).numpy()
     return bool(((array == array.min()) | (array == array.max())).all())
 
 
 def _is_equal(first: Value, second: Value) -> bool:
-    return first is second or np.array_equal(known(first.weight).numpy(), known(second.weight).numpy())
+    return first is second or np.array_equal(present(first.weight).numpy(), present(second.weight).numpy())
 
 
 def _is_transpose(first: Value, second: Value) -> bool:
-    if len(known(first.weight).dims) != 2 or _is_equal(first, second):
+    if len(present(first.weight).dims) != 2 or _is_equal(first, second):
         return False
-    return np.array_equal(known(first.weight).numpy().T, known(second.weight).numpy())
+    return np.array_equal(present(first.weight).numpy().T, present(second.weight).numpy())
 
 
 def _is_tied_embedding(names: Sequence[Value]) -> bool:
