@@ -33,7 +33,7 @@ def add_lora(options: TrainingOptions, ties: TieOptions) -> Iterator[Pass]:
 
 def choose_parameters(step: StepOptions, options: TrainingOptions) -> Iterator[Pass]:
     if step.train:
-        from tracefold.training.passes import plan_training
+        from tracefold.training.parameters.choosing import plan_training
 
         yield Pass("ParameterChoicePass", partial(plan_training, options=options), check=None, keeps_shapes=True)
 
@@ -41,21 +41,24 @@ def choose_parameters(step: StepOptions, options: TrainingOptions) -> Iterator[P
 def separate_parameters(step: StepOptions, options: TrainingOptions, ties: TieOptions) -> Iterator[Pass]:
     if not step.train:
         return
-    from tracefold.training import passes
+    from tracefold.training.backward_order import append_loss
+    from tracefold.training.parameters import pinning
     from tracefold.training.tuning.statistics import pin_statistics
 
-    yield Pass("LossPass", partial(passes.append_loss, options=options, ties=ties))
+    if options.loss != "output":
+        yield Pass("LossPass", partial(append_loss, options=options))
+    yield Pass("ParameterMergingPass", partial(pinning.merge_parameters, options=options, ties=ties))
     if ties.insert_constants is not False:
-        run = partial(passes.copy_shared_parameters, ties=ties)
+        run = partial(pinning.copy_shared_parameters, ties=ties)
         yield Pass("ConstantInsertionPass", run, log_tag="ConstInsertPass", logged_when_idle=True)
-    yield Pass("ParameterPinningPass", partial(passes.pin_parameters, options=options))
+    yield Pass("ParameterPinningPass", partial(pinning.pin_parameters, options=options))
     if options.optimizer != "none":
         yield Pass("StatisticsPinningPass", partial(pin_statistics, options=options))
 
 
 def order_backward(step: StepOptions, options: TrainingOptions) -> Iterator[Pass]:
     if step.train:
-        from tracefold.training.passes import find_backward_order
+        from tracefold.training.backward_order import find_backward_order
 
         yield Pass("BackwardOrderPass", partial(find_backward_order, options=options), keeps_shapes=True)
 
@@ -71,7 +74,8 @@ def differentiate(
 
 def finish_inference_model(step: StepOptions, options: TrainingOptions, folding: FoldOptions) -> Iterator[Pass]:
     if step.train:
-        from tracefold.training.passes import fuse_attention, release_parameters
+        from tracefold.training.backward_order import fuse_attention
+        from tracefold.training.parameters.pinning import release_parameters
 
         if folding.fold:
             run = partial(fuse_attention, fold=fold_pass(folding, for_gradients=False), options=options)

@@ -99,7 +99,7 @@ def merge_constants(options: PromotionOptions, step: StepOptions, training: Trai
 
     policy = Policy(options.promotes_changes, listed(options.promote_input))
     if step.train:
-        from tracefold.training.passes import parameters_of
+        from tracefold.training.parameters.choosing import parameters_of
 
         policy.left_to_training = partial(parameters_of, options=training)
     yield Merge(policy.group, rewrites=False)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from tracefold.autodiff import flow
 from tracefold.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
@@ -18,14 +18,13 @@ from tracefold.events import Event, Remark
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_nodes
-from tracefold.ir.order import ancestors
 from tracefold.ir.semantics import OpSemantics
 from tracefold.ir.traits import PIECEWISE_CONSTANT, QUANTIZERS
 from tracefold.options.training import TrainingOptions
 from tracefold.passes.folding import FoldOptions
 from tracefold.passes.folding.rewriting import chosen_rules
 from tracefold.passes.opset.conversion import converted, inline_functions
-from tracefold.program.passes import Pass
+from tracefold.program.passes import Check, Pass
 from tracefold.program.program import Binding, Program
 from tracefold.rewrite.disabled import DisabledRewrites
 from tracefold.rewrite.folding import fold
@@ -34,7 +33,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import Facts, UnknownError
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.step.check import check_step
-from tracefold.training.step.frozen_part import cut_at, frozen_results
+from tracefold.training.step.frozen_part import cut_at, frozen_results, rejoin
 from tracefold.training.step.interface import StepInterface
 from tracefold.training.step.logits import expose_logits
 from tracefold.training.step.noise import Noise, feed_noise
@@ -53,135 +52,57 @@ _MOST_LOWERINGS = 8  # Bodies use other ops that have bodies, but not without en
 
 def step_passes(options: TrainingOptions, folding: FoldOptions, has_constant_rate: bool) -> Iterator[Pass]:
     """Yield the passes of the differentiate stage. One check covers them all."""
-    yield Pass("ForwardPass", partial(_start, options=options, folding=folding), check_step)
-    stages: dict[str, Callable[[_Draft], Iterable[Event]]] = {
-        "LoweringPass": _Draft.lower,
-        "GradientPass": _Draft.differentiate,
-        "UpdatePass": partial(_Draft.update, has_constant_rate=has_constant_rate),
-        "PortabilityPass": _Draft.make_portable,
-        "StepInterfacePass": _Draft.finish,
-    }
-    for name, stage in stages.items():
-        yield Pass(name, partial(_run_stage, stage=stage), check=None)
+    yield _pass("ForwardPass", partial(_prepare_forward, options=options, folding=folding), check_step)
+    yield _pass("BackwardPass", partial(_add_backward, has_constant_rate=has_constant_rate))
+    yield _pass("PortabilityPass", _make_portable)
+    yield _pass("StepInterfacePass", _finish)
 
 
-def _start(program: Program, options: TrainingOptions, folding: FoldOptions) -> list[Event]:
-    with _errors_explained(program):
-        program.keep(_Draft(program, options, folding))
-    return []
+def _pass(name: str, run: Callable[[Program], Iterable[Event]], check: Check | None = None) -> Pass:
+    """Return a pass that explains a missing gradient or type in terms of the user's model."""
+
+    def run_explained(program: Program) -> list[Event]:
+        try:
+            return list(run(program))
+        except NoGradientError as error:
+            raise _explained(error, program) from error
+        except UnknownError as error:
+            cause = "its training step needs a type or a shape that neither tracefold nor onnxruntime can infer"
+            hint = "Declare the types of what its custom ops give, or export it with standard ops."
+            raise TracefoldError(cause, file=program.model.label, hint=hint) from error
+
+    return Pass(name, run_explained, check)
 
 
-def _run_stage(program: Program, stage: Callable[[_Draft], Iterable[Event]]) -> list[Event]:
-    with _errors_explained(program):
-        return list(stage(program.analysis(_Draft)))
-
-
-@contextmanager
-def _errors_explained(program: Program) -> Iterator[None]:
-    try:
-        yield
-    except NoGradientError as error:
-        raise program.analysis(_Draft).explained(error) from error
-    except UnknownError as error:
-        cause = "its training step needs a type or a shape that neither tracefold nor onnxruntime can infer"
-        hint = "Declare the types of what its custom ops give, or export it with standard ops."
-        raise TracefoldError(cause, file=program.model.label, hint=hint) from error
-
-
-class _Draft:
-    """A step as it is being built. Each public method is one pass, and leaves in the draft what the next ones need."""
+class _Forward:
+    """The forward half of a step: the chosen output, computed from the state by ops that have gradient rules."""
 
     def __init__(self, program: Program, options: TrainingOptions, folding: FoldOptions) -> None:
-        """Keep only the chosen output, with the parameters as inputs."""
-        source = program.parent
-        assert source is not None
-        self.program, self.options, self.plan = program, options, source.analysis(TrainingPlan)
+        source = present(program.parent)
+        plan = source.analysis(TrainingPlan)
+        self.options, self.labels = options, _labels(source)
+        self.output_name = plan.output(source.model).name
+        self.state = {value.name: present(value.weight) for value in (*plan.parameters, *plan.statistics)}
+        self.statistics = [value.name for value in plan.statistics]
         self.rules = source.analysis(DisabledRewrites).rules_left(chosen_rules(folding, for_gradients=True))
-        self.state = {value.name: present(value.weight) for value in (*self.plan.parameters, *self.plan.statistics)}
-        self.labels = {
-            value.name: source.numbering.label(node) for node in source.model.graph for value in node.outputs
-        }
-        self.output_name = self.plan.output(source.model).name
-        forward = program.model
-        _keep_forward_part(forward, self.plan)
-        self.output_kind = expose_logits(forward, options.loss, options.class_axis)
-        inline_functions(forward)
-        self.is_folded = folding.fold and forward.opset >= _LEAST_OPSET
-        self.model = program.model = forward if forward.opset >= _LEAST_OPSET else converted(forward, _OPSET_WITH_GELU)
-        self.statistics = [value.name for value in self.plan.statistics]
-        trained = self.state.keys() - set(self.statistics)
-        self.parameters = [value for value in self.model.graph.inputs if value.name in trained]
-        self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if options.for_own_loop else Noise()
-        self.padding_rows: dict[str, int] = {}
-        self.bugs: list[str] = []  # of rules
+        self.rule_notes: list[str] = []
 
-    def lower(self) -> list[Event]:
-        """Spell out what has no gradient rule, and cut off the frozen start."""
-        is_own = self.options.for_own_loop
+        _keep_forward_part(program.model, plan)
+        self.output_kind = expose_logits(program.model, options.loss, options.class_axis)
+        inline_functions(program.model)
+        is_recent = program.model.opset >= _LEAST_OPSET
+        if not is_recent:
+            program.model = converted(program.model, _OPSET_WITH_GELU)
+        self.model = program.model
+        self.parameters = _parameter_inputs(program)
+
+        is_own = options.for_own_loop
+        self.noise = feed_noise(self.model, needs_switch=bool(self.statistics)) if is_own else Noise()
         self.statistic_inputs = self._use_batch_statistics()
-        self.is_switched = is_own and not self.options.legacy_run and self._use_stored_statistics()
-        self.shapes = self._differentiable_graph()
+        self.is_switched = is_own and not options.legacy_run and self._use_stored_statistics()
+        self.shapes = self._make_differentiable(is_folded=folding.fold and is_recent)
         self.frozen = frozen_results(self.shapes, {*self.state, *self.noise.inputs}) if is_own else []
         self.stand_ins = cut_at(self.shapes, self.frozen)
-        return []
-
-    def differentiate(self) -> list[Event]:
-        """Add the loss and its gradients."""
-        graph, self.interface = self.model.graph, StepInterface(self.shapes, self.options, self.state)
-        self.output, *self.next_statistics = graph.outputs
-        graph.set_outputs([])
-        self.loss = self.interface.loss(self.output)
-        self.interface.b.move_into(graph)
-        self.is_smooth = _is_smooth(self.shapes, self.parameters)
-        self.gradients = self._gradients(self.interface.b, self.loss)
-        return []
-
-    def update(self, has_constant_rate: bool) -> list[Event]:
-        """Add the optimizer, and hold on to the values that `train` reads."""
-        interface, statistics = self.interface, dict(zip(self.statistic_inputs, self.next_statistics, strict=True))
-        interface.finish(self.loss, self.gradients, statistics, has_constant_rate)
-        self.held = [interface.hold(value, "frozen") for value in self.frozen]
-        is_scored = self.options.for_own_loop and self.options.loss in ("cross-entropy", "bce")
-        self.scored = [interface.hold(self.output, "scored")] if is_scored else []
-        interface.b.move_into(self.model.graph)
-        return []
-
-    def make_portable(self) -> list[Remark]:
-        """Fold the step, and avoid what onnxruntime or OpenVINO would refuse to load."""
-        shapes = self._fold()
-        hide_misjudged_sizes(shapes, self.parameters[0])
-        pass_outer_values_as_states(shapes)
-        return list(map(Remark, self.bugs))
-
-    def finish(self) -> Iterator[Event]:
-        """Put the frozen start back, bind the state, and tell what the step's names mean."""
-        interface, frozen = self.interface, list(map(self.interface.held, self.held))
-        self._rejoin(self.stand_ins, frozen)
-        logits = [self.model.graph.outputs[index] for index in self.scored]
-        gradient_names = interface.release_gradients(kept=logits)
-        for stand_in, value in zip(self.stand_ins, frozen, strict=True):
-            self.model.declared[value] = self.model.declared.pop(stand_in)
-        for name, weight in self.state.items():
-            self.program.bindings[name] = Binding([weight] * len(self.program.variants), "state")
-        yield interface.names
-        yield StepLayout(
-            names=interface.names,
-            options=self.options,
-            output=self.output_name,
-            output_kind=self.output_kind,
-            noise=self.noise,
-            output_shape=_static_sizes(self.shapes[self.output]),
-            gradients=gradient_names,
-            is_smooth=self.is_smooth,
-            statistics=self.statistics,
-            normalizes_otherwise=bool(self.statistics) or self.is_switched,
-            moments=interface.moments,
-            step_count=interface.step_count,
-            logits=next((value.name for value in logits), None),
-            mask=interface.mask,
-            padding_rows=self.padding_rows,
-            frozen_results=list(dict.fromkeys(value.name for value in frozen if value.use_count)),
-        )
 
     def _use_batch_statistics(self) -> list[Value]:
         if not self.statistics:
@@ -196,67 +117,150 @@ class _Draft:
             use_stored_statistics(node)
         return bool(nodes)
 
-    def _rejoin(self, stand_ins: list[Value], frozen: list[Value]) -> None:
-        """Undo `cut_at`."""
-        graph = self.model.graph
-        for stand_in, value in zip(stand_ins, frozen, strict=True):
-            stand_in.redirect_to(value)
-        graph.set_inputs([value for value in graph.inputs if value not in stand_ins])
-        if frozen:
-            graph.extend(ancestors(graph.outputs))  # This puts the nodes in order again.
-
-    def _fold(self) -> ShapeAnalysis:
-        rewrite = ModelRewrite(self.model)
-        shapes = fold(rewrite, self.rules)
-        self.bugs += rewrite.record.notes
-        return shapes
-
-    def _differentiable_graph(self) -> ShapeAnalysis:
-        """Make all types known, and spell out the ops that have no gradient rule in those that do."""
-        shapes = ShapeAnalysis(self.model).infer_all() if self.is_folded else self._fold()
+    def _make_differentiable(self, is_folded: bool) -> ShapeAnalysis:
+        """Make all types known, and lower the ops that have no gradient rule to those that do."""
+        shapes = ShapeAnalysis(self.model).infer_all() if is_folded else self.fold()
         if settle_types(shapes, self.parameters, self.state):
-            shapes = self._fold()
+            shapes = self.fold()
         for _ in range(_MOST_LOWERINGS):
             if not lower(shapes, self.parameters, self.labels):
                 break
-            shapes = self._fold()
+            shapes = self.fold()
         return shapes
 
-    def _gradients(self, b: GradientBuilder, loss: Value) -> dict[Value, Value]:
-        stored = {value.name: present(value.weight) for value in self.plan.parameters}
-        weights = {} if self.options.learn_padding else {value: stored[value.name] for value in self.parameters}
-        padded = split_off_lookups(b.shapes, weights)
-        sources = [*self.parameters, *(each.stand_in for each in padded)]
-        try:
-            found = backpropagate(b, list(self.model.graph), [(loss, b.like(loss, 1))], sources, self._label)
-        finally:  # An error's advice follows the graph back to the parameters.
-            for each in padded:
-                each.stand_in.redirect_to(each.table)
+    def fold(self) -> ShapeAnalysis:
+        rewrite = ModelRewrite(self.model)
+        shapes = fold(rewrite, self.rules)
+        self.rule_notes += rewrite.record.notes
+        return shapes
+
+
+class _Backward(NamedTuple):
+    """What is known of a step once it has its loss, its gradients and its update."""
+
+    interface: StepInterface
+    output: Value  # of the model
+    is_smooth: bool
+    padding_rows: dict[str, int]
+    held_frozen: list[int]  # These two are the outputs that hold on to values while the step is folded.
+    held_logits: list[int]
+
+
+def _prepare_forward(program: Program, options: TrainingOptions, folding: FoldOptions) -> list[Event]:
+    program.keep(_Forward(program, options, folding))
+    return []
+
+
+def _add_backward(program: Program, has_constant_rate: bool) -> list[Event]:
+    """Add the loss, its gradients and the update, and hold on to the values that `train` reads."""
+    forward, graph = program.analysis(_Forward), program.model.graph
+    interface = StepInterface(forward.shapes, forward.options, forward.state)
+    output, *next_statistics = graph.outputs
+    graph.set_outputs([])
+    loss = interface.loss(output)
+    interface.b.move_into(graph)
+    is_smooth = _is_smooth(forward.shapes, forward.parameters)
+    gradients, padding_rows = _gradients(interface.b, forward, loss)
+    statistics = dict(zip(forward.statistic_inputs, next_statistics, strict=True))
+    interface.finish(loss, gradients, statistics, has_constant_rate)
+    frozen = [interface.hold(value, "frozen") for value in forward.frozen]
+    is_scored = forward.options.for_own_loop and forward.options.loss in ("cross-entropy", "bce")
+    logits = [interface.hold(output, "scored")] if is_scored else []
+    interface.b.move_into(graph)
+    program.keep(_Backward(interface, output, is_smooth, padding_rows, frozen, logits))
+    return []
+
+
+def _make_portable(program: Program) -> list[Remark]:
+    """Fold the step, and avoid what onnxruntime or OpenVINO would refuse to load."""
+    forward = program.analysis(_Forward)
+    shapes = forward.fold()
+    hide_misjudged_sizes(shapes, forward.parameters[0])
+    pass_outer_values_as_states(shapes)
+    return list(map(Remark, forward.rule_notes))
+
+
+def _finish(program: Program) -> Iterator[Event]:
+    """Put the frozen start back, bind the state, and tell what the step's names mean."""
+    model, forward, backward = program.model, program.analysis(_Forward), program.analysis(_Backward)
+    interface = backward.interface
+    frozen = list(map(interface.held, backward.held_frozen))
+    rejoin(model.graph, forward.stand_ins, frozen)
+    logits = [model.graph.outputs[index] for index in backward.held_logits]
+    gradient_names = interface.release_gradients(kept=logits)
+    for stand_in, value in zip(forward.stand_ins, frozen, strict=True):
+        model.declared[value] = model.declared.pop(stand_in)
+    for name, weight in forward.state.items():
+        program.bindings[name] = Binding([weight] * len(program.variants), "state")
+    yield interface.names
+    yield StepLayout(
+        names=interface.names,
+        options=forward.options,
+        output=forward.output_name,
+        output_kind=forward.output_kind,
+        noise=forward.noise,
+        output_shape=_static_sizes(forward.shapes[backward.output]),
+        gradients=gradient_names,
+        is_smooth=backward.is_smooth,
+        statistics=forward.statistics,
+        normalizes_otherwise=bool(forward.statistics) or forward.is_switched,
+        moments=interface.moments,
+        step_count=interface.step_count,
+        logits=next((value.name for value in logits), None),
+        mask=interface.mask,
+        padding_rows=backward.padding_rows,
+        frozen_results=list(dict.fromkeys(value.name for value in frozen if value.use_count)),
+    )
+
+
+def _gradients(b: GradientBuilder, forward: _Forward, loss: Value) -> tuple[dict[Value, Value], dict[str, int]]:
+    """Return each parameter's gradient, and the padding row of each table that has one."""
+    parameters, label = forward.parameters, partial(_label, forward.labels)
+    weights = {} if forward.options.learn_padding else {value: forward.state[value.name] for value in parameters}
+    padded = split_off_lookups(b.shapes, weights)
+    sources = [*parameters, *(each.stand_in for each in padded)]
+    try:
+        found = backpropagate(b, list(b.model.graph), [(loss, b.like(loss, 1))], sources, label)
+    finally:  # An error's advice follows the graph back to the parameters.
         for each in padded:
-            add_lookup_gradient(b, each, found)
-            self.padding_rows[each.table.name] = each.row
-        missing = [parameter for parameter in self.parameters if parameter not in found]
-        if not missing:
-            return {parameter: found[parameter] for parameter in self.parameters}
-        node = blocking_node(b.shapes, missing[0], loss)
-        if node is not None:
-            raise NoGradientError("its result does not vary smoothly", node)
-        flags = " ".join(f"--freeze {value.name!r}" for value in missing)
-        cause = "a parameter has no effect on the loss"
-        raise TracefoldError(cause, file=self.model.label, hint=f"Leave it out with {flags}.")
+            each.stand_in.redirect_to(each.table)
+    for each in padded:
+        add_lookup_gradient(b, each, found)
+    missing = [parameter for parameter in parameters if parameter not in found]
+    if not missing:
+        return {parameter: found[parameter] for parameter in parameters}, {each.table.name: each.row for each in padded}
+    node = blocking_node(b.shapes, missing[0], loss)
+    if node is not None:
+        raise NoGradientError("its result does not vary smoothly", node)
+    flags = " ".join(f"--freeze {value.name!r}" for value in missing)
+    raise TracefoldError(
+        "a parameter has no effect on the loss", file=b.model.label, hint=f"Leave it out with {flags}."
+    )
 
-    def _label(self, node: Node) -> str:
-        """Return the label in the log of the node that a node of the step came from."""
-        return next((self.labels[value.name] for value in node.outputs if value.name in self.labels), node.op_type)
 
-    def explained(self, error: NoGradientError) -> TracefoldError:
-        node = present(error.node)
-        described = self._label(node)
-        if node.name:
-            described += f" ({node.name!r})"
-        cause = f"{described} lies on the way to the loss and has no gradient: {error}"
-        all_names = {value.name: self.plan.names[value] for value in self.plan.parameters}
-        return TracefoldError(cause, file=self.model.label, hint=freezing_advice(node, self.parameters, all_names))
+def _parameter_inputs(step: Program) -> list[Value]:
+    names = {value.name for value in present(step.parent).analysis(TrainingPlan).parameters}
+    return [value for value in step.model.graph.inputs if value.name in names]
+
+
+def _labels(source: Program) -> dict[str, str]:
+    """Return the log's label of the node that gives each value, by the value's name."""
+    return {value.name: source.numbering.label(node) for node in source.model.graph for value in node.outputs}
+
+
+def _label(labels: dict[str, str], node: Node) -> str:
+    """Return the label of the node that a node of the step came from."""
+    return next((labels[value.name] for value in node.outputs if value.name in labels), node.op_type)
+
+
+def _explained(error: NoGradientError, step: Program) -> TracefoldError:
+    source, node = present(step.parent), present(error.node)
+    plan, described = source.analysis(TrainingPlan), _label(_labels(source), node)
+    if node.name:
+        described += f" ({node.name!r})"
+    cause = f"{described} lies on the way to the loss and has no gradient: {error}"
+    names = {value.name: plan.names[value] for value in plan.parameters}
+    return TracefoldError(cause, file=step.model.label, hint=freezing_advice(node, _parameter_inputs(step), names))
 
 
 def _static_sizes(facts: Facts) -> tuple[int | None, ...] | None:

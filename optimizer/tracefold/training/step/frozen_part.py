@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from tracefold.autodiff.flow import data_inputs
 from tracefold.errors import present
 from tracefold.ir import traits
-from tracefold.ir.graph import Node, Value
+from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import all_nodes
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import reads
@@ -62,3 +62,12 @@ def cut_at(shapes: ShapeAnalysis, results: list[Value]) -> list[Value]:
                 node.replace_input(index, stand_in)
         inputs.append(stand_in)
     return inputs
+
+
+def rejoin(graph: Graph, stand_ins: list[Value], results: list[Value]) -> None:
+    """Undo `cut_at`."""
+    for stand_in, value in zip(stand_ins, results, strict=True):
+        stand_in.redirect_to(value)
+    graph.set_inputs([value for value in graph.inputs if value not in stand_ins])
+    if results:
+        graph.extend(ancestors(graph.outputs))  # This puts the nodes in order again.
