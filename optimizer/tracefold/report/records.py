@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from tracefold.events import Event, Reason, Suggestion
@@ -124,7 +124,7 @@ class TrainReport:
     shift_labels: bool
     mask: str | None  # the input that took padded positions out of the loss
     padding_rows: dict[str, int]  # by table
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[Event]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,8 @@ def as_json(report: OptimizeReport | TrainReport | RunReport) -> dict[str, Any]:
     if isinstance(report, OptimizeReport):
         result["models"] = list(map(_model_json, report.models, result["models"]))
         result |= {"suggestions": list(map(str, report.suggestions)), "events": _coded(report.suggestions)}
+    elif isinstance(report, TrainReport):
+        result |= {"notes": list(map(str, report.notes)), "events": _coded(report.notes)}
     return result
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tracefold.errors import TracefoldError
+from tracefold.events import Note
 from tracefold.options.training import LoopOptions
 from tracefold.training.checkpoint import Best, Checkpoint
 from tracefold.training.data.loading import TrainingData
@@ -26,6 +27,16 @@ Stopped = Literal["patience", "on_step"]
 
 class DivergedError(TracefoldError):
     """An error for a loss or weights that are no longer finite, so that nothing is worth saving."""
+
+
+class UntunedModelKept(Note):
+    template = "no epoch has a lower validation loss than the untuned model, so its weights are kept. Lower --lr"
+
+
+class ValidationLossRose(Note):
+    before: str
+    after: str  # It may be `inf`, for which JSON has no number.
+    template = "training raised the validation loss from {before} to {after}. Try --keep-best"
 
 
 class Loop:
@@ -107,13 +118,13 @@ class Loop:
         return self.options.patience is not None and len(self.epochs) - lowest >= self.options.patience
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """A warning if training has not lowered the validation loss."""
         if self.best is not None and self.best.epoch == 0:
-            return ["no epoch has a lower validation loss than the untuned model, so its weights are kept. Lower --lr"]
+            return [UntunedModelKept()]
         before, after = self._validation_loss(0), self._validation_loss(len(self.epochs))
         if self.best is None and self.data.validation is not None and after > before:
-            return [f"training raised the validation loss from {before:.4g} to {after:.4g}. Try --keep-best"]
+            return [ValidationLossRose(f"{before:.4g}", f"{after:.4g}")]
         return []
 
     def _keep_if_best(self) -> None:

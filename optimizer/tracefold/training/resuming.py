@@ -73,7 +73,8 @@ class StartingPoint:
             choices = {"insert_constants": True, "shift_labels": shifts, "learn_padding": True, "legacy_run": True}
             if flags.get("lora"):
                 flags = {**flags, "insert_constants": False}
-        given = {name for name in choices if flags.get(name) or (flags.get(name) is False and name != "learn_padding")}
+        switched_off = {name for name in choices if flags.get(name) is False} - {"learn_padding"}  # its default
+        given = switched_off | {name for name in choices if flags.get(name)}
         return {**flags, **{name: value for name, value in choices.items() if name not in given}}
 
     @property

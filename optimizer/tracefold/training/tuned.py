@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tracefold.events import Note
 from tracefold.ir.edit import lift_constant
 from tracefold.ir.model import Model, all_values
 from tracefold.storage.decode import decode
@@ -19,6 +20,11 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 
+class FactorsNotMerged(Note):
+    fault: str
+    template = "the factors stay beside their matrices, as merging changes the result: {fault}"
+
+
 def put_in_weights(model: Model, weights: Mapping[str, Array]) -> None:
     """Give a model these weights, and switch it to inference."""
     constants = {value.name: value for value in all_values(model.graph) if value.weight} | model.graph.initializers
@@ -28,7 +34,7 @@ def put_in_weights(model: Model, weights: Mapping[str, Array]) -> None:
     switch_to_inference(model)
 
 
-def merged_if_same(model: Model, scale: float, request: Request | None) -> tuple[Model, list[str]]:
+def merged_if_same(model: Model, scale: float, request: Request | None) -> tuple[Model, list[Note]]:
     """Return a model with its LoRA factors merged, unless that fails the check that is requested, and notes."""
     before = ModelFile(encode(model), model.label)
     merged = decode(before.lazy, model.label)
@@ -37,5 +43,5 @@ def merged_if_same(model: Model, scale: float, request: Request | None) -> tuple
         after, request = ModelFile(encode(merged), model.label), replace(request, trusts_names=False)
         verdict = RewriteCheck(before, after, request, {}, fixes_sizes=False).verdict()
         if verdict.status == FAILED:
-            return model, [f"the factors stay beside their matrices, as merging changes the result: {verdict.detail}"]
+            return model, [FactorsNotMerged(verdict.detail)]
     return merged, notes

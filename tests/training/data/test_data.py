@@ -6,6 +6,7 @@ import pytest
 import tracefold
 from support import floats, parse, run, session
 from tracefold import TracefoldError
+from tracefold.training.data.sources import Shard
 
 FRAMES = "(float[N,1,S] x) => (float[N,F,2] y) { c = Conv<strides=[2]>(x, w) y = Transpose<perm=[0,2,1]>(c) }"
 
@@ -72,7 +73,9 @@ def test_dynamic_quantization_is_not_taken_for_mixing():
 
 def test_an_axis_that_cannot_be_tried_gets_a_warning():
     model = parse("(float[A,B] x) => (float y) { h = Mul(x, weight) y = ReduceSum<keepdims=0>(h) }", weight=[2.0])
-    [note] = tracefold.train(model, {"x": floats(4, 6)}, loss="output").report["notes"]
+    report = tracefold.train(model, {"x": floats(4, 6)}, loss="output").report
+    [note] = report["notes"]
+    assert report["events"] == [{"code": "axis_in_doubt", "message": note, "array": "x", "axis": 0}]
     assert note.startswith("examples are taken along axis 0 of 'x'")
 
 
@@ -130,3 +133,12 @@ def test_validation_runs_without_dropout(nodes):
     model = parse(graph, w=(16, 3), half=0.5, on=True)
     [_, epoch] = tracefold.train(model, data, validation=data, lr=0.0).report["epochs"]
     assert epoch["loss"] > 1 and epoch["validation_loss"] < 1e-10
+
+
+def test_each_shard_is_read_once_to_check_it_and_once_for_each_epoch(monkeypatch):
+    reads, read = [], Shard.read
+    monkeypatch.setattr(Shard, "read", lambda shard: reads.append(shard.label) or read(shard))
+    model = parse("(float[n,3] x) => (float[n,2] y) { y = MatMul(x, w) }", w=(3, 2))
+    shard = {"x": floats(4, 3), "target": np.array([0, 1, 1, 0])}
+    tracefold.train(model, [shard, shard], loss="cross-entropy")
+    assert sorted(reads) == 2 * ["shard 0 of the data"] + 2 * ["shard 1 of the data"]

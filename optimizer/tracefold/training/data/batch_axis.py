@@ -31,6 +31,11 @@ class Layout:
     count: int
     fixed_batch: int | None
 
+    @property
+    def first_axis(self) -> tuple[str, int]:
+        """The name of the first array that holds examples, and their axis in it."""
+        return next(iter(self.axes.items()))
+
     def take(self, arrays: Mapping[str, Array], rows: Array) -> dict[str, Array]:
         batch = dict(arrays)
         for name, axis in self.axes.items():

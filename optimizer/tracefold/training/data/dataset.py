@@ -13,6 +13,7 @@ import onnx
 import xxhash
 
 from tracefold.errors import TracefoldError
+from tracefold.events import Note
 from tracefold.runtime.feeds import conform, required
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
@@ -35,6 +36,25 @@ from tracefold.weights.blocks import Array
 _NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one named `batch`."
 
 
+class AxisInDoubt(Note):
+    array: str
+    axis: int
+    template = "examples are taken along axis {axis} of {array!r}. " + _NAME_THE_AXIS
+
+
+class ExamplesMix(AxisInDoubt):
+    template = (
+        "examples are taken along axis {axis} of {array!r}, but the model mixes what lies along it, so shuffling "
+        "changes its outputs. " + _NAME_THE_AXIS
+    )
+
+
+class OneRowForAll(Note):
+    array: str
+    examples: int
+    template = "{array!r} has one row, which all {examples:,} examples get"
+
+
 class Dataset:
     """Arrays of examples that have been checked against a step. `notes` has what the user should look at.
 
@@ -46,7 +66,7 @@ class Dataset:
     ) -> None:
         """Check the arrays. `forward` runs the model. Later shards and validation data lie `like` the first."""
         self.label = label
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._step, self._forward = step, forward
         self._sample_outputs: dict[tuple[tuple[str, int], ...], Array | None] = {}
         self._target: str | None = step.names.target
@@ -99,7 +119,7 @@ class Dataset:
         return short
 
     def count_in(self, batch: Mapping[str, Array]) -> int:
-        name, axis = next(iter(self.layout.axes.items()))
+        name, axis = self.layout.first_axis
         return int(batch[name].shape[axis])
 
     @contextmanager
@@ -160,11 +180,10 @@ class Dataset:
         mixing = list(filter(self._layouts.is_usual, mixing))
         if possible:
             if len(possible) > 1 and not self._layouts.is_named(possible[0]):
-                self.notes.append(f"examples are taken along {_describe(possible[0])}. {_NAME_THE_AXIS}")
+                self.notes.append(AxisInDoubt(*possible[0].first_axis))
             return possible[0]
         if mixing:
-            problem = "but the model mixes what lies along it, so shuffling changes its outputs"
-            self.notes.append(f"examples are taken along {_describe(mixing[0])}, {problem}. {_NAME_THE_AXIS}")
+            self.notes.append(ExamplesMix(*mixing[0].first_axis))
             return mixing[0]
         if not self._layouts.is_usual(candidates[0]):
             self._refuse_shapes(self.arrays, self._layouts.usual_axes())
@@ -177,9 +196,8 @@ class Dataset:
         output = self._sample_output(layout)
         if output is None:
             return Independence.UNKNOWN
-        if layout.take(self.arrays, layout.sample_rows())[self._target].shape != target_shape(
-            self._step.options, output.shape
-        ):
+        target = layout.take(self.arrays, layout.sample_rows())[self._target]
+        if target.shape != target_shape(self._step.options, output.shape):
             return None
         return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, self.leeway)
 
@@ -216,7 +234,7 @@ class Dataset:
             if not is_one_batch or array.size == 1 or self.count == self.fixed_batch:
                 continue
             if self.fixed_batch == 1:
-                self.notes.append(f"{name!r} has one row, which all {self.count:,} examples get")
+                self.notes.append(OneRowForAll(name, self.count))
             else:
                 cause = f"{name!r} has {len(array):,} rows, as one batch does, and there are {self.count:,} examples"
                 raise self._error(cause, "Give it a row for each example.")
@@ -234,11 +252,6 @@ class Dataset:
     def _check_labels(self, classes: int | None) -> None:
         if self._target and (problem := wrong_label(self._step.options, self.arrays[self._target], classes)):
             raise self._error(f"{self._target!r} {problem.cause}", problem.hint)
-
-
-def _describe(layout: Layout) -> str:
-    name, axis = next(iter(layout.axes.items()))
-    return f"axis {axis} of {name!r}"
 
 
 def _with_any_count(info: onnx.ValueInfoProto, axis: int | None) -> onnx.ValueInfoProto:

@@ -70,7 +70,8 @@ class MappedColumns:
     def rows_of(shard: Shard, rows: Array | slice) -> dict[str, Array]:
         mapped = shard.read()  # A map that stayed open would come to hold the whole file.
         count = max((array.shape[:1] for array in mapped.values()), default=())
-        return read_arrays({name: np.array(a[rows] if a.shape[:1] == count else a) for name, a in mapped.items()})
+        taken = {name: array[rows] if array.shape[:1] == count else array for name, array in mapped.items()}
+        return read_arrays({name: np.array(array) for name, array in taken.items()})
 
     def checked(self, rows: Array) -> Dataset:
         return self._check(self.rows_of(self._shard, rows), self._shard.label)
@@ -80,9 +81,8 @@ class MappedColumns:
 
     def digest(self) -> str:
         starts = range(0, max(self.count, 1), self._block)
-        return _joined(
-            [self.checked(np.arange(start, min(start + self._block, self.count))).digest() for start in starts]
-        )
+        blocks = (np.arange(start, min(start + self._block, self.count)) for start in starts)
+        return _joined([self.checked(rows).digest() for rows in blocks])
 
 
 def _joined(digests: Sequence[str]) -> str:
@@ -95,7 +95,7 @@ class Shards:
     def __init__(self, shards: Sequence[Shard], check: Check, drops_last: bool, first: Dataset | None) -> None:
         """Check and count the shards. `first` is the first one, if that is read and checked already."""
         self._shards, self._check, self._drops_last = shards, check, drops_last
-        self._only = first if len(shards) == 1 else None
+        self._held = first  # the shard that is asked for next, if it is in memory
         self._counts, self._digests = [], []
         for index in range(len(shards)):
             part = self._part(index)
@@ -105,12 +105,13 @@ class Shards:
         self.count = sum(self._counts)
 
     def _part(self, index: int) -> Part:
-        shard = self._shards[index]
+        shard, held = self._shards[index], self._held
+        self._held = None
         if shard.columns is not None:
             return MappedColumns(shard, self._check)
-        part = self._only or self._check(shard.read(), shard.label)
+        part = held or self._check(shard.read(), shard.label)
         if len(self._shards) == 1:
-            self._only = part
+            self._held = part
         return part
 
     def digest(self) -> str:

@@ -32,9 +32,8 @@ def can_be_kept(frozen: Frozen, sample: Dataset, examples: int) -> bool:
     def as_rows(found: Mapping[str, Array]) -> Array:
         return np.concatenate([array.reshape(len(rows), -1) for array in found.values()], axis=1)
 
-    outcome = independence(
-        sample.layout, sample.arrays, as_rows(results), 0, lambda b: as_rows(frozen(b)), sample.leeway
-    )
+    first = as_rows(results)
+    outcome = independence(sample.layout, sample.arrays, first, 0, lambda batch: as_rows(frozen(batch)), sample.leeway)
     return outcome is Independence.SHOWN or sample.fixed_batch == 1
 
 

@@ -62,15 +62,14 @@ def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[ob
     classes = int(target.max()) + 1 if is_classes else 0
     if target.ndim == 1 and len(output) > 2:
         return f"For one label for each example, pass --head {classes or 1} --pool mean."
-    if is_classes and target.ndim == len(output) - 1 and options.loss != "cross-entropy":
-        return "For class indices, pass --loss cross-entropy."
-    for axis in range(1, len(output)) if is_classes and target.ndim == len(output) - 1 else ():
-        others = [*output[1:axis], *output[axis + 1 :]]
-        fits = all(
-            size == given or not isinstance(size, int) for size, given in zip(others, target.shape[1:], strict=True)
-        )
-        if fits and axis != options.class_axis % len(output):
-            return f"If the classes are on axis {axis} of the output, pass --class-axis {axis}."
+    if is_classes and target.ndim == len(output) - 1:
+        if options.loss != "cross-entropy":
+            return "For class indices, pass --loss cross-entropy."
+        for axis in range(1, len(output)):
+            pairs = zip([*output[1:axis], *output[axis + 1 :]], target.shape[1:], strict=True)
+            fits = all(size == given or not isinstance(size, int) for size, given in pairs)
+            if fits and axis != options.class_axis % len(output):
+                return f"If the classes are on axis {axis} of the output, pass --class-axis {axis}."
     if target.ndim == len(output) and isinstance(output[-1], int) and target.shape[-1] != output[-1]:
         return f"For an output of that width, pass --head {target.shape[-1]}."
     return None

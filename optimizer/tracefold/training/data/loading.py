@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
 
 import numpy as np
 
 from tracefold.errors import TracefoldError
+from tracefold.events import Note
 from tracefold.runtime import sandbox
 from tracefold.storage.reader import ModelFile
 from tracefold.training.data.batch_axis import Forward
@@ -18,7 +18,6 @@ from tracefold.training.data.dataset import Dataset
 from tracefold.training.data.examples import Batch, Examples, MappedColumns, Shards, Stream, as_batch, no_batches
 from tracefold.training.data.sources import DataLike, find_shards
 from tracefold.training.step.training_step import Step
-from tracefold.training.target import repeats_tokens
 from tracefold.weights.blocks import Array
 
 _DEFAULT_BATCH = 32
@@ -44,7 +43,7 @@ class TrainingData:
     validation: Examples | None
     batch_size: int
     first_batch: dict[str, Array]
-    notes: list[str]
+    notes: list[Note]
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -74,39 +73,38 @@ class TrainingData:
         return [(padded, 1), (self.repeated(batch, np.full(size, count - 1)), (count - size) / size)]
 
 
-def first_arrays(data: DataLike) -> tuple[dict[str, Array], str]:
-    """Return the first shard or batch, and its label."""
-    if callable(data):
-        for batch in data():
-            return as_batch(batch, f"batch 1 of {TRAINING}"), f"batch 1 of {TRAINING}"
-        raise no_batches(TRAINING)
-    shard = find_shards(data, TRAINING)[0]
-    if shard.columns is None:
-        return shard.read(), shard.label
-    return MappedColumns.rows_of(shard, slice(_SAMPLED_ROWS)), shard.label
+@dataclass
+class DataSources:
+    """A run's data as the user gave it."""
+
+    training: DataLike
+    validation: DataLike | None
+
+    @cached_property
+    def first(self) -> tuple[dict[str, Array], str]:
+        """The first shard or batch, and its label. It is read once, and kept until the data is loaded."""
+        if callable(self.training):
+            label = f"batch 1 of {TRAINING}"
+            for batch in self.training():
+                return as_batch(batch, label), label
+            raise no_batches(TRAINING)
+        shard = find_shards(self.training, TRAINING)[0]
+        if shard.columns is None:
+            return shard.read(), shard.label
+        return MappedColumns.rows_of(shard, slice(_SAMPLED_ROWS)), shard.label
 
 
-def with_shift_settled(flags: Mapping[str, Any], data: DataLike) -> dict[str, Any]:
-    """Return a run's flags with `shift_labels` set. If it is left out, a target that equals the tokens is shifted."""
-    shifts = flags.get("shift_labels")
-    if shifts is None:
-        may_shift = flags.get("loss") in (None, "cross-entropy") and not flags.get("soft_labels")
-        shifts = may_shift and repeats_tokens(first_arrays(data)[0])
-    return {**flags, "shift_labels": shifts}
-
-
-def load_data(
-    data: DataLike, validation: DataLike | None, original: ModelFile, step: Step, batch_size: int | None
-) -> TrainingData:
-    notes: dict[str, None] = {}
+def load_data(sources: DataSources, original: ModelFile, step: Step, batch_size: int | None) -> TrainingData:
+    """Check all data against a step, and settle the batch size."""
     with _forward(original, step) as forward:
-        first = Dataset(*first_arrays(data), step, forward)
-        size = first.count if callable(data) else batch_size or first.fixed_batch or _DEFAULT_BATCH
+        first = Dataset(*sources.first, step, forward)
+        size = first.count if callable(sources.training) else batch_size or first.fixed_batch or _DEFAULT_BATCH
         if first.fixed_batch not in (None, size):
             raise OtherBatchSizeError(first, size)
+        del sources.first
         first_batch = first.take(np.arange(first.fixed_batch or min(size, first.count)) % first.count)
         sample = first.shortened(max(size, _SAMPLED_ROWS))
-        notes |= dict.fromkeys(first.notes)
+        notes = dict.fromkeys(first.notes)
 
         def check(arrays: Mapping[str, Array], label: str) -> Dataset:
             checked = Dataset(arrays, label, step, forward, like=sample)
@@ -121,8 +119,8 @@ def load_data(
                 raise OtherBatchSizeError(sample, shards.count)
             return shards
 
-        training = examples(data, TRAINING, first, step.options.legacy_run and bool(sample.fixed_batch))
-        held_out = None if validation is None else examples(validation, VALIDATION, None, False)
+        training = examples(sources.training, TRAINING, first, step.options.legacy_run and bool(sample.fixed_batch))
+        held_out = None if sources.validation is None else examples(sources.validation, VALIDATION, None, False)
     return TrainingData(sample, training, held_out, size, first_batch, list(notes))
 
 

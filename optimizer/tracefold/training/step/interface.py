@@ -27,7 +27,7 @@ from tracefold.weights.weight import Weight
 
 
 class StepInterface:
-    """Adds the inputs and outputs that make a forward graph a step."""
+    """A builder of a step's target, loss, learning rate and state, which keeps track of their names."""
 
     def __init__(self, shapes: ShapeAnalysis, options: TrainingOptions, state: dict[str, Weight]) -> None:
         self.b, self.model, self.options, self.state = GradientBuilder(shapes), shapes.model, options, state
@@ -104,9 +104,8 @@ class StepInterface:
         if options.optimizer == "none":
             self._output_state(clipped, "grad")
         else:
-            next_state = optimizers.update(
-                self.b, clipped, self._learning_rate(has_constant_rate), options, self._new_state
-            )
+            rate = self._learning_rate(has_constant_rate)
+            next_state = optimizers.update(self.b, clipped, rate, options, self._new_state)
             self._output_state(next_state | statistics, "next")
         if options.optimizer == "none" and options.clip_norm is None:  # The gradients follow the loss already.
             self._gradient_outputs = {parameter.name: index for index, parameter in enumerate(gradients, start=1)}

@@ -58,9 +58,8 @@ def _features(b: Builder, options: TrainingOptions) -> Value:
     """Return the value that the head reads: the named one, or the input of the model's last linear layer."""
     model = b.model
     if options.head_at is not None:
-        value = _named(
-            model, "--head-at", options.head_at, [v for v in all_values(model.graph) if v.graph is model.graph]
-        )
+        of_main_graph = [each for each in all_values(model.graph) if each.graph is model.graph]
+        value = _named(model, "--head-at", options.head_at, of_main_graph)
     else:
         value = model.graph.outputs[0]
         if options.output_name:
@@ -88,9 +87,8 @@ def _fill_in_declared_sizes(b: Builder, value: Value) -> None:
         return
     inferred = facts.shape or [dims.unknown() for _ in declared]
     pairs = zip(inferred, declared, strict=True)
-    b.shapes[value] = Facts(
-        facts.dtype, tuple(d if isinstance(d, int) and not isinstance(i, int) else i for i, d in pairs)
-    )
+    sizes = [theirs if isinstance(theirs, int) and not isinstance(ours, int) else ours for ours, theirs in pairs]
+    b.shapes[value] = Facts(facts.dtype, tuple(sizes))
 
 
 def _as_rows(b: Builder, features: Value) -> Value:
@@ -99,9 +97,8 @@ def _as_rows(b: Builder, features: Value) -> Value:
     if len(shape) > 3 and set(shape[2:]) == {1}:
         return b.Flatten(features)
     if len(shape) > 3 or not isinstance(shape[-1], int):
-        cause = (
-            f"a head needs a fixed number of features on the last axis, and would get {facts_text(b.shapes[features])}"
-        )
+        given = facts_text(b.shapes[features])
+        cause = f"a head needs a fixed number of features on the last axis, and would get {given}"
         raise TracefoldError(cause, file=b.model.label, hint="Pass --pool mean, or name another value with --head-at.")
     return features
 

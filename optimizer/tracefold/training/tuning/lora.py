@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.errors import TracefoldError, present, some
-from tracefold.events import Changed, Event
+from tracefold.errors import TracefoldError, present
+from tracefold.events import Changed, Event, Note
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
 from tracefold.ir.graph import Node, Value
@@ -34,6 +34,11 @@ from tracefold.variants.base.products import Product, add_beside, change_of, pro
 from tracefold.weights.weight import Weight
 
 FIRST, SECOND = ".lora_a", ".lora_b"
+
+
+class QuantizedFactorsKept(Note):
+    matrices: list[str]
+    template = "the factors of {matrices} stay beside those matrices, which are quantized"
 
 
 class _Layer(NamedTuple):
@@ -109,11 +114,10 @@ def _float_products(matrix: Value) -> list[Product]:
 def _quantized_products(matrix: Value) -> list[Product]:
     found = []
     for node, index in matrix.uses():
-        if (node.op_type, index) == ("DequantizeLinear", 0):
+        use = (node.op_type, index)
+        if use == ("DequantizeLinear", 0):
             found += _float_products(node.outputs[0])
-        elif (node.op_type, index) == ("MatMulNBits", 1) or (
-            (node.op_type, index) == ("MatMulInteger", 1) and _floats_around(node)
-        ):
+        elif use == ("MatMulNBits", 1) or (use == ("MatMulInteger", 1) and _floats_around(node)):
             found.append(Product(node, 1, is_transposed=False))
     return found
 
@@ -152,10 +156,8 @@ def _names_of(layer: _Layer, paths: WeightNames) -> list[str]:
 def _add_factors(b: Builder, layer: _Layer, options: TrainingOptions) -> None:
     """Add a layer's factors. The input's is drawn as in PEFT; the other is zero, so the model starts as it was."""
     (rows, columns), rank, name = layer.dims, present(options.lora), layer.matrix.name
-    rng, arrays = (
-        np.random.default_rng([options.seed, *name.encode()]),
-        [np.zeros((rows, rank)), np.zeros((rank, columns))],
-    )
+    rng = np.random.default_rng([options.seed, *name.encode()])
+    arrays = [np.zeros((rows, rank)), np.zeros((rank, columns))]
     drawn = 0 if layer.products[0].side == 1 else 1
     arrays[drawn] = rng.uniform(-1, 1, arrays[drawn].shape) / layer.dims[drawn] ** 0.5
     first_node = layer.products[0].node
@@ -176,7 +178,7 @@ def is_factor(value: Value) -> bool:
     return value.name.endswith((FIRST, SECOND))
 
 
-def merge_adapters(model: Model, scale: float) -> list[str]:
+def merge_adapters(model: Model, scale: float) -> list[Note]:
     """Add the product of its factors to each float matrix. Return notes on those that stay."""
     stored = {value.name: value for node in model.graph for value in node.inputs if value and value.weight}
     stored |= model.graph.initializers
@@ -189,13 +191,12 @@ def merge_adapters(model: Model, scale: float) -> list[str]:
             continue
         change = scale * (present(first.weight).numpy().astype(np.float64) @ present(second.weight).numpy())
         old = present(matrix.weight).numpy()
-        matrix.weight = Weight.from_array(
-            (old + (change.T if found[0].is_transposed else change)).astype(old.dtype), model.spill
-        )
+        merged = old + (change.T if found[0].is_transposed else change)
+        matrix.weight = Weight.from_array(merged.astype(old.dtype), model.spill)
         for product in found:
             _remove_sum(model, product.node.outputs[0])
     remove_dead(model, OpSemantics(model), model.graph)
-    return [f"the factors of {some(kept)} stay beside those matrices, which are quantized"] if kept else []
+    return [QuantizedFactorsKept(kept)] if kept else []
 
 
 def _remove_sum(model: Model, result: Value) -> None:

@@ -29,7 +29,9 @@ def pin_statistics(program: Program, options: TrainingOptions) -> list[Changed]:
         if not options.update_statistics and (options.legacy_run or not uses_batch_statistics(node)):
             continue
         weights = [before_identities(present(node.inputs[index])).weight for index in traits.STATISTICS]
-        for index, weight in zip(traits.STATISTICS, weights if all(weights) else (), strict=False):
+        if not all(weights):  # They are computed.
+            continue
+        for index, weight in zip(traits.STATISTICS, weights, strict=True):
             value = present(node.inputs[index])
             if value.use_count > 1 or not value.is_initializer or value in plan.parameters:
                 value = Value(model.fresh_name(value.name), weight)
