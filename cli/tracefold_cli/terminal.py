@@ -172,7 +172,7 @@ def _table(table: view.Table) -> Table:
 def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     """Yield a function that shows what is being done and how far it is. Only a terminal sees it."""
     if not (enabled and _stderr_is_terminal()):
-        yield _show_no_progress
+        yield lambda text, done, total: None
         return
     from rich import progress as bars
 
@@ -188,7 +188,3 @@ def progress(enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
 
     with display:
         yield update
-
-
-def _show_no_progress(text: str, done: int, total: int) -> None:
-    """Stand in for a progress bar where nobody would see one."""

@@ -19,7 +19,7 @@ _LONGEST_DETAIL = 400  # characters of another library's error
 
 
 class TracefoldError(Exception):
-    """Bad input or failed I/O. The message gives the file, the cause and the next step."""
+    """An error for bad input or failed I/O. The message gives the file, the cause and the next step."""
 
     def __init__(self, cause: str, *, file: object = None, hint: str = "") -> None:
         super().__init__(cause)
@@ -39,11 +39,11 @@ class TracefoldError(Exception):
 
 
 class OptionError(TracefoldError, ValueError):
-    """An option has an impossible value, or two options contradict each other."""
+    """An error for an impossible value of an option, or for two options that contradict each other."""
 
 
 class CheckError(TracefoldError):
-    """Verification or the compile limit failed. `report` says what happened; no model was written."""
+    """An error for a failed verification or compile limit. `report` says what happened; no model was written."""
 
     def __init__(self, cause: str, *, file: object = None, hint: str = "", report: dict[str, Any] | None = None):
         super().__init__(cause, file=file, hint=hint)

@@ -13,6 +13,7 @@ from support import ROOT, SAMPLES, entry, floats, parse
 from tracefold import pipeline
 from tracefold.events import Changed
 from tracefold.options import OptionGroup, option
+from tracefold.options.chosen import Options
 from tracefold.program.passes import Pass
 from tracefold.verify.verdict import FAILED, PASSED, Verdict
 
@@ -64,6 +65,21 @@ def check_names(comparison):
 def naming(options: NamingOptions):
     if options.prefix:
         yield Pass("NamingPass", partial(name_nodes, prefix=options.prefix), check_names)
+
+
+class QuotedOptions(OptionGroup):
+    heading = "Cleanup"
+
+    level: "int | None" = option(None, "A number.", "N")
+
+
+def test_annotations_may_be_postponed():
+    def builder(options: "QuotedOptions"):
+        yield options.level
+
+    [level] = QuotedOptions.options()
+    assert level.types == [int, type(None)]
+    assert Options("optimize", [QuotedOptions], {"level": 3}, {}).build([builder]) == [3]
 
 
 @pytest.mark.parametrize("stage", ["EDIT", "OPTIMIZE", "EMIT"])

@@ -53,9 +53,9 @@ class Outcome:
 
     def log(self) -> list[str]:
         """Return the log of each program, under its first model's name if the call had several."""
-        firsts = [build for build in self.builds if build.index == 0 and build.compiled.log]
         if len(self.builds) == 1:
             return list(self.builds[0].compiled.log)
+        firsts = [build for build in self.builds if build.index == 0 and build.compiled.log]
         return [line for build in firsts for line in (heading(build.variant.label), *build.compiled.log)]
 
     def warn_or_raise(self) -> None:
@@ -101,7 +101,8 @@ def optimize_models(
     `is_named` is false if `output` is a default, which then replaces only an earlier result.
     """
     make_log = partial(program_log, verbose=verbose) if options[LogOptions].log else None
-    compiler, verifies = Compiler(pipeline_of(options), progress, make_log), options[VerifyOptions].verify is not False
+    compiler = Compiler(pipeline_of(options), progress, make_log)
+    verifies = options[VerifyOptions].verify is not False
     if output is not None:
         check_output(output, len(models))
     path = options[PromotionOptions].history
@@ -129,13 +130,12 @@ def optimize_models(
             report = make_report(builds, options, history)
             if report.error is None:
                 record(history, builds, report)
-        if writer is None:
-            return Outcome(report, builds)
-        if report.error is not None:
+        if writer is not None and report.error is None:
+            progress("Writing", len(builds), len(builds))
+            return Outcome(report, builds, writer.commit(report))
+        if writer is not None:
             writer.commit_report_only(report)
-            return Outcome(report, builds)
-        progress("Writing", len(builds), len(builds))
-        return Outcome(report, builds, writer.commit(report))
+        return Outcome(report, builds)
 
 
 def _request(requests: Requests, options: Options, variant: Variant, compiled: Compiled) -> Request:

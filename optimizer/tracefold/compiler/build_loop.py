@@ -42,13 +42,14 @@ class BuildLoop:
         while True:
             builds = self._attempt(variants)
             failed = [build for build in builds if build.verdict.status == FAILED]
-            by_structure = {build.variant.structure: build for build in reversed(failed)}
-            if not failed or not all(map(self._recover, by_structure.values())):
+            first_of_structure = {build.variant.structure: build for build in reversed(failed)}
+            if not failed or not all(map(self._recover, first_of_structure.values())):
                 break
         alone = {build.variant: variant for build in failed if (variant := self._on_its_own(build))}
         return self.build([alone.get(variant, variant) for variant in variants]) if alone else builds
 
     def _attempt(self, variants: Sequence[Variant]) -> list[Build]:
+        """Build each variant once, with the rewrites that are still allowed."""
         if self.writer is not None:
             self.writer.start_over()
         groups: dict[object, list[Variant]] = {}
@@ -65,10 +66,11 @@ class BuildLoop:
         return [builds[variant] for variant in variants]
 
     def _build_group(self, group: Sequence[Variant], tell: Callable[[str, Variant], None]) -> Iterator[Build]:
+        # Until something has failed, no structure is asked for, which spares a lone model its fingerprint.
         recovery = self._recoveries[group[0].structure] if self._recoveries else Recovery()
         tell("Optimizing", group[0])
         compiled = self.compiler.finish(self.compiler.optimize(group, recovery.disabled))
-        written = of_defaults = None
+        written = of_defaults = None  # Both are found once for the program.
         for index, variant in enumerate(group):
             request = self.request_for(variant, compiled)
             tell("Writing", variant)
@@ -88,6 +90,7 @@ class BuildLoop:
             yield Build(compiled, index, staged, verdict, remarks)
 
     def _recover(self, build: Build) -> bool:
+        """Disable a rewrite that may have made a build fail. Return whether there was one."""
         request = self.request_for(build.variant, build.compiled)
         find_site = partial(self._find_wrong_rewrite, build, request)
         recovery = self._recoveries[build.variant.structure]

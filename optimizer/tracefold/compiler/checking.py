@@ -73,12 +73,12 @@ def _checks(segments: Sequence[Segment], end: Snapshot, index: int, request: Req
 
 
 def _run(check: Check, comparison: Comparison) -> Verdict | None:
+    """Run one segment's check. Return None if it has nothing to add to the verdict."""
     if not isinstance(check, Equivalence):
         verdict = check(comparison)
         return verdict and _final(verdict)
-    verdict = _compare_regions(
-        check, comparison, replace(comparison.request_for(comparison.before), trusts_names=False)
-    )
+    request = replace(comparison.request_for(comparison.before), trusts_names=False)
+    verdict = _compare_regions(check, comparison, request)
     return None if verdict.status == PASSED else _final(verdict)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from tracefold.events import Event, PassRecord, events_of
+from tracefold.events import Event, events_of
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.ir.model import Model
 from tracefold.program.program import Program, Segment, Snapshot
@@ -92,4 +92,4 @@ class Build:
         records = [*self.variant.snapshot.records, *self.compiled.snapshot.records]
         if self.compiled.step is not None:
             records += self.compiled.step.snapshot.records
-        return events_of(kind, [*records, PassRecord("", list(self.remarks))])
+        return [*events_of(kind, records), *(remark for remark in self.remarks if isinstance(remark, kind))]

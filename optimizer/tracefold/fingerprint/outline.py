@@ -63,9 +63,8 @@ class Outline:
                 self.constants[slot] = theirs
 
     def pack(self) -> bytes:
-        return zlib.compress(
-            json.dumps({_STORED_KEYS.get(key, key): item for key, item in vars(self).items()}).encode()
-        )
+        stored = {_STORED_KEYS.get(key, key): item for key, item in vars(self).items()}
+        return zlib.compress(json.dumps(stored).encode())
 
     @staticmethod
     def unpack(data: bytes) -> Outline:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from inspect import get_annotations
 from typing import Any, TypeVar
 
 from tracefold.errors import OptionError, suggest
@@ -17,7 +18,7 @@ Builder = Callable[..., Iterable[_Step]]
 def groups_of(builders: Iterable[Builder[object]]) -> Iterator[type[OptionGroup]]:
     """Yield the option groups that some builders read."""
     for builder in builders:
-        yield from (kind for name, kind in builder.__annotations__.items() if name != "return")
+        yield from (kind for name, kind in get_annotations(builder, eval_str=True).items() if name != "return")
 
 
 def options_of(command: str, groups: Iterable[type[OptionGroup]]) -> dict[str, Option]:
@@ -49,14 +50,15 @@ class Options:
         """Raise `OptionError` for an option that lacks one that it needs, or meets one that it contradicts."""
         values = {name: value for name, value in self._given.items() if declared[name].is_set_by(value)}
         flags = {f"no_{name}" if value is False else name for name, value in (values | dict(self._fixed)).items()}
-        for name in values:
-            if values[name] is False and declared[name].default is None:
+        for name, value in values.items():
+            option, is_on = declared[name], name in flags
+            if value is False and option.default is None:  # Ruling out what is off by default needs nothing.
                 continue
-            typed = flag(name if name in flags else f"no_{name}")
-            for other in declared[name].needs:
+            typed = flag(name if is_on else f"no_{name}")
+            for other in option.needs:
                 choices = other.split("|")
                 check(not flags.isdisjoint(choices), f"{typed} needs {' or '.join(map(flag, choices))}")
-            for other in declared[name].contradicts if name in flags else ():
+            for other in option.contradicts if is_on else ():
                 check(other not in flags, f"{typed} contradicts {flag(other)}")
 
     def __getitem__(self, group: type[_Group]) -> _Group:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from inspect import get_annotations
 from types import UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin
 
@@ -83,13 +84,15 @@ class OptionGroup:
 
     @classmethod
     def options(cls) -> Iterator[Option]:
+        """Yield the declaration of each field, completed from the group."""
+        annotations = get_annotations(cls, eval_str=True)
         for each in dataclasses.fields(cls):  # type: ignore[arg-type]
             declared: Option = each.metadata[Option]
             yield dataclasses.replace(
                 declared,
                 name=each.name,
                 heading=cls.heading,
-                annotation=each.type,
+                annotation=annotations.get(each.name, each.type),
                 commands=declared.commands or cls.commands,
                 needs=(*cls.needs, *declared.needs),
             )

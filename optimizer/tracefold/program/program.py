@@ -78,7 +78,7 @@ class Program:
     records: list[PassRecord] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)  # Without any, the variants' last one is still open.
     analyses: dict[type, Any] = field(default_factory=dict)  # what passes leave for later ones, by its type
-    parent: Program | None = None  # that it is a copy of
+    parent: Program | None = None  # the program that this is a copy of
 
     @cached_property
     def numbering(self) -> Numbering:
@@ -119,7 +119,10 @@ class Program:
                 self.analyses.pop(ShapeAnalysis, None)
 
     def cover(self, check: Check) -> None:
-        """Put what happens to the model from now on under a check."""
+        """Put what happens to the model from now on under a check.
+
+        Consecutive equivalences share one segment, under the weaker of them. Any other check starts a segment.
+        """
         last = self.segments[-1] if self.segments else None
         is_equivalence_open = last is None or isinstance(last.check, Equivalence)
         if is_equivalence_open and isinstance(check, Equivalence):

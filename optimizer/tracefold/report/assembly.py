@@ -119,7 +119,8 @@ def _entry(build: Build, options: Options, compiles: bool, why: list[Reason]) ->
     own = metadata(source.lazy)
     if left_out := list(own.keys() - metadata(result).keys()):
         notes.append(MetadataLeftOut(sorted(left_out)))
-    ops, rules = BeforeAfter(op_counts(source.lazy), op_counts(result)), dict[str, int]()
+    ops = BeforeAfter(op_counts(source.lazy), op_counts(result))
+    rules: dict[str, int] = {}
     for hits in build.events(RuleHits):
         rules[hits.rule] = rules.get(hits.rule, 0) + hits.count
     return ModelEntry(

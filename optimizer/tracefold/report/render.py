@@ -101,9 +101,8 @@ def _model_details(model: ModelEntry) -> Iterator[str]:
         lists["Training files"] = [path for path in (model.training.step, model.training.state) if path]
     yield _bullets([*(f"{title}: {', '.join(names)}" for title, names in lists.items() if names), *model.notes])
     before, after = model.ops.before, model.ops.after
-    yield _markdown(
-        Table(["Op", "Before", "After"], [[op, before.get(op, 0), after.get(op, 0)] for op in before | after])
-    )
+    rows = [[op, before.get(op, 0), after.get(op, 0)] for op in before | after]
+    yield _markdown(Table(["Op", "Before", "After"], rows))
     if model.rules:
         yield _markdown(Table(["Rule", "Hits"], list(model.rules.items())))
 

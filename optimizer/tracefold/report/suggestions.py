@@ -30,9 +30,8 @@ class BakeDefaults(Suggestion):
     option = "bake_defaults"
 
     def __str__(self) -> str:
-        return (
-            f"{counted(self.weights, 'weight')} listed as inputs could not be folded; --bake-defaults makes constants"
-        )
+        weights = counted(self.weights, "weight")
+        return f"{weights} listed as inputs could not be folded; --bake-defaults makes constants"
 
 
 class StripMetadata(Suggestion):
@@ -71,10 +70,10 @@ def _candidates(builds: Sequence[Build], options: Options) -> Iterator[Suggestio
 def _weights_as_inputs(build: Build) -> int:
     """Count the weights that are listed as inputs. Before IR version 4 all were, and a scalar is rather a setting."""
     proto, fed = build.compiled.snapshot.file.lazy.proto, build.compiled.snapshot.bindings
+    if proto.ir_version < 4:
+        return 0
     weights = {tensor.name for tensor in proto.graph.initializer if math.prod(tensor.dims) > 1}
-    return (
-        0 if proto.ir_version < 4 else sum(info.name in weights and info.name not in fed for info in proto.graph.input)
-    )
+    return sum(info.name in weights and info.name not in fed for info in proto.graph.input)
 
 
 def _many_annotation_bytes(build: Build) -> int:

@@ -65,9 +65,8 @@ def overview(report: OptimizeReport) -> Iterator[Block]:
 
 def _changed_ops(model: ModelEntry) -> Table:
     before, after = model.ops.before, model.ops.after
-    changed = sorted(
-        (op for op in before | after if before.get(op) != after.get(op)), key=lambda op: -before.get(op, 0)
-    )
+    changed = [op for op in before | after if before.get(op) != after.get(op)]
+    changed.sort(key=lambda op: -before.get(op, 0))
     rows = [[op, f"{before.get(op, 0):,}", f"{after.get(op, 0):,}"] for op in changed]
     rows.append(["all nodes", f"{model.nodes.before:,}", f"{model.nodes.after:,}"])
     rows.append(["size", _size(model.bytes.before), _size(model.bytes.after)])
@@ -119,7 +118,9 @@ def _trained(training: TrainingEntry | TrainReport) -> Iterator[Block]:
     groups = {entry.module: [entry] for entry in modules[:_MOST_ROWS]}
     if rest := modules[_MOST_ROWS:]:
         groups[f"{len(rest):,} more"] = rest
-    parts = [*groups.items(), *([("all", modules)] if len(modules) > 1 else [])]
+    parts = list(groups.items())
+    if len(modules) > 1:
+        parts.append(("all", modules))
     rows = [[name, f"{sum(e.tensors for e in part):,}", f"{sum(e.values for e in part):,}"] for name, part in parts]
     yield Table(["trained", "tensors", "values"], rows, numeric=("tensors", "values"))
     if untied:

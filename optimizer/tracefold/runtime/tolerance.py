@@ -30,9 +30,10 @@ _PROBABILITY_FLOOR = 5e-3  # of rtol. onnxruntime's Sigmoid is off by up to 2e-7
 
 @dataclass(frozen=True)
 class Tolerance:
-    """If neither is set, an element may be off by its type's rtol times the sum of its own size and the tensor's scale.
+    """How far two results may differ.
 
-    Otherwise every element may be off by `atol`, plus `rtol` times the largest finite magnitude expected.
+    By default an element may be off by its type's rtol times the sum of its own size and the tensor's scale. If `rtol`
+    or `atol` is set, it may be off by `atol`, plus `rtol` times the largest finite magnitude expected.
     """
 
     rtol: float | None = None
@@ -47,6 +48,8 @@ class Tolerance:
 
 
 class Comparison(NamedTuple):
+    """How two results differ."""
+
     problem: str | None = None
     error: float = 0.0  # the largest absolute difference between finite floats
 

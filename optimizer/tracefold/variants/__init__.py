@@ -14,6 +14,8 @@ _ALSO_RUN = ("optimize", "run")
 
 
 class PromotionOptions(OptionGroup):
+    """Which differences between models become inputs, and where their values are written."""
+
     heading = "Promotion"
 
     promote: bool | None = option(

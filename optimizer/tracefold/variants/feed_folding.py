@@ -38,7 +38,7 @@ def fold_into_feeds(program: Program, rules: RuleSet, options: FoldOptions) -> I
     fold(rewrite, rules)
     start, names, count = program.snapshot(), _foldable_feeds(program), len(program.variants)
     digests, results = set(), []
-    for index in range(count if count > 1 else 0):
+    for index in range(count if count > 1 else 0):  # A lone variant has none to agree with.
         copy = ModelRewrite(start.decode(), rewrite.settings, record=RewriteRecord(count=rewrite.record.count))
         results.append(_fold_with(copy, rules, {name: program.bindings[name].values[index] for name in names}))
         digests.add(Fingerprint(copy.model).program_digest())
@@ -46,7 +46,7 @@ def fold_into_feeds(program: Program, rules: RuleSet, options: FoldOptions) -> I
         yield FeedsNotFolded()
         return
     feeds = {name: program.bindings.pop(name).values[0] for name in names}
-    results[:1] = [_fold_with(replace(rewrite), rules, feeds)]
+    results = [_fold_with(replace(rewrite), rules, feeds), *results[1:]]  # The program itself gets the first's.
     program.bindings |= {name: Binding([each[name] for each in results]) for name in results[0]}
     yield Changed("feeds folded", len(results[0].keys() - names))
 

@@ -9,6 +9,8 @@ from tracefold.program.passes import SAME_AT_FIXED_SIZES, Pass
 
 
 class BatchOptions(OptionGroup):
+    """Whether a fixed batch size is made dynamic, and along which axes."""
+
     heading = "Sizes"
     commands = EDITING_COMMANDS
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -33,8 +33,9 @@ def check_cut(comparison: Comparison, keep_outputs: Sequence[str], cut_inputs: S
 def check_baked(comparison: Comparison, sources: Sequence[ArraysLike]) -> Verdict:
     """Prove that the baked constants hold the given values, and that nothing else has changed."""
     before, after, numbers = flattened(comparison.before), flattened(comparison.after), ValueNumbers()
-    given = {each.name: each.value for each in given_values(sources, _bakeable(before, None).values())}
-    old, new = ({v: numbers.of_input(n) for v, n in _bakeable(model, given).items()} for model in (before, after))
+    given = {each.name: each.value for each in given_values(sources, {value.name for value in _bakeable(before)})}
+    old = {value: numbers.of_input(value.name) for value in _bakeable(before) if value.name in given}
+    new = {value: numbers.of_input(value.name) for value in _bakeable(after) if value.name in given}
     wrong = [value.name for value in new if value.is_graph_input or not _holds(value.weight, given[value.name])]
     fault = _output_fault(before.graph.outputs, numbers.of_model(before, old), after, numbers.of_model(after, new))
     if wrong:
@@ -50,10 +51,9 @@ def check_baked_defaults(comparison: Comparison) -> Verdict:
     return _verdict(fault, "baking the defaults", "the baked defaults are the original's")
 
 
-def _bakeable(model: Model, names: Collection[str] | None) -> dict[Value, str]:
-    """Return the inputs and constants with these names, or with any."""
-    values = [*model.graph.inputs, *(value for value in all_values(model.graph) if value.weight is not None)]
-    return {value: value.name for value in values if names is None or value.name in names}
+def _bakeable(model: Model) -> list[Value]:
+    """Return the inputs and the constants."""
+    return [*model.graph.inputs, *(value for value in all_values(model.graph) if value.weight is not None)]
 
 
 def _holds(weight: Weight | None, given: Any) -> bool:

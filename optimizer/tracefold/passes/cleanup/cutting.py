@@ -48,9 +48,8 @@ def _named(shapes: ShapeAnalysis, flag: str, names: Sequence[str]) -> list[Value
     values = {value.name: value for value in all_values(model.graph) if value.name and value.graph is model.graph}
     for name in names:
         if name not in values:
-            raise TracefoldError(
-                f"{flag} {name!r} names no value", file=model.label, hint=_advice(shapes, name, values)
-            )
+            hint = _advice(shapes, name, values)
+            raise TracefoldError(f"{flag} {name!r} names no value", file=model.label, hint=hint)
         value = values[name]
         if not (value.is_graph_input or value.is_graph_output or declare_as_inferred(shapes, value)):
             hint = "Name a value before or after it."

@@ -4,6 +4,8 @@ from tracefold.options import OptionGroup, Patterns, option
 
 
 class KeepFloat32Options(OptionGroup):
+    """The nodes that stay in float32 when a model's precision is lowered."""
+
     heading = "Cleanup"
 
     keep_float32: Patterns = option(

@@ -46,9 +46,8 @@ def _bytes(model: Model) -> Iterator[str]:
     rows = [(part, f"{size:,} ({size / total:.0%})") for part, size in parts.most_common() if size > 0]
     yield from _section(f"bytes ({total:,})", rows)
     largest = sorted(weights, key=lambda each: -each[1].stored_bytes)[:_MOST_WEIGHTS]
-    yield from _section(
-        "largest weights", [(name, f"{each.stored_bytes:,} {list(each.dims)}") for name, each in largest]
-    )
+    rows = [(name, f"{weight.stored_bytes:,} {list(weight.dims)}") for name, weight in largest]
+    yield from _section("largest weights", rows)
 
 
 def _section(title: str, rows: Sequence[tuple[str, str]]) -> Iterator[str]:

@@ -22,11 +22,8 @@ class View:
         self, model: Model, numbering: Numbering, verbose: bool = False, training: TrainingView | None = None
     ) -> None:
         self.model, self.numbering, self.verbose = model, numbering, verbose
-        self.backward: list[Node] | None = None
-        if training is None:
-            training = TrainingView()
-        else:
-            self.backward = training.backward
+        self.backward = None if training is None else training.backward
+        training = training or TrainingView()
         self.loss, self.parameters, self.added = training.loss, training.parameters, training.added
 
     @staticmethod

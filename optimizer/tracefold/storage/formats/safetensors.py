@@ -1,4 +1,4 @@
-"""`.safetensors` files. The version is the entry `tracefold` of the header's metadata."""
+"""Reads and writes `.safetensors` files. The version is the entry `tracefold` of the header's metadata."""
 
 from __future__ import annotations
 

@@ -90,7 +90,10 @@ def _before_quantized_layers(model: Model, weights: set[Value]) -> set[Value]:
 
 
 def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:
-    """A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant."""
+    """Return the constants that --trainable names.
+
+    A glob picks among the weights. A full name, or a glob that fits no weight, picks any float constant.
+    """
     all_names = {value: alias_names(value) for value in constants}
     own_names = set(chain(*all_names.values()))
     paths = WeightNames(weights)

@@ -97,7 +97,7 @@ class _ConstantUses:
             self.at_ambiguous_input.add(value)
 
     def _inherit_from_outputs(self, node: Node, value: Value) -> None:
-        """The input of a node that only constants feed reaches whatever its outputs reach."""
+        """Note that the input of a node that only constants feed reaches whatever its outputs reach."""
         groups = [self.at_weight_input, self.at_ambiguous_input]
         if _standard_op_type(node) not in traits.BROADCASTING:
             groups.append(self.unchanged_at_weight_input)

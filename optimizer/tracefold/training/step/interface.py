@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tracefold.autodiff.builder import GradientBuilder
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, present
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
 from tracefold.ir.model import unused_name
@@ -17,7 +17,7 @@ from tracefold.ir.semantics import OpSemantics
 from tracefold.options.training import TrainingOptions
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.dims import static
-from tracefold.shapes.facts import FLOATS, Facts, known
+from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.training.records import StepNames
 from tracefold.training.step import optimizers
 from tracefold.training.step.losses import loss_of, shape_guard
@@ -61,8 +61,8 @@ class StepInterface:
     def _new_state(self, name: str, like: Value) -> Value:
         facts = self.b.shapes[like]
         value = self._declare(Value(self._unique_name(name)), facts)
-        zeros = bytes(known(facts.nbytes))  # The system gives them no memory until they are written.
-        self.state[value.name] = Weight(facts.dtype, tuple(known(static(facts.shape))), zeros)
+        zeros = bytes(present(facts.nbytes))  # The system gives them no memory until they are written.
+        self.state[value.name] = Weight(facts.dtype, tuple(present(static(facts.shape))), zeros)
         self._state_inputs.append(value)
         if name == "step":
             self.step_count = value.name

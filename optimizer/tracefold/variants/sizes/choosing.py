@@ -68,7 +68,7 @@ class RecipeChooser:
         formulas = self._fit(rows)
         is_target = all((read.node.op_type, read.place) == ("Reshape", 1) for read in self._reads)
         may_leave_one = is_target and all(min(row) > 0 for row in rows)
-        if formulas.count(None) > may_leave_one:
+        if formulas.count(None) > (1 if may_leave_one else 0):
             return None
         return Computed(self._samples[0].summary.dims, formulas)
 
@@ -120,9 +120,8 @@ class RecipeChooser:
             if any(length % period for length in lengths):
                 continue
             if all(_repeats(weight.numpy(), axis, period) for _, weight in self._at_hand):
-                table = Table(
-                    self._sizes, [period if each == axis else None for each in range(len(self._sizes))], "fed"
-                )
+                periods = [period if each == axis else None for each in range(len(self._sizes))]
+                table = Table(self._sizes, periods, "fed")
                 return period if longest.dims[axis] > period or self._predicts_all(table, table.core(longest)) else None
         return None
 

@@ -108,9 +108,8 @@ def _merge_group(
             return {variant: variant.with_events(SizesStayFixed(str(error))) for variant in group}
         reasons = _freed_axes(exports[0], summaries, old, seen.plan)
         reasons = reasons or [UnexpectedConstant(misfits[0])]
-    rewrite = Pass(
-        "SizePromotionPass", partial(apply_plan, plan=seen.plan, evaluated=evaluated, keeps_weights=keeps_weights)
-    )
+    run = partial(apply_plan, plan=seen.plan, evaluated=evaluated, keeps_weights=keeps_weights)
+    rewrite = Pass("SizePromotionPass", run)
     return {
         variant: variant.rewritten(rewrite).with_events(*reasons, _sizes_taken(export, seen.plan))
         for variant, export in group.items()

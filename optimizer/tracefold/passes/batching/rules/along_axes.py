@@ -1,4 +1,4 @@
-"""Ops that work along some axes, and leave the others alone."""
+"""Batch rules of the ops that work along some axes, and leave the others alone."""
 
 from __future__ import annotations
 

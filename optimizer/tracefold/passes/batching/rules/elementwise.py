@@ -1,4 +1,4 @@
-"""Ops that treat each element on its own."""
+"""Batch rules of the ops that treat each element on its own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters. Indices along the batch axis are fine where each example picks from itself."""
+"""Batch rules of gathers and scatters. Indices along the batch axis are fine where each example picks from itself."""
 
 from __future__ import annotations
 

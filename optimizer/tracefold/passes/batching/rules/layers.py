@@ -1,4 +1,4 @@
-"""Layers that have a batch axis of their own."""
+"""Batch rules of the layers that have a batch axis of their own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops that read or change a shape."""
+"""Batch rules of the ops that read or change a shape."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Batch rules of matrix products."""
 
 from __future__ import annotations
 
