@@ -41,6 +41,7 @@ TRAINING = {"train", "lora", "statistics"}
 REFUSED = {
     **{frozenset(["base", name]): "--base does not go with --train" for name in TRAINING},
     frozenset(["backend", "opset down"]): "--backend iree needs --opset 17 or later",
+    frozenset(["backend", "adapter"]): "contradicts --backend iree",
     frozenset(["fold feeds", "no fold"]): "--fold-feeds contradicts --no-fold",
 }
 ONE_FLAG_TWICE = [{"opset up", "opset down"}, {"adapter", "safetensors"}]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _FILE = "program.blob"
 _TELEMETRY = "openvino_telemetry"
 _INT32 = np.iinfo(np.int32)
-_PROPERTIES = {
+PROPERTIES = {
     "PERFORMANCE_HINT": "LATENCY",
     "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 or float16 where the CPU has them.
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",  # The default rounds activations to 8 bits beside integer weights.
@@ -56,7 +56,7 @@ class OpenVino(Backend):
         self._core = import_openvino().Core()
 
     def key(self) -> str:
-        return f"openvino {import_openvino().get_version()} {_PROPERTIES}"
+        return f"openvino {import_openvino().get_version()} {PROPERTIES}"
 
     def save(self, model: ModelFile, folder: Path) -> None:
         from tracefold.storage.reader import ModelFile, on_disk
@@ -71,7 +71,7 @@ class OpenVino(Backend):
     def load(self, folder: Path) -> _Request:
         blob = import_openvino().Tensor(np.fromfile(folder / _FILE, np.uint8), shared_memory=True)
         try:
-            return _Request(self._core.import_model(blob, "CPU", _PROPERTIES), blob, Signature.read(folder))
+            return _Request(self._core.import_model(blob, "CPU", PROPERTIES), blob, Signature.read(folder))
         except RuntimeError as error:
             raise TracefoldError(f"OpenVINO cannot load what it has compiled: {_explain(error)}") from error
 
@@ -81,7 +81,7 @@ def _compile(path: Path, folder: Path) -> None:
     model = core.read_model(path)
     if (len(model.inputs), len(model.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise TracefoldError("it reads other inputs or outputs than the model has")
-    (folder / _FILE).write_bytes(core.compile_model(model, "CPU", _PROPERTIES).export_model().getbuffer())
+    (folder / _FILE).write_bytes(core.compile_model(model, "CPU", PROPERTIES).export_model().getbuffer())
 
 
 def _explain(error: Exception) -> str:

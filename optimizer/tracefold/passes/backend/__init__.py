@@ -9,6 +9,7 @@ from tracefold.options.training import StepOptions
 from tracefold.passes.folding import FoldOptions, fold_pass
 from tracefold.passes.opset import OpsetOptions
 from tracefold.program.passes import Check, Pass
+from tracefold.variants import PromotionOptions
 from tracefold.verify.options import VerifyOptions
 
 
@@ -44,13 +45,15 @@ def avoid_lacking_ops(options: BackendOptions) -> Iterator[Pass]:
 
 
 def legalize(
-    options: BackendOptions, opset: OpsetOptions, folding: FoldOptions, verifying: VerifyOptions
+    options: BackendOptions, opset: OpsetOptions, folding: FoldOptions, promotion: PromotionOptions, verifying: VerifyOptions
 ) -> Iterator[Pass]:
     if options.backend is not None:
         from tracefold.passes.backend.legalizing import legalize_for
 
         oldest = options.dialect.oldest_opset
         check((opset.opset or oldest) >= oldest, f"--backend {options.backend} needs --opset {oldest} or later")
+        takes_feeds = promotion.feeds_format != "adapter" or options.backend == "onnxruntime"
+        check(takes_feeds, f"--feeds-format adapter is onnxruntime's, and contradicts --backend {options.backend}")
         fold = fold_pass(folding, for_gradients=False) if folding.fold else None
         run = partial(legalize_for, dialect=options.dialect, fold=fold)
         yield Pass("BackendPass", run, _check(options.backend, verifying), also_on_step=True)
