@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-sizes bench-training bench-recipes bench-verification docs samples clean
+	bench-sizes bench-training bench-recipes bench-verification bench-backends docs samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -50,7 +50,7 @@ bench: build/corpus/complete build/families/complete
 bench-sizes: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/sizes.py build/corpus build/families
 
-bench-runtime bench-promotion bench-training bench-recipes: bench-%: build/corpus/complete
+bench-runtime bench-promotion bench-training bench-recipes bench-backends: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
 
 bench-scaling: $(VENV)/installed

@@ -13,6 +13,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tracefold.backends import Backend, Dialect, not_installed
 from tracefold.backends.child import ChildError, in_child
 from tracefold.backends.signature import Signature
@@ -72,7 +74,7 @@ class Iree(Backend):
         runtime = self._runtime
         try:
             config = runtime.Config("local-task")
-            module = runtime.VmModule.copy_buffer(config.vm_instance, (folder / _FILE).read_bytes())
+            module = runtime.VmModule.copy_buffer(config.vm_instance, np.memmap(folder / _FILE, mode="r"))
             context = runtime.VmContext(config.vm_instance, [*config.default_vm_modules, module])
             function = runtime.FunctionInvoker(context, config.device, module.lookup_function("main"))
         except (RuntimeError, ValueError) as error:

@@ -45,7 +45,11 @@ def avoid_lacking_ops(options: BackendOptions) -> Iterator[Pass]:
 
 
 def legalize(
-    options: BackendOptions, opset: OpsetOptions, folding: FoldOptions, promotion: PromotionOptions, verifying: VerifyOptions
+    options: BackendOptions,
+    opset: OpsetOptions,
+    folding: FoldOptions,
+    promotion: PromotionOptions,
+    verifying: VerifyOptions,
 ) -> Iterator[Pass]:
     if options.backend is not None:
         from tracefold.passes.backend.legalizing import legalize_for

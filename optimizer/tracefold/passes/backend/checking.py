@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,7 +39,8 @@ class BackendCheck:
 
     def __init__(self, name: BackendName) -> None:
         self._name, self._backend = name, backend_class(name)()
-        self._saved: tuple[ModelFile, tempfile.TemporaryDirectory[str]] | None = None
+        self._saved: tuple[ModelFile, Path] | None = None
+        self._remove_saved: Callable[[], object] = lambda: None
 
     def __call__(self, comparison: Comparison) -> Verdict:
         try:
@@ -53,10 +56,12 @@ class BackendCheck:
 
     def _compiled(self, model: ModelFile) -> Path:
         if self._saved is None or self._saved[0] is not model:
-            folder = tempfile.TemporaryDirectory(prefix="tracefold-", ignore_cleanup_errors=True)
-            self._backend.save(model, Path(folder.name))
+            self._remove_saved()
+            self._saved, folder = None, Path(tempfile.mkdtemp(prefix="tracefold-"))
+            self._remove_saved = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self._backend.save(model, folder)
             self._saved = (model, folder)
-        return Path(self._saved[1].name)
+        return self._saved[1]
 
     def _compare(self, comparison: Comparison, folder: Path) -> Verdict:
         state = {name: weight.numpy() for name, weight in comparison.state.items()}
