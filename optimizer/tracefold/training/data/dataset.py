@@ -251,7 +251,8 @@ class Dataset:
 
     def _check_labels(self, classes: int | None) -> None:
         if self._target and (problem := wrong_label(self._step.options, self.arrays[self._target], classes)):
-            raise self._error(f"{self._target!r} {problem.cause}", problem.hint)
+            cause, hint = problem
+            raise self._error(f"{self._target!r} {cause}", hint)
 
 
 def _with_any_count(info: onnx.ValueInfoProto, axis: int | None) -> onnx.ValueInfoProto:

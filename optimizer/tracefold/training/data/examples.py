@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,17 +19,6 @@ Check = Callable[[Mapping[str, Array], str], Dataset]  # arrays and their label 
 _BLOCK_BYTES = 16 * MIB
 
 
-class Part(Protocol):
-    """Examples that can be taken in any order."""
-
-    @property
-    def count(self) -> int: ...
-
-    def take(self, rows: Array) -> dict[str, Array]: ...
-
-    def digest(self) -> str: ...
-
-
 class Batch(NamedTuple):
     """The arrays of one step, and where its examples came from."""
 
@@ -37,20 +26,6 @@ class Batch(NamedTuple):
     part: Part | None = None  # where its examples can be found again
     part_index: int = 0
     rows: Array = np.empty(0, np.int64)
-
-
-class Examples(Protocol):
-    """A source of batches that can be read once for each epoch."""
-
-    count: int  # of a function, as many as its last epoch had
-
-    def batch_count(self, size: int) -> int | None:
-        """Return the number of batches, or None if only going through the data would tell."""
-
-    def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
-        """Yield an epoch's batches but for the first `skip`: shuffled by a seed, or else in order."""
-
-    def digest(self) -> str: ...
 
 
 class MappedColumns:
@@ -83,6 +58,9 @@ class MappedColumns:
         starts = range(0, max(self.count, 1), self._block)
         blocks = (np.arange(start, min(start + self._block, self.count)) for start in starts)
         return _joined([self.checked(rows).digest() for rows in blocks])
+
+
+Part = Dataset | MappedColumns  # examples that can be taken in any order
 
 
 def _joined(digests: Sequence[str]) -> str:
@@ -127,6 +105,7 @@ class Shards:
         return sum(count % size for count in self._counts) if self._drops_last else 0
 
     def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
+        """Yield an epoch's batches but for the first `skip`: shuffled by a seed, or else in order."""
         rng = None if seed is None else np.random.default_rng(seed)
         for index in _order(len(self._shards), rng).tolist():
             count = self._counts[index]
@@ -152,13 +131,14 @@ class Stream:
 
     def __init__(self, function: BatchFunction, check: Check, label: str) -> None:
         self._function, self._check, self._label = function, check, label
-        self.count = 0
+        self.count = 0  # of the last epoch
         self._batch_count: int | None = None
 
     def digest(self) -> str:
         return "a function"
 
     def batch_count(self, size: int) -> int | None:
+        """Return the number of batches, or None before the first epoch has shown it."""
         return self._batch_count
 
     def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
@@ -172,6 +152,9 @@ class Stream:
         if number == 0:
             raise no_batches(self._label)
         self.count, self._batch_count = count, number
+
+
+Examples = Shards | Stream
 
 
 def as_batch(arrays: object, label: str) -> dict[str, Array]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +11,6 @@ from tracefold.training.target import IGNORED
 from tracefold.weights.blocks import Array
 
 _SUM_LEEWAY = 0.02
-
-
-class Problem(NamedTuple):
-    """What is wrong with a target, and how to mend it."""
-
-    cause: str  # It follows the target's name.
-    hint: str
 
 
 def holds_soft_labels(target: Array, output_rank: int | None) -> bool:
@@ -30,9 +22,14 @@ def holds_soft_labels(target: Array, output_rank: int | None) -> bool:
     return bool((target != target.round()).any())
 
 
-def wrong_label(options: TrainingOptions, target: Array, classes: int | None) -> Problem | None:
+def wrong_label(options: TrainingOptions, target: Array, classes: int | None) -> tuple[str, str] | None:
+    """Return what is wrong with a target's values, worded to follow its name, and a hint."""
     if options.soft_labels:
-        return _wrong_distribution(options, target)
+        sums = target.sum(options.class_axis, np.float64)
+        if (target >= 0).all() and (np.abs(sums - 1) <= _SUM_LEEWAY).all():
+            return None
+        hint = "Make each example's sum to 1. For other float targets, pass --loss bce or --loss mse."
+        return "holds floats, which cross-entropy takes as soft labels, but they are not probabilities", hint
     if options.loss == "cross-entropy":
         is_wrong, hint = (target < 0) & (target != IGNORED), f"Classes are 0 and up, and {IGNORED} is ignored."
         if classes:
@@ -45,15 +42,7 @@ def wrong_label(options: TrainingOptions, target: Array, classes: int | None) ->
         wrong, hint = target[~((target >= 0) & (target <= 1))], "Targets for bce lie between 0 and 1."
     else:
         wrong, hint = target[~np.isfinite(target)], "Remove NaN and infinite targets."
-    return Problem(f"holds the label {wrong[0]}, which is out of range", hint) if wrong.size else None
-
-
-def _wrong_distribution(options: TrainingOptions, target: Array) -> Problem | None:
-    sums = target.sum(options.class_axis, np.float64)
-    if (target >= 0).all() and (np.abs(sums - 1) <= _SUM_LEEWAY).all():
-        return None
-    hint = "Make each example's sum to 1. For other float targets, pass --loss bce or --loss mse."
-    return Problem("holds floats, which cross-entropy takes as soft labels, but they are not probabilities", hint)
+    return (f"holds the label {wrong[0]}, which is out of range", hint) if wrong.size else None
 
 
 def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[object]) -> str | None:
