@@ -66,6 +66,19 @@ def test_types_scalars_and_dynamic_sizes_cross_the_interface(backend):
             handle.run(feeds[0] | {"i": np.array([2**40])})
 
 
+@pytest.mark.parametrize("backend", [pytest.param("openvino", marks=pytest.mark.slow), "iree"])
+def test_bad_inputs_give_errors_and_not_values(backend):
+    text = "(int64[N] i, float[M,3] x) => (float[?,3] y) { j = Reshape(i, k) g = Gather(w, j) y = Add(g, x) }"
+    model, good = parse(text, w=(5, 3), k=[-1]), {"i": np.array([-5, 4]), "x": floats(2, 3)}
+    handle = TraceCache(backend=backend).load(model)
+    for bad, message in ({"i": np.array([0, 5])}, "outside its table of 5"), ({"x": floats(3, 3)}, "mismatch"):
+        assert_same(run(model, good), handle.run(good), 1e-6)
+        with pytest.raises(TracefoldError, match=message):
+            handle.run(good | bad)
+    with pytest.raises(TracefoldError, match="needs the rank of the input 'x'"):
+        TraceCache(backend=backend).load(parse("(float[] x) => (float[] y) { y = Neg(x) }"))
+
+
 @pytest.mark.parametrize("backend", ["openvino", pytest.param("iree", marks=pytest.mark.slow)])
 def test_a_lazy_loop_takes_two_compiles(backend):
     cache, expected, elsewhere = TraceCache(backend=backend), floats(4), lazy.cache.compiles

@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
 class Executable(Protocol):
     """A compiled program. Threads may share one."""
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, name: str, array: Array) -> Any:
         """Return an input in the form that runs take without a copy."""
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ FLAGS = (
     "--iree-llvmcpu-target-cpu=host",
     "--iree-llvmcpu-stack-allocation-limit=131072",
     "--iree-input-demote-f64-to-f32=false",
+    "--iree-torch-use-strict-symbolic-shapes=false",  # Otherwise sizes that do not fit give wrong values, and no error.
 )
 DATA_TILING = "--iree-opt-data-tiling"  # It makes products about twice as fast, but not every model compiles with it.
 _UNKNOWN_OP = "failed to legalize operation 'torch."
@@ -134,14 +135,15 @@ class _Function:
         self._function, self._to_device, self._signature = function, to_device, signature
         self._lock = threading.Lock()  # A VM context takes one call at a time.
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, name: str, array: Array) -> Any:
+        self._signature.check_indices(name, array)
         return self._to_device(array)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        given, outputs = self._signature.arguments(inputs), self._signature.outputs
+        given, outputs = self._signature.arguments(inputs, self.upload), self._signature.outputs
         try:
             with self._lock:
-                returned = self._function(*map(self.upload, given))
+                returned = self._function(*given)
                 results = zip(outputs, [returned] if len(outputs) == 1 else returned, strict=True)
                 return {name: result.to_host().astype(dtype) for (name, dtype), result in results}
         except (RuntimeError, ValueError, IndexError) as error:

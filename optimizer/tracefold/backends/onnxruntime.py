@@ -53,7 +53,7 @@ class _Session:
     def __init__(self, session: Any) -> None:
         self._runner = Runner(session)
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, name: str, array: Array) -> Any:
         return pack(array)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -98,15 +98,15 @@ class _Request:
         self._bound: list[Any] = [None] * len(signature.inputs)  # the tensors that the request has
         self._lock = threading.Lock()
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, name: str, array: Array) -> Any:
+        self._signature.check_indices(name, array)
         is_wide = array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
         if is_wide and array.size and (array.min() < _INT32.min or array.max() > _INT32.max):
-            raise TracefoldError("OpenVINO computes integers in 32 bits, and an input has larger ones")
+            raise TracefoldError(f"OpenVINO computes integers in 32 bits, and the input {name!r} has larger ones")
         return import_openvino().Tensor(np.require(array, requirements=["C", "W"]))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        given = self._signature.arguments(inputs)
-        tensors = [self.upload(each) if isinstance(each, np.ndarray) else each for each in given]
+        tensors = self._signature.arguments(inputs, self.upload)
         try:
             with self._lock:
                 for index, tensor in enumerate(tensors):

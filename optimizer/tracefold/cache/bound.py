@@ -39,7 +39,7 @@ class CachedSession:
     def upload(self, feed: Feed, label: str) -> Feed:
         assert self.executable is not None
         try:
-            return {name: self.executable.upload(value) for name, value in feed.items()}
+            return {name: self.executable.upload(name, value) for name, value in feed.items()}
         except TracefoldError as error:
             error.file = label
             raise

@@ -115,4 +115,6 @@ def _random_outputs(comparison: Comparison, first: tuple[Probe, Outputs], state:
 
 def _run_all(name: BackendName, folder: Path, held: Feed, feeds: Sequence[Feed]) -> list[Outputs]:
     executable = backend_class(name)().load(folder)
-    return [executable.run({key: executable.upload(array) for key, array in (held | feed).items()}) for feed in feeds]
+    return [
+        executable.run({key: executable.upload(key, array) for key, array in (held | feed).items()}) for feed in feeds
+    ]
