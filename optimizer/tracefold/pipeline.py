@@ -7,7 +7,7 @@ from tracefold import variants
 from tracefold.options import OptionGroup, option
 from tracefold.options.chosen import Builder, Options, groups_of
 from tracefold.options.training import LoopOptions
-from tracefold.passes import backend, batching, cleanup, float16, folding, opset, sizes, ties, train
+from tracefold.passes import backend, batching, cleanup, float16, folding, opset, quantization, sizes, ties, train
 from tracefold.program.passes import Merge, Pass, Pipeline
 from tracefold.verify.options import VerifyOptions
 
@@ -16,6 +16,7 @@ EDIT: list[Builder[Pass]] = [
     cleanup.cut,
     cleanup.bake,
     opset.change_opset,
+    quantization.raise_opset,
     sizes.fix_inputs,
     train.add_head,
     batching.dynamic_batch,
@@ -40,6 +41,7 @@ OPTIMIZE: list[Builder[Pass]] = [
     train.order_backward,
     ties.copy_constants,  # after folding, which would merge the copies again
     variants.judge_run_cost,
+    quantization.quantize_frozen,
 ]
 DIFFERENTIATE: list[Builder[Pass]] = [
     train.differentiate,
@@ -48,6 +50,7 @@ DIFFERENTIATE: list[Builder[Pass]] = [
 EMIT: list[Builder[Pass]] = [
     train.finish_inference_model,
     float16.float16,
+    quantization.quantize,  # after float16, so that the scales have the type of their layers
     variants.adapter_defaults,
     backend.legalize,
     cleanup.write_shapes,

@@ -21,6 +21,7 @@ FEATURES = {
     "opset up": ["--opset", "21"],
     "opset down": ["--opset", "15"],
     "float16": ["--float16"],
+    "int8": ["--weights", "int8"],
     "dynamic batch": ["--dynamic-batch"],
     "promote shapes": ["--promote-shapes"],
     "promote input": ["--promote-input", "shift"],
@@ -39,13 +40,14 @@ FEATURES = {
 }
 TRAINING = {"train", "lora", "statistics"}
 REFUSED = {
+    frozenset(["int8", "opset down"]): "--weights needs opset 21",
     **{frozenset(["base", name]): "--base does not go with --train" for name in TRAINING},
     frozenset(["backend", "opset down"]): "--backend iree needs --opset 17 or later",
     frozenset(["backend", "adapter"]): "contradicts --backend iree",
     frozenset(["fold feeds", "no fold"]): "--fold-feeds contradicts --no-fold",
 }
 ONE_FLAG_TWICE = [{"opset up", "opset down"}, {"adapter", "safetensors"}]
-LOSSY = {"float16": 2e-2}
+LOSSY = {"float16": 2e-2, "int8": 2e-2}
 
 
 def export(batch, seed=None):

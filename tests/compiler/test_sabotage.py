@@ -82,6 +82,8 @@ PASSES = {
     "LoraPass": ({"train": True, "lora": 2}, "verification failed"),
     "ConstantInsertionPass": ({"insert_constants": True}, "verification failed"),
     "Float16Pass": ({"float16": True}, "in float16"),
+    "BlockOpsetPass": ({"weights": "int8"}, "at the other opset"),
+    "QuantizationPass": ({"weights": "int8", "atol": 1e9}, "with int8 weights"),
     "BackendPass": ({"backend": "onnxruntime"}, "on onnxruntime"),
     "ShapeWritingPass": ({"write_shapes": True}, "verification failed"),
     "MetadataPass": ({}, "verification failed"),

@@ -17,6 +17,7 @@ from tracefold.events import Note, Remark
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.options import PathLike, check
 from tracefold.options.training import LoopOptions
+from tracefold.passes.quantization import Quantized
 from tracefold.passes.ties import TieOptions
 from tracefold.program.program import Program
 from tracefold.report.records import BeforeAfter, TrainReport
@@ -118,12 +119,14 @@ class TrainingRun:
     def _tuned(self, build: Build, loop: Loop) -> Program:
         """Return the model with its new weights. With LoRA it is not folded, so only those differ from its base."""
         compiled = build.compiled
-        if self._setup.training.lora is not None:
-            compiler = self._setup.compiler(fold=False, step=False)
+        # Factors stay beside the very integers that they were trained with.
+        merges = self._setup.training.lora is not None and all(each.bits > 8 for each in build.events(Quantized))
+        if merges:
+            compiler = self._setup.compiler(fold=False, step=False, weights=None)
             compiled = compiler.finish(compiler.optimize([build.variant]))
         model = compiled.snapshot.decode()
         put_in_weights(model, loop.trained_weights())
-        if self._setup.training.lora is not None:
+        if merges:
             request = self._setup.first_batch(build.variant, build.compiled) if self._setup.verifies else None
             model, notes = merged_if_same(model, self._setup.training.lora_scale, request)
             self._warn(notes)
@@ -162,5 +165,6 @@ class TrainingRun:
             shift_labels=bool(self._setup.training.shift_labels),
             mask=loop.step.mask,
             padding_rows=loop.step.padding_rows,
+            quantized=build.events(Quantized),
             notes=self._notes,
         )

@@ -16,6 +16,7 @@ from tracefold.options.chosen import Options
 from tracefold.options.training import StepOptions, TrainingOptions
 from tracefold.passes.float16 import KeptFloat32
 from tracefold.passes.folding import NotFolded
+from tracefold.passes.quantization import Quantized
 from tracefold.passes.ties import Copied
 from tracefold.report.records import BeforeAfter, Compiles, ModelEntry, OptimizeReport, TrainingEntry
 from tracefold.report.suggestions import suggestions
@@ -143,6 +144,7 @@ def _entry(build: Build, options: Options, compiles: bool, why: list[Reason]) ->
         rules=rules,
         left=build.events(NotFolded),
         kept_float32=build.events(KeptFloat32),
+        quantized=build.events(Quantized),
         notes=notes,
         producer=f"{source.lazy.proto.producer_name} {source.lazy.proto.producer_version}".strip(),
         training=_training_entry(build, options) if options[StepOptions].train else None,

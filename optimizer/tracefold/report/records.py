@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from tracefold.events import Event, Reason, Suggestion
 from tracefold.passes.float16 import KeptFloat32
 from tracefold.passes.folding import NotFolded
+from tracefold.passes.quantization import Quantized
 from tracefold.variants import SizesTaken
 from tracefold.verify.verdict import Status
 
@@ -77,6 +78,7 @@ class ModelEntry:
     rules: dict[str, int]
     left: list[NotFolded]
     kept_float32: list[KeptFloat32]
+    quantized: list[Quantized]
     notes: Sequence[Event]
     producer: str
     training: TrainingEntry | None
@@ -124,6 +126,7 @@ class TrainReport:
     shift_labels: bool
     mask: str | None  # the input that took padded positions out of the loss
     padding_rows: dict[str, int]  # by table
+    quantized: list[Quantized]
     notes: Sequence[Event]
 
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from tracefold.errors import counted
 from tracefold.fingerprint.reasons import sentence
+from tracefold.passes.quantization import Quantized
 from tracefold.report.records import ModelEntry, OptimizeReport, RunReport, TrainingEntry, TrainReport
 
 _MOST_LISTED = 6  # names in one line
@@ -99,6 +100,8 @@ def findings(report: OptimizeReport) -> Iterator[Block]:
     yield from _names("Promoted", [name for model in models for name in model.promoted])
     yield from _names("Copies", [name for model in models for name in model.inserted])
     yield from _names("Kept in float32", [kept.node for model in models for kept in model.kept_float32])
+    for matrices in {model.program: model.quantized for model in models}.values():
+        yield from _quantized(matrices)
     if report.training is not None:
         yield from _names(f"Parameters ({len(report.training.parameters):,})", report.training.parameters)
         yield from _trained(report.training)
@@ -110,6 +113,16 @@ def findings(report: OptimizeReport) -> Iterator[Block]:
 def _names(title: str, names: Sequence[str]) -> Iterator[Line]:
     if names:
         yield Line(f"{title}: {first_few(list(dict.fromkeys(names)))}")
+
+
+def _quantized(matrices: Sequence[Quantized]) -> Iterator[Line]:
+    """Yield how many weights have each number of bits, and which have more than were asked for."""
+    for bits in (4, 8):
+        if errors := [each.error for each in matrices if each.bits == bits]:
+            yield Line(f"Stored {counted(len(errors), 'weight')} in {bits} bits, changed by at most {max(errors):.1%}")
+    for bits, reason in dict.fromkeys((each.bits, each.reason) for each in matrices if each.reason):
+        names = [each.name for each in matrices if (each.bits, each.reason) == (bits, reason)]
+        yield from _names(f"Kept in {bits} bits ({reason})", names)
 
 
 def _trained(training: TrainingEntry | TrainReport) -> Iterator[Block]:
@@ -154,6 +167,7 @@ def training_findings(report: TrainReport, every_epoch: bool = False) -> Iterato
     if report.best_epoch is not None:
         yield Line(f"Kept epoch {report.best_epoch}, which has the lowest validation loss")
     yield from _trained(report)
+    yield from _quantized(report.quantized)
     if report.shift_labels:
         yield Line("Labels are shifted: each position learns the next token")
     if report.mask is not None:

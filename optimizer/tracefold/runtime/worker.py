@@ -40,6 +40,7 @@ def _open(model: str | bytes, threads: int, library: str | None, optimized: bool
     options = ort.SessionOptions()
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # Run the graph as it is written.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if in_order:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if library is not None:
@@ -48,7 +49,6 @@ def _open(model: str | bytes, threads: int, library: str | None, optimized: bool
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_prepacking", "1")
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 

@@ -36,7 +36,8 @@ class Verdict:
             return other
         errors = [error for error in (self.max_error, other.max_error) if error is not None]
         detail, notes = f"{self.detail}; {other.detail}", [*self.notes, *other.notes]
-        return replace(self, detail=detail, notes=notes, max_error=max(errors, default=None))
+        run = other.first_run or self.first_run  # A pass that changes the outputs brings the new ones.
+        return replace(self, detail=detail, first_run=run, notes=notes, max_error=max(errors, default=None))
 
 
 OFF = Verdict(SKIPPED, "verification is off")

@@ -1,0 +1,142 @@
+"""Measures how far a quantized model's outputs are from the original's, as users judge that."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracefold.runtime.feeds import Feed
+from tracefold.runtime.sandbox import RunError, Setup, opened
+from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, is_float_tensor
+from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.storage.reader import ModelFile
+from tracefold.verify.decisions import Decisions
+from tracefold.verify.models import flattened
+from tracefold.verify.probes.clues import Clues
+from tracefold.verify.probes.explorer import Budget
+from tracefold.verify.probes.maker import Probe, ProbeMaker
+from tracefold.verify.request import Request
+from tracefold.verify.trial import Trial
+from tracefold.verify.whole import ModelPair
+from tracefold.weights.blocks import Array
+
+_LIMITS = {8: 0.045, 4: 0.32}  # by bits. Such errors leave cosines of 0.999 and 0.95.
+_BUDGET = Budget(base=2e9, per_byte=60, first_runs=3)  # The graph's shapes have not changed, so few sizes will do.
+_MASKED = 1e4  # An element above this that has not changed says nothing of how large the others are.
+
+
+class OutputError(NamedTuple):
+    """The error of one output over all runs."""
+
+    name: str
+    error: float
+    limit: float
+    largest: float  # of one element
+
+    @property
+    def share(self) -> float:
+        """The error as a share of the limit."""
+        return self.error / max(self.limit, sys.float_info.min)
+
+
+class OutputComparison:
+    """The outputs of an original on some inputs. It raises `RunError` or `CannotGuessError` if there are none."""
+
+    def __init__(self, original: ModelFile, result: ModelFile, feeds: Feed, request: Request) -> None:
+        self._feeds, self._tolerance = feeds, request.tolerance
+        ours, theirs = (ShapeAnalysis(flattened(file)).infer_all() for file in (original, result))
+        self.trial = Trial(ProbeMaker(Clues(ours), left_out=feeds), request)
+        self._decisions = Decisions(ours, theirs)
+        pair = self._pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
+        pair.judge_by(self._decisions, flattened(pair.original), flattened(pair.result))
+        expected: list[tuple[Probe, dict[str, Any]]] = []
+
+        def run(probe: Probe) -> dict[str, Any]:
+            outputs = session.run(probe.feed)
+            if not probe.style.is_extreme:
+                expected.append((probe, outputs))
+            return outputs
+
+        with opened(pair.original, pair.setup) as session:
+            self.trial.explore(_BUDGET, run)
+        if not expected:
+            raise RunError(self.trial.why_none_ran())
+        self.probes = [probe for probe, _ in expected]
+        self._expected = pair.run_original(self.probes) if pair.is_seeded else expected
+
+    def errors(self, bits: int, in_default_session: bool) -> list[OutputError]:
+        """Run the result, and return the error of each output. Raise `RunError` if it does not run."""
+        pairs: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        with opened(self._pair.result, replace(self._pair.setup, optimized=in_default_session)) as session:
+            for probe, outputs in self._expected:
+                got = session.run(self._feeds | probe.feed | self._decisions.feed(outputs))
+                for name, want in outputs.items():
+                    pairs[name] += _tensors(want, got[name])
+        meanings = self._decisions.meanings
+        with np.errstate(all="ignore"):
+            return [
+                _error(name, tensors, _LIMITS[bits], self._tolerance, meanings.get(name) == "probability")
+                for name, tensors in pairs.items()
+            ]
+
+
+def _tensors(want: Any, got: Any) -> Iterator[tuple[Array, Array]]:
+    """Pair the tensors in two outputs, which may be sequences or maps."""
+    if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
+        for items in zip(want, got, strict=True):
+            yield from _tensors(*items)
+    elif isinstance(want, dict) and isinstance(got, dict):
+        yield np.array(list(want.values())), np.array([got.get(key, np.nan) for key in want])
+    elif isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
+        yield np.atleast_1d(want), np.atleast_1d(got)
+    elif want is not None or got is not None:
+        yield np.empty(0), np.empty(1)
+
+
+def _error(
+    name: str, pairs: Sequence[tuple[Array, Array]], limit: float, tolerance: Tolerance, is_probability: bool
+) -> OutputError:
+    if any(want.shape != got.shape or want.dtype != got.dtype for want, got in pairs):
+        return OutputError(name, math.inf, limit, math.inf)
+    pairs = [(want, got) for want, got in pairs if want.size]
+    if not pairs:
+        return OutputError(name, 0.0, limit, 0.0)
+    if not is_float_tensor(pairs[0][0]):
+        wrong = np.concatenate([(want != got).ravel() for want, got in pairs])
+        return OutputError(name, float(wrong.mean()), limit, 0.0)
+    values, changes = zip(*(_values_and_changes(want, got) for want, got in pairs), strict=True)
+    largest = max(float(np.abs(change).max()) for change in changes)
+    if not math.isfinite(largest):
+        return OutputError(name, math.inf, limit, math.inf)
+    if tolerance.is_explicit:
+        peak = max(float(np.abs(value).max()) for value in values)
+        return OutputError(name, largest, tolerance.atol + (tolerance.rtol or 0) * peak, largest)
+    if is_probability:  # The absolute error of each row's worst class counts.
+        worst = np.concatenate([np.abs(change).max(-1).ravel() for change in changes])
+        return OutputError(name, float(np.sqrt(np.square(worst).mean())), limit, largest)
+    error = _relative_norm(changes, values)
+    if min(value.shape[-1] for value in values) >= FEW_ELEMENTS:  # An offset that all logits share must not hide it.
+        error = max(error, _relative_norm(list(map(_centered, changes)), list(map(_centered, values))))
+    return OutputError(name, error, limit, largest)
+
+
+def _values_and_changes(want: Array, got: Array) -> tuple[Array, Array]:
+    """Return the expected values and their changes, both zero where the original has a mask's value or no number."""
+    want, got = want.astype(np.float32), got.astype(np.float32)
+    is_left_out = ~np.isfinite(want) | ((want == got) & (np.abs(want) >= _MASKED))
+    return np.where(is_left_out, 0, want), np.where(is_left_out, 0, np.nan_to_num(got, nan=np.inf) - want)
+
+
+def _centered(array: Array) -> Array:
+    return np.asarray(array - array.mean(-1, keepdims=True))
+
+
+def _relative_norm(changes: Sequence[Array], values: Sequence[Array]) -> float:
+    lost, total = (sum(np.square(each, dtype=np.float64).sum() for each in arrays) for arrays in (changes, values))
+    return float(np.sqrt(lost / total)) if lost else 0.0
