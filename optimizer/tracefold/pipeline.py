@@ -56,6 +56,7 @@ EMIT: list[Builder[Pass]] = [
     cleanup.write_shapes,
     variants.shared_description,
     cleanup.drop_metadata,
+    opset.change_ir_version,
     cleanup.store,
 ]
 

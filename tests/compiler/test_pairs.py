@@ -20,6 +20,7 @@ FEATURES = {
     "bake": ["--bake", "gain=0.5"],
     "opset up": ["--opset", "21"],
     "opset down": ["--opset", "15"],
+    "ir version": ["--ir-version", "10"],
     "float16": ["--float16"],
     "int8": ["--weights", "int8"],
     "dynamic batch": ["--dynamic-batch"],

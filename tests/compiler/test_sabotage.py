@@ -76,6 +76,7 @@ PASSES = {
     "BakingPass": ({"bake": {"gain": 2}}, "after baking"),
     "DefaultBakingPass": ({"bake_defaults": True}, "after baking the defaults"),
     "OpsetPass": ({"opset": 21}, "at the other opset"),
+    "IRVersionPass": ({"ir_version": 9}, "at IR version 9"),
     "DynamicBatchPass": ({"dynamic_batch": True}, "with a dynamic batch"),
     "FunctionInliningPass": ({"train": True}, "verification failed"),
     "HeadPass": ({"train": True, "head": 3}, "under the new head"),

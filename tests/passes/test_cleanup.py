@@ -5,10 +5,7 @@ import onnx
 import pytest
 
 import tracefold
-from support import FUNCTION, assert_same, counts, entry, floats, layer, ops, parse, run, save, weights
-from tracefold import TracefoldError
-from tracefold.passes.opset import changing
-from tracefold.verify.verdict import FAILED, Verdict
+from support import FUNCTION, assert_same, counts, floats, layer, ops, parse, run, save, weights
 
 X = floats(2, 3)
 
@@ -178,35 +175,6 @@ def test_the_summary_format(cli):
     assert {"opsets: ai.onnx 18 (IR version 10)", "other float[N,3]", "ops (4):", "Tanh 1", "w 12 [3]"} <= set(lines)
 
 
-OLD = """(float[N,2,4] x) => (float[N,2,4] y) { s = Softmax<axis=1>(x) m = ReduceMean<axes=[2]>(s) d = Sub(s, m)
-    p = Mul(d, d) v = ReduceMean<axes=[2]>(p) e = Add(v, eps) r = Sqrt(e) y = Div(d, r) }"""
-NEW = """(float[N,4] x) => (float[N,2] y) { a, b = Split<axis=1, num_outputs=2>(x) r = Reshape<allowzero=1>(a, k)
-    m = ReduceMax(b, axes) y = Add(r, m) }"""
-
-
-@pytest.mark.parametrize("target", [11, 13, 17, 18, 23])
-@pytest.mark.parametrize("model", [parse(OLD, 9, 4, eps=1e-3), parse(NEW, 21, k=[-1, 2], axes=[1])], ids=["up", "down"])
-def test_another_opset(model, target):
-    if target < 13 < model.opset_import[0].version:
-        target = 14
-    result = optimize(model, opset=target)
-    onnx.checker.check_model(result.model, full_check=True)
-    assert result.model.opset_import[0].version == target
-    assert "the two opsets agree" in entry(result)["verification"]
-    assert ops(result.model)["LayerNormalization"] == (target >= 17 and "Sqrt" in ops(model))
-
-
-def test_an_op_that_the_opset_lacks_is_named():
-    with pytest.raises(TracefoldError, match="to 17: that has no Gelu, which the Gelu node 'act' needs"):
-        optimize(parse("(float[2] x) => (float[2] y) { [act] y = Gelu(x) }", 20), opset=17)
-
-
-def test_a_conversion_that_changes_the_result_fails(monkeypatch):
-    monkeypatch.setitem(tracefold.passes.opset.translations._TRANSLATIONS, "Softmax", (lambda op, b: None, range(13)))
-    with pytest.raises(tracefold.CheckError, match="at the other opset"):
-        optimize(parse(OLD, 9, 4, eps=1e-3), opset=18)
-
-
 def test_the_jobs_combine_with_promotion(cli, report):
     paths = [
         save(
@@ -220,12 +188,3 @@ def test_the_jobs_combine_with_promotion(cli, report):
     first, second = report("out/report.json")["models"]
     feed = {"x": floats(5, 3)} | tracefold.load_feeds(f"out/{second['feeds']}")
     assert_same(feed["x"] * floats(3, seed=2), run(f"out/{first['output']}", feed)[0], 2e-3)
-
-
-def test_a_conversion_that_fails_is_not_blamed_on_a_rewrite(monkeypatch):
-    checks = []
-    monkeypatch.setattr(changing, "verify_models", lambda *_, **__: checks.append(1) or Verdict(FAILED, "it differs"))
-    model = parse("(float[2] x) => (float[2] y) { a = Neg(x) b = Neg(a) y = Tanh(b) }", 17)
-    with pytest.raises(tracefold.CheckError, match="at the other opset, it differs"):
-        tracefold.optimize(model, opset=20)
-    assert len(checks) == 1

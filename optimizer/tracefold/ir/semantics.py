@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from tracefold.ir.graph import AttributeType, Graph, Node, OpId
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.query import constant
-from tracefold.ir.traits import QUANTIZATION, RANDOM
+from tracefold.ir.traits import QUANTIZATION, RANDOM, REDUCTIONS, names
 from tracefold.weights.datatypes import DataType
 
 OLDEST_OPSET = 7  # Before it, broadcasting followed other rules. Only ops that it left unchanged are understood.
@@ -23,6 +23,10 @@ NEWEST_REVIEWED = {"": 29, "ai.onnx.ml": 5}
 UNHANDLED_SINCE = {"Gemm": 29}  # Its first input may have any rank from then on.
 _NEWEST_INSTALLED = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
 HARMLESS = frozenset([*NEWEST_REVIEWED, "com.microsoft"])  # the domains whose ops have no side effects
+# Ops that count axes from the back only since opset 11.
+NEGATIVE_AXES_SINCE_11 = REDUCTIONS | names(
+    "ArgMax ArgMin Compress Concat Flatten Gather Hardmax LogSoftmax Slice Softmax Split Squeeze TopK Unsqueeze"
+)
 # Attributes that are 0 or 1. onnxruntime reads a 2 as true in some ops and as false in others.
 _FLAGS = frozenset(
     ["allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes", "spatial", "training_mode"]
@@ -41,6 +45,7 @@ class OpSignature(NamedTuple):
     # For each output: the index of an input with its element type, or that type, or None.
     output_types: tuple[int | DataType | None, ...]
     input_types: tuple[frozenset[str], ...]  # what each input may be, spelled like "tensor(float)"
+    constraints: dict[str, frozenset[str]]  # the same for each type parameter, such as "T"
 
     def allowed_types(self, index: int) -> frozenset[str]:
         """Return the types that an input may have. The last input may be variadic."""
@@ -57,13 +62,18 @@ class OpSignature(NamedTuple):
 @lru_cache(maxsize=4096)
 def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
     """Return what an op is at an opset, or None if that version of it is not understood."""
+    found = standard_signature(op_type, domain, version)
+    return found if found is not None and _is_understood(found.schema, version) else None
+
+
+@lru_cache(maxsize=4096)
+def standard_signature(op_type: str, domain: str, version: int) -> OpSignature | None:
+    """Return what the standard says of an op at an opset, or None if that has no such op."""
     if version > _NEWEST_INSTALLED.get(domain, 0) or version < 1:
         return None
     try:
         schema = onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
-        return None
-    if not _is_understood(schema, version):
         return None
     inputs, attributes = schema.inputs, schema.attributes
     optional = OpSchema.FormalParameterOption.Optional
@@ -79,6 +89,7 @@ def signature(op_type: str, domain: str, version: int) -> OpSignature | None:
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         tuple(_output_type(schema, formal, allowed[formal.type_str]) for formal in schema.outputs),
         tuple(frozenset(allowed[formal.type_str]) for formal in inputs),
+        {name: frozenset(types) for name, types in allowed.items()},
     )
 
 

@@ -6,12 +6,11 @@ that rules introduce, and the tests compare the list with real runs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-import onnx
+from collections.abc import Collection, Iterable
 
 from tracefold.ir.graph import Node, Value
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.conformance import has_early_negative_axis, type_name, wrong_types
 from tracefold.shapes.facts import MOST_VALUES, PLAIN, TRACKED, Facts, Op
 from tracefold.shapes.fallback import infer_with_onnx
 from tracefold.weights.datatypes import DataType
@@ -46,21 +45,29 @@ KERNEL_TYPES: dict[str, frozenset[DataType]] = {
 _FOR_UNKNOWN_TYPES = {op for op, types in KERNEL_TYPES.items() if types >= _ORDINARY} | {"SequenceConstruct"}
 
 
-def can_run(shapes: ShapeAnalysis, node: Node, replaced: Iterable[Node]) -> bool:
+def can_run(shapes: ShapeAnalysis, node: Node, replaced: Collection[Node]) -> bool:
     """Return whether a new node is valid at the graph's opset, and runs wherever the `replaced` nodes did."""
     found = shapes.semantics.signature(node)
     if found is None or shapes.op(node) is None:
+        return False
+    if _breaks_standard(shapes, node) and not any(_breaks_standard(shapes, old) for old in replaced):
         return False
     operand = _first_operand(shapes, node)
     for old in replaced:
         if old.op_id == node.op_id and _first_operand(shapes, old).dtype == operand.dtype:
             return True
     if operand.container is not None:
-        return _type_name(onnx.TypeProto.FromString(operand.container)) in found.allowed_types(0)
+        return type_name(operand) in found.allowed_types(0)
     if operand.dtype == DataType.UNDEFINED:  # as in a function, which may be called with any type
         return node.op_type in _FOR_UNKNOWN_TYPES
     has_kernel = operand.dtype in KERNEL_TYPES.get(node.op_type, ())
     return has_kernel and found.accepts(0, operand.dtype)
+
+
+def _breaks_standard(shapes: ShapeAnalysis, node: Node) -> bool:
+    """Return whether a node has a type or an axis that its opset does not allow, though onnxruntime may."""
+    op, found = shapes.op(node), shapes.semantics.signature(node)
+    return op is not None and found is not None and bool(wrong_types(op, found) or has_early_negative_axis(op))
 
 
 def is_unlisted(node: Node, replaced: Iterable[Node]) -> bool:
@@ -72,17 +79,6 @@ def _first_operand(shapes: ShapeAnalysis, node: Node) -> Facts:
     if not node.inputs or node.inputs[0] is None:
         return Facts()
     return shapes[node.inputs[0]]
-
-
-def _type_name(proto: onnx.TypeProto) -> str:
-    """Spell a type as schemas do. Maps and sparse tensors, which no new node may read, get no name."""
-    if proto.HasField("sequence_type"):
-        return f"seq({_type_name(proto.sequence_type.elem_type)})"
-    if proto.HasField("optional_type"):
-        return f"optional({_type_name(proto.optional_type.elem_type)})"
-    if proto.tensor_type.elem_type in _ORDINARY:
-        return f"tensor({DataType(proto.tensor_type.elem_type).name.lower()})"
-    return ""
 
 
 def _is_reshape_with_zero_and_rest(node: Node, target: Weight) -> bool:

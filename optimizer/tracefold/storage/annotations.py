@@ -21,8 +21,8 @@ from tracefold.weights.weight import Weight
 _Proto = TypeVar("_Proto", bound=Message)
 _Test = Callable[[str, str], bool]  # of a note's key and text; a doc string has the key ""
 
-_PLACEMENT_KEY = "layer_ann"  # onnxruntime assigns a node to a device by it.
-_KEPT_KEYS = {_PLACEMENT_KEY, "namespace", "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"}
+PLACEMENT_KEY = "layer_ann"  # onnxruntime assigns a node to a device by it.
+_KEPT_KEYS = {PLACEMENT_KEY, "namespace", "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"}
 _TRACE_KEY = re.compile(r"stack_?trace|trace_?back|call_?s(ite|tack)|source_(file|loc)|debug_info|fx_node", re.I)
 _SOURCE_FILE = r"\.(py|pyx|ipynb|cc|cpp|cu|jl|lua|rs|cs|java)"
 _TRACE_TEXT = re.compile(
@@ -54,12 +54,17 @@ def strip_annotations(model: Model) -> None:
     _drop(model, _is_remark)
 
 
+def drop_metadata_props(model: Model) -> None:
+    """Drop the notes that IR versions before 10 have no field for. Doc strings stay."""
+    _drop(model, lambda key, _: bool(key))
+
+
 def _is_trace(key: str, text: str) -> bool:
     return key not in _KEPT_KEYS and bool(_TRACE_KEY.search(key) or _TRACE_TEXT.search(text))
 
 
 def _is_remark(key: str, text: str) -> bool:
-    return key != _PLACEMENT_KEY
+    return key != PLACEMENT_KEY
 
 
 def _drop(model: Model, is_dropped: _Test) -> None:
@@ -114,6 +119,11 @@ def _annotated_parts(proto: Any) -> Iterator[Any]:
             if field.name in names:
                 for child in [value] if isinstance(value, Message) else value:
                     yield from _annotated_parts(child)
+
+
+def metadata_keys(model: onnx.ModelProto) -> set[str]:
+    """Return the keys of the metadata on a model's parts."""
+    return {entry.key for part in _annotated_parts(model) for entry in getattr(part, "metadata_props", ())}
 
 
 def annotation_bytes(model: onnx.ModelProto) -> int:

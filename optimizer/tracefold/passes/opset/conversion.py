@@ -1,66 +1,61 @@
 """Converts a model to another opset, for --opset and for training.
 
-onnx's version converter does most of it. Nodes that it does not know, or whose meaning it changes, are set aside in
-a domain that it skips, and go through `translations` afterwards.
+Each node goes through the versions of its op, one change of the standard at a time. A change is a known extension, or
+has a translation. Failing both, the node is spelled out in other ops, and failing that the model is refused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-import onnx
-import onnx.version_converter
-
-from tracefold.errors import TracefoldError, brief
+from tracefold.errors import TracefoldError
+from tracefold.ir.clone import inherit_notes
+from tracefold.ir.edit import lift_constant, remove_dead, remove_node, take_over
 from tracefold.ir.functions import inline_all
 from tracefold.ir.graph import Node
 from tracefold.ir.model import Model, all_nodes
-from tracefold.ir.query import describe
-from tracefold.ir.semantics import OLDEST_OPSET
-from tracefold.passes.opset.older_forms import put_into_older_form
-from tracefold.passes.opset.translations import Translation, translation_of
+from tracefold.ir.query import describe, is_constant_node
+from tracefold.ir.semantics import OpSemantics, OpSignature, standard_signature
+from tracefold.passes.opset import decompositions, downgrades, resampling, upgrades  # noqa: F401  They fill the tables.
+from tracefold.passes.opset.extensions import EXTENSIONS, drop_unused_additions
+from tracefold.passes.opset.ir_version import ir_version_for
+from tracefold.passes.opset.translator import (
+    DECOMPOSITIONS,
+    DOWNGRADES,
+    UPGRADES,
+    InexpressibleError,
+    Results,
+    Translation,
+    Translator,
+    read_at,
+)
+from tracefold.passes.opset.widening import in_wider_types
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.editor import Editor
-from tracefold.shapes.facts import Op, UnknownError
-from tracefold.storage.decode import decode
-from tracefold.storage.encode import encode
-from tracefold.storage.lazy_proto import LazyProto
-from tracefold.weights import markers
-
-TRANSLATED_FROM = 18  # the opset that translations are written in
-_ASIDE = "tracefold.aside"
+from tracefold.shapes.bodies import build_body, function_body
+from tracefold.shapes.conformance import wrong_types
+from tracefold.shapes.facts import Op, UnknownError, known
 
 
 def converted(model: Model, target: int) -> Model:
-    """Return the model at another opset. The given model is changed, and must not be used again."""
+    """Convert a model to another opset in place, and return it."""
+    source = model.opset
+
+    def refusal(reason: str) -> TracefoldError:
+        cause = f"cannot be converted from opset {source} to {target}: {reason}"
+        return TracefoldError(cause, file=model.label, hint="Choose an opset nearer to the model's own.")
+
     inline_functions(model)
     if model.functions:
-        raise _refusal(model, target, "its functions are too large or too deeply nested")
-    _set_aside(model, [node for node in all_nodes(model.graph) if _is_beyond_standard(node, model.opset)])
-    if model.opset < OLDEST_OPSET:
-        model = _by_onnx(model, OLDEST_OPSET)
-    opset = model.opset
-    standard = [node for node in all_nodes(model.graph) if not node.domain]
-    if opset < TRANSLATED_FROM <= target:
-        _set_aside(model, [node for node in standard if translation_of(node, opset)])
-    elif target < opset:
-        for node in standard:
-            _require_op(model, node, target)
-        shapes = ShapeAnalysis(model).infer_all()
-        _set_aside(model, [node for node in standard if put_into_older_form(shapes, node, target)])
-    model = _by_onnx(model, target)
-    _take_back(model, opset if opset < TRANSLATED_FROM <= target else None)
+        raise refusal("its functions are too large or too deeply nested")
+    conversion = _Conversion(model, target)
+    for node in list(all_nodes(model.graph)):
+        try:
+            conversion.convert(node, source)
+        except InexpressibleError as error:
+            raise refusal(f"{describe(node)} does not fit that opset, as {error}") from error
+    model.opsets[""] = target
+    model.header.ir_version = max(model.header.ir_version, ir_version_for({"": target}))
+    if target < source:  # Inputs have become attributes.
+        remove_dead(model, OpSemantics(model), model.graph)
     return model
-
-
-def _refusal(model: Model, target: int, reason: str) -> TracefoldError:
-    cause = f"cannot be converted from opset {model.opset} to {target}: {reason}"
-    return TracefoldError(cause, file=model.label, hint=f"Export it at opset {target}.")
-
-
-def _require_op(model: Model, node: Node, target: int) -> None:
-    if not onnx.defs.has(node.op_type, target):
-        raise _refusal(model, target, f"that has no {node.op_type}, which {describe(node)} needs")
 
 
 def inline_functions(model: Model) -> None:
@@ -70,146 +65,125 @@ def inline_functions(model: Model) -> None:
     inline_all(model)
 
 
-def _is_beyond_standard(node: Node, opset: int) -> bool:
-    """Return whether a node is onnxruntime's own op in the default domain, such as SimplifiedLayerNormalization."""
-    return not node.domain and not onnx.defs.has(node.op_type, opset)
+class _Conversion:
+    """The conversion of one model's nodes. Values keep their facts, so shapes are inferred only once."""
+
+    def __init__(self, model: Model, target: int) -> None:
+        self.model, self.target = model, target
+        self.shapes = ShapeAnalysis(model).infer_all()
+        self._new_nodes: dict[Node, int] = {}  # that are yet to be converted, with the opsets that they are written in
+
+    def convert(self, node: Node, opset: int) -> None:
+        """Convert a node that is written in `opset`, without the nodes of its subgraphs."""
+        if node.domain:
+            return
+        if is_constant_node(node) and opset > self.target and node.outputs[0].weight is not None:
+            lift_constant(self.model, node.outputs[0])  # An initializer has no versions.
+            return
+        read_at(self.shapes, opset)
+        if not all(self.shapes[value].dtype for value in node.outputs):  # An op before it was not understood.
+            self.shapes.infer(node)
+        op = Op(node, opset, self.shapes.__getitem__, self.shapes.constant)
+        own = standard_signature(op.type, "", opset)
+        if own is None:  # It is onnxruntime's own op.
+            if op.type in DECOMPOSITIONS:
+                self._apply(DECOMPOSITIONS[op.type], op)
+            return
+        if len(node.inputs) > own.most_inputs or len(node.outputs) > own.schema.max_output:
+            raise InexpressibleError(f"the node has too many inputs or outputs even for opset {opset}")
+        try:
+            self._translate(op)
+        except InexpressibleError:
+            if node.graph is None or not self._spell_out(op):
+                raise
+
+    def _translate(self, op: Op) -> None:
+        """Take a node through the changes of its op. `op.opset` follows it."""
+        final = standard_signature(op.type, "", self.target)
+        if final is None and op.type not in downgrades.RENAMED:
+            raise InexpressibleError(f"it has no {op.type}")
+        while (opset := self._next_version(op)) is not None:
+            change = (op.type, max(opset, _signature(op).schema.since_version))
+            translation = (UPGRADES if opset > op.opset else DOWNGRADES).get(change)
+            if translation is None and change not in EXTENSIONS:
+                raise InexpressibleError(f"it has another {op.type}, which changed in opset {change[1]}")
+            if translation is not None and self._apply(translation, op, {op.type: opset}):
+                return
+            drop_unused_additions(op.node, _signature(op), known(standard_signature(op.type, "", opset)))
+            op.opset = opset
+        wrong = wrong_types(op, _signature(op))
+        if wrong and not self._apply(in_wider_types, op, {op.type: self.target}):
+            raise InexpressibleError(f"its {op.type} does not take {' with '.join(sorted(wrong))}")
+
+    def _next_version(self, op: Op) -> int | None:
+        """Return the nearest opset on the way to the target in which an op is different, if there is one."""
+        since = _signature(op).schema.since_version
+        if self.target < since:
+            return since - 1
+        later = range(op.opset + 1, self.target + 1)
+        return next((opset for opset in later if _signature(op, opset).schema.since_version > since), None)
+
+    def _spell_out(self, op: Op) -> bool:
+        """Replace a node by other ops. Return whether that is possible."""
+        if op.type in DECOMPOSITIONS and self._apply(DECOMPOSITIONS[op.type], op):
+            return True
+        return self._apply(_from_function_body, op)
+
+    def _apply(self, translation: Translation, op: Op, versions: dict[str, int] | None = None) -> bool:
+        """Replace a node by its translation, and convert that. Return False if the translation leaves it."""
+        b = Translator(self.shapes, self._new_nodes, versions or {})
+        try:
+            results = translation(op, b)
+            if results is None:
+                return False
+            new_nodes = self._substitute(op.node, b, results)
+        except (UnknownError, ValueError, IndexError) as error:
+            raise InexpressibleError(f"its {op.type} needs shapes, types or constants that are not known") from error
+        finally:
+            b.discard()
+        for node in new_nodes:
+            if node in self._new_nodes:
+                self.convert(node, self._new_nodes.pop(node))
+        return True
+
+    def _substitute(self, node: Node, b: Translator, results: Results) -> list[Node]:
+        """Put what was built in the place of a node, whose names and notes it takes. Return the new nodes."""
+        fresh = {value for each in b.nodes for value in each.outputs}
+        pairs = []
+        for old, result in zip(node.outputs, known(results), strict=False):
+            if old.use_count or old in self.model.pinned:
+                pairs.append((old, known(result) if result in fresh else b.Identity(known(result))))
+                fresh.discard(known(result))
+        for each in b.nodes:
+            inherit_notes(node, each)
+        if b.nodes:
+            next((each for each in b.nodes if each.op_type == node.op_type), b.nodes[-1]).name = node.name
+        new_nodes = list(all_nodes(b.nodes))
+        b.move_before(node)
+        for old, new in pairs:
+            old.redirect_to(new)
+            take_over(self.model, old, new)
+            if old in self.model.pinned:
+                self.model.pinned ^= {old, new}
+            if self.shapes[old].shape is not None:
+                self.shapes[new] = self.shapes[old]
+        remove_node(node)
+        return new_nodes
 
 
-def _set_aside(model: Model, nodes: list[Node]) -> None:
-    """Move nodes into a domain that onnx's converter skips."""
-    model.opsets[_ASIDE] = 1
-    for node in nodes:
-        node.domain = _ASIDE
-        node.proto = None
+def _signature(op: Op, opset: int | None = None) -> OpSignature:
+    return known(standard_signature(op.type, "", opset or op.opset))
 
 
-def _take_back(model: Model, opset: int | None) -> None:
-    """Return the nodes that were set aside to the default domain, with the meaning that they had at `opset`.
-
-    Without one, they stay as they are.
-    """
-    del model.opsets[_ASIDE]
-    imports = model.header.opset_import
-    del imports[[entry.domain for entry in imports].index(_ASIDE)]
-    nodes = list(all_nodes(model.graph))
-    aside = {node for node in nodes if node.domain == _ASIDE}
-    if not aside:
-        return
-    for node in aside:
-        node.domain = ""
-        node.proto = None
-    if opset is None:
-        return
-    shapes = ShapeAnalysis(model)
-    for node in nodes:
-        translation = translation_of(node, opset)
-        if node in aside and translation is not None:
-            _translate(shapes, Op(node, opset, shapes.__getitem__, shapes.constant), translation)
-        else:
-            shapes.infer(node)
-
-
-def _translate(shapes: ShapeAnalysis, op: Op, translation: Translation) -> None:
-    b = Editor(shapes)
-    try:
-        results = translation(op, b)
-        if results is None:
-            shapes.infer(op.node)
-        else:
-            b.substitute(op.node, results)
-    except (UnknownError, ValueError, IndexError) as error:
-        cause = f"the {op.type} that gives {op.out.name!r} cannot be converted from opset {op.opset}"
-        raise TracefoldError(cause, file=shapes.model.label, hint=f"Export it at opset {shapes.opset}.") from error
-
-
-def _by_onnx(model: Model, target: int) -> Model:
-    lazy = encode(model)
-    proto, graph = lazy.proto, lazy.proto.graph
-    withheld = _withhold_from_converter(lazy)
-    # onnxruntime's tools may leave its domain out of the imports, which the converter does not allow.
-    opsets = {node.domain: 1 for node in all_nodes(model.graph)} | model.opsets
-    try:
-        graph.CopyFrom(_converted_graph(graph, opsets, target))
-    except Exception as error:  # C++ exceptions of many classes
-        raise _refusal(model, target, brief(str(error).rpartition("failed: ")[2])) from error
-    for name in ("input", "output", "value_info"):  # The converter writes shapes that may be wrong.
-        graph.ClearField(name)
-    graph.MergeFrom(withheld)
-    proto.ir_version = max(proto.ir_version, _ir_version_for(target))
-    del proto.opset_import[:]
-    proto.opset_import.extend(_imports(model.opsets | {"": target}))
-    return decode(LazyProto(proto, lazy.payloads, lazy.external), model.label)
-
-
-def _withhold_from_converter(lazy: LazyProto) -> onnx.GraphProto:
-    """Turn large and sparse weights into inputs, so that the converter does not read them.
-
-    Return those weights and the graph's original declarations, to be merged back afterwards.
-    """
-    graph = lazy.proto.graph
-    withheld = onnx.GraphProto(
-        sparse_initializer=graph.sparse_initializer, input=graph.input, output=graph.output, value_info=graph.value_info
-    )
-    small: list[onnx.TensorProto] = []
-    for tensor in graph.initializer:
-        if markers.is_marker(tensor.raw_data):
-            withheld.initializer.append(tensor)
-        else:
-            small.append(tensor)
-    inputs = {info.name for info in graph.input}
-    graph.input.extend(info for info in _weight_declarations(withheld) if info.name not in inputs)
-    for name in ("initializer", "sparse_initializer", "value_info"):
-        graph.ClearField(name)
-    graph.initializer.extend(small)
-    return withheld
-
-
-def _weight_declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    for tensor in graph.initializer:
-        yield onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-    for sparse in graph.sparse_initializer:
-        yield onnx.helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
-
-
-def _ir_version_for(opset: int) -> int:
-    """Return the IR version that an opset needs, and at least 4, before which every weight had to be an input."""
-    return max(onnx.helper.find_min_ir_version_for(_imports({"": opset}), ignore_unknown=True), 4)
-
-
-def _imports(opsets: dict[str, int]) -> list[onnx.OperatorSetIdProto]:
-    return [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-
-
-def _converted_graph(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> onnx.GraphProto:
-    """Return a graph as onnx's converter gives it. A subgraph gets the outer values that it reads as inputs."""
-    proto = onnx.ModelProto(
-        ir_version=max(_ir_version_for(target), _ir_version_for(opsets[""])), opset_import=_imports(opsets), graph=graph
-    )
-    proto.graph.input.extend(onnx.ValueInfoProto(name=name) for name in _outer_names(graph))
-    converted = onnx.version_converter.convert_version(proto, target).graph
-    del converted.input[len(graph.input) :]
-    _convert_skipped_subgraphs(converted, opsets, target)
-    return converted
-
-
-def _convert_skipped_subgraphs(graph: onnx.GraphProto, opsets: dict[str, int], target: int) -> None:
-    """Convert the subgraphs of nodes in other domains, which onnx's converter does not look into."""
-    for node in graph.node:
-        for inner in _subgraphs(node):
-            if node.domain in ("", "ai.onnx"):
-                _convert_skipped_subgraphs(inner, opsets, target)
-            else:
-                inner.CopyFrom(_converted_graph(inner, opsets, target))
-
-
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _outer_names(graph: onnx.GraphProto) -> list[str]:
-    own = {"", *(info.name for info in graph.input), *(tensor.name for tensor in graph.initializer)}
-    read: set[str] = set()
-    for node in graph.node:
-        own.update(node.output)
-        read.update(node.input, *map(_outer_names, _subgraphs(node)))
-    return sorted(read - own)
+def _from_function_body(op: Op, b: Translator) -> Results:
+    """Spell out an op by the function that the standard defines it by, if there is one."""
+    body = None if op.node.subgraphs else function_body(op)
+    if body is None or any(node.op_type == op.type for node in body.node):
+        return None
+    read_at(b.shapes, op.opset)
+    results = build_body(op, b, body)
+    for node in all_nodes(b.nodes):
+        b.opsets[node] = op.opset
+        for value in node.outputs:
+            value.name = value.name and b.model.fresh_name(value.name)
+    return results
