@@ -19,6 +19,9 @@ _DEFAULT_RTOL = {
     "float16": 1e-2,
     "bfloat16": 1e-2,
 }
+_IN_FLOAT16_RTOL = 3e-2  # for a whole model, whose roundings add up
+_OUTLIER_FACTOR, _OUTLIER_RMS = 8, 1 / 4  # of the allowed error: the most for one element, and for all on average
+_WRONG_LABELS = 0.01  # as a share of all
 FEW_ELEMENTS = 16  # Fewer do not tell how large a tensor's values usually are.
 _MEDIANS = 4  # The scale is this many median magnitudes, about the largest of a normal distribution.
 _SAMPLED = 4096
@@ -39,8 +42,9 @@ class Tolerance:
     rtol: float | None = None
     atol: float = 0.0
     slack: float = 1.0  # multiplies the default rtol. Above 1, what the original makes infinite or NaN does not count.
-    in_float16: bool = False  # whether wider outputs were computed in float16, and so have its rtol
+    in_float16: bool = False  # whether wider outputs were computed in float16
     meaning: Meaning = "plain"  # It counts only `in_float16`.
+    allows_outliers: bool = False  # likewise; on inputs that are noise, a few elements can be chaotic
 
     @property
     def is_explicit(self) -> bool:
@@ -78,7 +82,7 @@ def compare(want: Any, got: Any, tolerance: Tolerance, values: bool = True, leas
         with np.errstate(all="ignore"):
             return _compare_floats(want, got, tolerance, least_scale)
     wrong = (want != got) & ((want == want) | (got == got))  # Narrow floats may both be NaN.
-    allowed = _DEFAULT_RTOL["float16"] * want.size if tolerance.meaning == "labels" else 0
+    allowed = _WRONG_LABELS * tolerance.slack * want.size if tolerance.meaning == "labels" else 0
     return Comparison(_example(want, got, wrong) if np.count_nonzero(wrong) > allowed else None)
 
 
@@ -105,7 +109,7 @@ def _widened(array: Array) -> Array:
 
 
 def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: float) -> Comparison:
-    rtol = _DEFAULT_RTOL["float16" if tolerance.in_float16 else want.dtype.name]
+    rtol = _IN_FLOAT16_RTOL if tolerance.in_float16 else _DEFAULT_RTOL[want.dtype.name]
     a, b = _widened(want), _widened(got)
     errors = np.abs(a - b)
     largest = float(errors.max())
@@ -125,6 +129,8 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         rtol, scale = min(rtol * tolerance.slack, 0.1), max(scale_of(a), least_scale)
         if tolerance.in_float16:
             allowed = _allowed_in_float16(a, rtol, least_scale, tolerance.meaning)
+            if tolerance.allows_outliers and tolerance.meaning != "rounded" and _are_outliers(errors / allowed):
+                return Comparison(None, largest)
         elif largest <= rtol * scale * _SMALLEST_CHANNEL:
             return Comparison(None, largest)
         else:
@@ -143,8 +149,13 @@ def _allowed_in_float16(want: Array, rtol: float, least_scale: float, meaning: M
         return np.asarray(rtol)
     if meaning == "ranked" and want.size >= FEW_ELEMENTS:  # An offset that all scores share decides nothing.
         want = want - np.median(want)
-    allowed = rtol * (np.abs(want) + _sorted_magnitudes(want).max(initial=max(scale_of(want), least_scale)))
+    allowed = rtol * np.maximum(np.abs(want), _sorted_magnitudes(want).max(initial=least_scale / 2))
     return np.asarray(np.minimum(allowed, 0.5) if meaning == "rounded" else allowed)
+
+
+def _are_outliers(ratios: Array) -> bool:
+    """Return whether errors, as multiples of what is allowed, are small on average and nowhere gross."""
+    return bool(ratios.max() <= _OUTLIER_FACTOR and np.sqrt(np.square(ratios).mean()) <= _OUTLIER_RMS)
 
 
 def _sorted_magnitudes(array: Array) -> Array:

@@ -23,7 +23,8 @@ class Fault(NamedTuple):
 
 
 def tolerance_for(probe: Probe, tolerance: Tolerance) -> Tolerance:
-    return replace(tolerance, slack=_EXTREME_SLACK) if probe.style.is_extreme else tolerance
+    slack = _EXTREME_SLACK if probe.style.is_extreme else tolerance.slack
+    return replace(tolerance, slack=slack, allows_outliers=not probe.is_given)
 
 
 class Tally:

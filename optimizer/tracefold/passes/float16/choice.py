@@ -1,116 +1,174 @@
-"""Chooses the nodes that compute in float16."""
+"""Chooses the nodes that compute in float16, and the weights that are stored in it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from tracefold.ir import traits
+from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.query import reads
+from tracefold.ir.model import all_nodes, all_values
+from tracefold.passes.float16 import Why
+from tracefold.passes.float16.growth import MEASURED, RESCALING, Growth
+from tracefold.passes.float16.roles import Roles, is_square
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.facts import MOST_VALUES
+from tracefold.verify.decisions import decision_kind
 from tracefold.weights import spans
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
+_LARGEST_EXACT_INTEGER = 2048
 _HEADROOM = 4  # for the values of other inputs than those that were measured
-OVERFLOWS, VANISHES = "overflows", "vanishes"
+_LEAST_STORED = 256  # bytes. Halving a smaller weight saves less than its Cast takes.
 # These take float32 settings beside their data.
 ONLY_FIRST_INPUT = traits.names("Resize Upsample Dropout")
-_NEVER = traits.QUANTIZATION | traits.names("Cast CastLike CumSum OneHot Range Sin Cos Tan NonMaxSuppression STFT DFT")
-# What these give is of ordinary size, whatever they are given.
-_BOUNDED = traits.NORMALIZATIONS | traits.names("Softmax Sigmoid Tanh Exp Erf Sign Attention")
-_AFTER_EPSILON = traits.VIEWS | traits.names("Sqrt Reciprocal Expand Pow Log")
+_NEVER = traits.QUANTIZATION | traits.RANDOM | traits.names("Cast CastLike OneHot Range Sin Cos Tan STFT DFT")
+# Their results can be far larger than any that was measured.
+_SWELLING = (traits.REDUCTIONS - {"ReduceMax", "ReduceMin"}) | traits.names("Cosh CumSum Exp Reciprocal Sinh")
+_EXPONENTIAL_INSIDE = traits.names("LogSoftmax Mish Softplus")
+_PASSING = traits.MOVES_DATA | traits.names("Add Clip Div Max Mul Neg Sqrt Sub")
 
 
-def largest_magnitude(weight: Weight) -> float:
-    """Return the largest finite magnitude in a float32 weight. Infinities do not count, as float16 has them too."""
-    largest = 0.0
-    for chunk in spans.chunks(weight.raw()):
-        magnitudes = np.abs(np.frombuffer(chunk, np.float32))
-        largest = max(largest, float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
-    return largest
+class Contents(NamedTuple):
+    """What one reading of a float32 weight has shown."""
+
+    peak: float  # its largest magnitude, which may be NaN or infinite
+    holds_ids: bool  # whether it holds only integers, some of which float16 would round
+
+    @staticmethod
+    def of(weight: Weight) -> Contents:
+        peak, is_integral = 0.0, True
+        for chunk in spans.chunks(weight.raw()):
+            numbers = np.frombuffer(chunk, np.float32)
+            peak = float(np.max([peak, numbers.max(initial=0), -numbers.min(initial=0)]))
+            is_integral = is_integral and np.array_equal(numbers, np.rint(numbers))
+        return Contents(peak, is_integral and weight.size > 1 and peak > _LARGEST_EXACT_INTEGER)
 
 
-def fault_of(magnitude: float, headroom: float = 1) -> str | None:
-    """Return OVERFLOWS or VANISHES if a magnitude is outside float16's normal range, narrowed by `headroom`."""
-    if magnitude * headroom > _LARGEST:
-        return OVERFLOWS
-    return VANISHES if 0 < magnitude < _SMALLEST * headroom else None
+def _misfit(peak: float, headroom: float) -> Why | None:
+    """Return why a magnitude is outside float16's normal range, narrowed by `headroom`, if it is."""
+    if not peak * headroom <= _LARGEST:
+        return "overflows"
+    return "vanishes" if 0 < peak < _SMALLEST * headroom else None
 
 
 class Choice:
-    """The nodes that can compute in float16, and why others cannot.
+    """The nodes that compute in float16, why others do not, and the weights that are stored in float16.
 
-    `measured` has the largest magnitude of each value that was run.
+    It starts from what the graph alone shows, given the degree of each input that is no weight (see `growth`).
     """
 
-    def __init__(self, shapes: ShapeAnalysis, measured: Mapping[Value, float]) -> None:
-        self.halved: set[Node] = set()
-        self.kept: dict[Node, str] = {}  # those that could be halved but for their values, with the reason
-        self.faults: dict[Value, str] = {}  # the values that float16 cannot hold
-        self._shapes, graph = shapes, shapes.model.graph
-        self._from_data = {value for value in graph.inputs if self._is_float(value)}
-        for value in graph.initializers.values():
-            self._judge_constant(value)
-        self.faults |= {value: fault for value, size in measured.items() if (fault := fault_of(size, _HEADROOM))}
-        for node in graph:
-            self._judge(node, is_measured=bool(measured))
+    def __init__(self, shapes: ShapeAnalysis, inputs: Mapping[Value, float]) -> None:
+        self.shapes = shapes
+        constants = {value: weight for value in all_values(shapes.root) if (weight := shapes.constant(value))}
+        self.contents = {value: Contents.of(each) for value, each in constants.items() if each.dtype == DataType.FLOAT}
+        fed = {value for value in shapes.root.inputs if value not in inputs}
+        self.roles = Roles(shapes, fed, ids={value for value, each in self.contents.items() if each.holds_ids})
+        self.halved = dict.fromkeys(filter(self._has_float16_form, self.roles.on_features))
+        self.kept: dict[Node, Why] = {}
+        self.stored = set(filter(self._can_be_stored, self.contents))
+        for value, (peak, _) in self.contents.items():
+            if why := _misfit(peak, 1 if value in self.stored else _HEADROOM):
+                self.keep(value.readers(), why)
+        huge = {value for value, (peak, _) in self.contents.items() if peak * _HEADROOM > _LARGEST}
+        self.degrees = Growth(shapes, inputs, huge).degrees
+        self._keep_what_may_overflow()
+        self._keep_what_must_be_exact()
 
-    def _is_float(self, value: Value) -> bool:
-        return self._shapes[value].dtype == DataType.FLOAT
+    def keep(self, nodes: Iterable[Node], why: Why) -> None:
+        """Make some nodes compute in float32. Their weights may still be stored in float16."""
+        for node in nodes:
+            if node in self.halved:
+                del self.halved[node]
+                self.kept[node] = why
 
-    def _judge_constant(self, value: Value) -> None:
-        if value.weight is None or not self._is_float(value):
-            return
-        if fault := fault_of(largest_magnitude(value.weight)):
-            self.faults[value] = fault
+    def keep_with_weights(self, nodes: Collection[Node], why: Why) -> None:
+        self.keep(nodes, why)
+        self.stored -= {value for node in nodes for value in node.inputs}
 
-    def _judge(self, node: Node, is_measured: bool) -> None:
-        """Decide whether a node is converted. Floats computed from sizes, positions and masks alone stay exact."""
-        operands = reads(node)
-        faults = [self.faults[value] for value in operands if value in self.faults]
-        if OVERFLOWS in faults and not is_measured and node.op_type not in _BOUNDED:
-            self.faults |= dict.fromkeys(filter(self._is_float, node.outputs), OVERFLOWS)
-        elif VANISHES in faults and self._passes_epsilon_on(node):
-            self.faults |= dict.fromkeys(filter(self._is_float, node.outputs), VANISHES)
-        faults += [self.faults[value] for value in node.outputs if value in self.faults]
-        if self._from_data.isdisjoint(operands) and not self._reads_a_weight(node):
-            return
-        self._from_data.update(filter(self._is_float, node.outputs))
-        if not self._has_float16_form(node):
-            return
-        if faults:
-            self.kept[node] = faults[0]
-        else:
-            self.halved.add(node)
+    def operands(self, node: Node) -> list[Value]:
+        """Return the floats that a node reads and gives, without the constants."""
+        return [value for value in self.roles.floats((*node.inputs, *node.outputs)) if value not in self.contents]
 
-    def _passes_epsilon_on(self, node: Node) -> bool:
-        """Return whether a node's result holds an epsilon. Such a divisor must stay float32 until it has divided."""
-        if node.op_type in ("Add", "Max", "Clip"):
-            return any(value in self.faults and self._shapes[value].nbytes == 4 for value in reads(node))
-        return node.op_type in _AFTER_EPSILON
+    def keep_what_does_not_fit(self, peaks: Mapping[str, float]) -> None:
+        """Keep the nodes with a value whose measured magnitude is too large, too small, or missing."""
+        for node in list(self.halved):
+            for value in self.operands(node):
+                peak = peaks.get(value.name)
+                if peak is not None and node.op_type in RESCALING and value is node.inputs[0]:
+                    peak *= peak  # Some kernels square their input in its own type.
+                if why := "never ran" if peak is None else _misfit(peak, _HEADROOM):
+                    self.keep([node], why)
+        self._drop_islands()
 
-    def _reads_a_weight(self, node: Node) -> bool:
-        """Return whether a node may bring in floats without a float input, as a lookup in an embedding does."""
-        weights = [value.weight for value in reads(node) if value.weight and self._is_float(value)]
-        has_table = node.op_type == "Gather" or any(weight.size > MOST_VALUES for weight in weights)
-        return (bool(weights) and has_table) or node.op_type in traits.QUANTIZATION or bool(node.domain)
+    def _drop_islands(self) -> None:
+        """Leave the nodes in float32 that no float16 layer is connected to, as they would only add Casts."""
+        reached = [node for node in self.halved if node in self.roles.layers]
+        others = self.halved.keys() - reached
+        for node in reached:
+            values = self.operands(node)
+            neighbors = {each for value in values for each in (value.producer, *value.readers()) if each in others}
+            others -= neighbors
+            reached += filter(None, neighbors)
+        self.halved = {node: None for node in self.halved if node not in others}
+
+    def _can_be_stored(self, value: Value) -> bool:
+        peak, holds_ids = self.contents[value]
+        is_large = value.weight is not None and value.weight.nbytes >= _LEAST_STORED
+        return is_large and not (_misfit(peak, 1) or holds_ids or value.is_graph_output)
+
+    def _keep_what_may_overflow(self) -> None:
+        swollen: set[Value] = set()  # squares, sums and exponentials, until they meet another value
+        for node in all_nodes(self.shapes.root):
+            computed = self.roles.computed(node)
+            passes_one_on = node.op_type in _PASSING and computed and swollen.issuperset(computed)
+            if node.op_type in _SWELLING or is_square(node) or self._sums_any_length(node) or passes_one_on:
+                swollen.update(node.outputs)
+            at_risk = (value in swollen or abs(self.degrees[value]) > MEASURED for value in self.operands(node))
+            if node.op_type in _EXPONENTIAL_INSIDE or any(at_risk):
+                self.keep([node], "may overflow")
+
+    def _sums_any_length(self, node: Node) -> bool:
+        """Return whether a node is a product along a dynamic axis, and no weighted mean such as attention."""
+        operands = self.roles.computed(node)
+        if node.op_type not in ("Einsum", "Gemm", "MatMul") or len(operands) < 2:
+            return False
+        if any(value.producer and value.producer.op_type == "Softmax" for value in operands):
+            return False
+        shape = self.shapes[operands[0]].shape
+        return node.op_type == "Einsum" or not (shape and isinstance(shape[0 if attr(node, "transA") else -1], int))
+
+    def _keep_what_must_be_exact(self) -> None:
+        exact = self.roles.exact_nodes()
+        self.keep(exact, "must be exact")
+        self.keep_with_weights(exact - self.roles.layers, "must be exact")
+        self.keep(self.roles.small_valued_nodes(), "vanishes")
+        self.keep_with_weights(self._filter_banks(), "must be exact")
+
+    def _filter_banks(self) -> list[Node]:
+        """Return the first layers of a log spectrogram. Rounding their weights would drown its quiet bands."""
+        logs = [node for node in all_nodes(self.shapes.root) if node.op_type == "Log"]
+        powers = [value for node in logs for value in self.operands(node) if 0 < self.degrees[value] < math.inf]
+        nodes = self.roles.upstream(powers, lambda node: self.degrees[node.outputs[0]] > 0)
+        squared = self.roles.since_last_layers(node.inputs[0] for node in nodes if is_square(node))
+        return [node for node in squared & nodes if self.roles.features.isdisjoint(node.inputs)]
 
     def _has_float16_form(self, node: Node) -> bool:
-        signature = self._shapes.semantics.signature(node)
-        if signature is None or node.domain or node.subgraphs or node.op_type in _NEVER:
+        shapes = self.shapes
+        signature = shapes.semantics.signature(node)
+        if signature is None or node.domain or node.subgraphs or node.op_type in _NEVER or decision_kind(shapes, node):
             return False
         values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
-        if any(not self._shapes[value].dtype or value in self._shapes.model.pinned for value in values):
+        if any(not shapes[value].dtype or value in shapes.model.pinned for value in values):
             return False
         inputs = node.inputs[:1] if node.op_type in ONLY_FIRST_INPUT else node.inputs
-        for index, value in enumerate(inputs):
-            if value is not None and self._is_float(value) and not signature.accepts(index, DataType.FLOAT16):
-                return False
-        tied = map(signature.output_type, range(len(node.outputs)))
-        floats = [kind for kind, value in zip(tied, node.outputs, strict=True) if value.name and self._is_float(value)]
-        return node.op_type == "RMSNormalization" or all(type(kind) is int for kind in floats)
+        floats = self.roles.floats(values)
+        if not all(signature.accepts(index, DataType.FLOAT16) for index, value in enumerate(inputs) if value in floats):
+            return False
+        tied = [signature.output_type(index) for index, value in enumerate(node.outputs) if value in floats]
+        return node.op_type == "RMSNormalization" or all(type(kind) is int for kind in tied)

@@ -6,88 +6,96 @@ import numpy as np
 
 from tracefold.ir.attributes import make_attribute
 from tracefold.ir.edit import add_initializer, remove_dead, take_over
-from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.ir.model import Model, all_nodes, all_values
+from tracefold.ir.semantics import OpSemantics
 from tracefold.limits import KIB
 from tracefold.passes.float16.choice import ONLY_FIRST_INPUT, Choice
-from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import known
 from tracefold.weights import spans
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
-_LEAST_STORED_HALVED = 4 * KIB  # A weight of this size is stored in float16 even for a node that stays float32.
+_LEAST_SPILLED = 4 * KIB
 
 
-def halve(shapes: ShapeAnalysis, choice: Choice) -> None:
-    """Convert the chosen nodes and their weights to float16. The model's inputs and outputs keep their types."""
-    model, graph = shapes.model, shapes.model.graph
-    converter = _Converter(shapes, choice)
-    for node in list(graph):
-        converter.convert(node)
-    for output in [value for value in dict.fromkeys(graph.outputs) if value in converter.halves]:
-        wide = converter.in_type(output, DataType.FLOAT, before=None)
-        take_over(model, output, wide)
-        output.rename(model.fresh_name(f"{wide.name}.half"))
-    for value in converter.halves:
-        model.declared.pop(value, None)
-    remove_dead(model, shapes.semantics, graph)
+class Converter:
+    """Applies a choice to its model, or to a copy with the same names. Each weight is converted only once."""
 
+    def __init__(self, choice: Choice) -> None:
+        self._choice, self._spill = choice, choice.shapes.model.spill
+        self._floats = {value.name for value in choice.roles.floats(all_values(choice.shapes.root))}
+        self._constants = {value.name: known(value.weight) for value in choice.contents}
+        self._weights: dict[str, Weight] = {}
 
-class _Converter:
-    """Retypes weights and node inputs, with at most one Cast for each value."""
+    def halve(self, model: Model) -> set[Value]:
+        """Convert a model, and return its float16 values. The inputs and outputs of each graph keep their types."""
+        self._model = model
+        self._results = {value.name for node in self._choice.halved for value in node.outputs if value.name}
+        self._casts: dict[tuple[Value, Graph], Value] = {}
+        self._halves: set[Value] = set()
+        stored = {value.name for value in self._choice.stored}
+        for value in all_values(model.graph):
+            if value.name in stored:
+                value.weight = self._halved(value.name)
+            if value.name in stored or (value.name in self._results and value.name in self._floats):
+                self._halves.add(value)
+        self._convert(model.graph, {node for node in all_nodes(model.graph) if self._is_halved(node)})
+        for value in self._halves:
+            model.declared.pop(value, None)
+        remove_dead(model, OpSemantics(model), model.graph)
+        return {*self._halves, *(cast for (value, _), cast in self._casts.items() if value not in self._halves)}
 
-    def __init__(self, shapes: ShapeAnalysis, choice: Choice) -> None:
-        self._shapes, self._model, self._choice = shapes, shapes.model, choice
-        self.halves: set[Value] = set()  # the values that have changed their type
-        self._casts: dict[Value, Value] = {}
-        for value in list(self._model.graph.initializers.values()):
-            if self._is_to_be_stored_halved(value):
-                value.weight = _halved(known(value.weight), self._model)
-                self.halves.add(value)
+    def _is_halved(self, node: Node) -> bool:
+        return any(value.name in self._results for value in node.outputs)
 
-    def _is_to_be_stored_halved(self, value: Value) -> bool:
-        weight = self._shapes.constant(value)
-        if weight is None or weight.dtype != DataType.FLOAT or value in self._choice.faults or value.is_graph_output:
-            return False
-        if all(self._takes_half(node, index) for node, index in value.uses()):
-            return True
-        is_of_a_layer = all(node in self._choice.halved or node in self._choice.kept for node in value.readers())
-        return is_of_a_layer and weight.nbytes >= _LEAST_STORED_HALVED
+    def _convert(self, graph: Graph, halved: set[Node]) -> None:
+        for node in list(graph):
+            for body in node.subgraphs:
+                self._convert(body, halved)
+            for index, value in enumerate(node.inputs):
+                takes_half = node in halved and (index == 0 or node.op_type not in ONLY_FIRST_INPUT)
+                if value is not None and value.name in self._floats and takes_half != (value in self._halves):
+                    node.replace_input(index, self._in_other_type(value, graph, before=node))
+        for output in [value for value in dict.fromkeys(graph.outputs) if value in self._halves]:
+            wide = self._in_other_type(output, graph, before=None)
+            take_over(self._model, output, wide)
+            output.rename(self._model.fresh_name(f"{wide.name}.half"))
 
-    def _takes_half(self, node: Node, index: int) -> bool:
-        return node in self._choice.halved and (index == 0 or node.op_type not in ONLY_FIRST_INPUT)
-
-    def convert(self, node: Node) -> None:
-        for inner in all_nodes([node]):
-            for index, value in enumerate(inner.inputs):
-                if value is not None and value.graph is node.graph and self._shapes[value].dtype == DataType.FLOAT:
-                    wanted = DataType.FLOAT16 if self._takes_half(inner, index) else DataType.FLOAT
-                    inner.replace_input(index, self.in_type(value, wanted, before=node))
-        if node in self._choice.halved:
-            self.halves.update(value for value in node.outputs if self._shapes[value].dtype == DataType.FLOAT)
-
-    def in_type(self, value: Value, dtype: DataType, before: Node | None) -> Value:
-        if (value in self.halves) == (dtype == DataType.FLOAT16):
-            return value
-        if value not in self._casts:
-            result = self._casts[value] = Value(self._model.fresh_name(f"{value.name}.{dtype.name.lower()}"))
-            weight = self._shapes.constant(value)
-            if weight is not None and dtype == DataType.FLOAT16 and weight.nbytes < _LEAST_STORED_HALVED:
-                result.weight = _halved(weight, self._model)
-                add_initializer(self._model, self._model.graph, result)
+    def _in_other_type(self, value: Value, graph: Graph, before: Node | None) -> Value:
+        """Return a float32 value in float16, or the reverse. Each graph converts a value at most once."""
+        if (value, graph) not in self._casts:
+            dtype = DataType.FLOAT if value in self._halves else DataType.FLOAT16
+            result = self._casts[value, graph] = Value(self._model.fresh_name(f"{value.name}.f{dtype.bitwidth}"))
+            if dtype == DataType.FLOAT16 and value.name in self._constants:
+                result.weight = self._halved(value.name)
+                add_initializer(self._model, graph, result)
             else:
-                self._model.graph.insert_before(
-                    before, [Node("Cast", [value], [result], [make_attribute("to", dtype)])]
-                )
-        return self._casts[value]
+                graph.insert_before(before, [Node("Cast", [value], [result], [make_attribute("to", dtype)])])
+        return self._casts[value, graph]
+
+    def _halved(self, name: str) -> Weight:
+        """Return a constant in float16. A large one is converted a chunk at a time, into a temporary file."""
+        weight = self._constants[name]
+        if weight.nbytes < _LEAST_SPILLED:
+            return Weight.from_array(weight.numpy().astype(np.float16))
+        if name not in self._weights:
+            floats = (np.frombuffer(chunk, np.float32) for chunk in spans.chunks(weight.raw()))
+            chunks = (numbers.astype(np.float16).view(np.uint8).data for numbers in floats)
+            self._weights[name] = Weight(DataType.FLOAT16, weight.dims, self._spill.add(chunks))
+        return self._weights[name]
 
 
-def _halved(weight: Weight, model: Model) -> Weight:
-    """Return a weight in float16. A large one is converted a chunk at a time, into a temporary file."""
-    if weight.nbytes < _LEAST_STORED_HALVED:
-        return Weight.from_array(weight.numpy().astype(np.float16))
-    chunks = (
-        np.frombuffer(chunk, np.float32).astype(np.float16).view(np.uint8).data for chunk in spans.chunks(weight.raw())
-    )
-    return Weight(DataType.FLOAT16, weight.dims, model.spill.add(chunks))
+def force_rounding(model: Model, halves: set[Value]) -> None:
+    """Make onnxruntime round each float16 value, as float16 hardware does.
+
+    On the CPU it computes most such nodes in float32, and drops the Casts between them. It does that to a lone
+    Identity too, but not to two in a row.
+    """
+    for value in halves:
+        if (node := value.producer) is not None and node.graph is not None:
+            between, rounded = (Value(model.fresh_name("rounded")) for _ in range(2))
+            value.redirect_to(rounded)
+            node.graph.insert_after(
+                node, [Node("Identity", [value], [between]), Node("Identity", [between], [rounded])]
+            )

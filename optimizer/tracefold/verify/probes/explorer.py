@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -33,6 +34,7 @@ class Budget:
     base: float
     per_byte: float
     first_runs: float
+    first_probe: float = math.inf  # A first probe that would cost more gets a batch of 1.
 
     def work(self, model_bytes: int, first_cost: int) -> float:
         return max(self.base + self.per_byte * model_bytes, self.first_runs * first_cost)
@@ -53,14 +55,14 @@ class Explorer:
     def __init__(self, maker: ProbeMaker, request: Request, attempt: Attempt) -> None:
         self._outcome = Exploration()
         self._maker, self._request, self._attempt = maker, request, attempt
-        self._work_left = 0.0
+        self._work_left, self._first_probe = 0.0, math.inf
         self._tried: set[object] = set()
         self._base: tuple[ProbeSizes, Style] | None = None  # the first probe that ran, which the others vary
 
     def explore(self, budget: Budget) -> Exploration:
         """Run all of the user's probes, and then generated ones, the most telling first, while the budget lasts."""
         needed = {value.name for value in self._maker.required}
-        given = self._request.given
+        given, self._first_probe = self._request.given, budget.first_probe
         self._outcome.is_only_given = bool(given) and all(needed <= feed.keys() for feed in given)
         starts = [self._start(_sizes_of(feed), feed, "the inputs from --inputs") for feed in given]
         if not given:
@@ -110,7 +112,8 @@ class Explorer:
         """Return the first sizes and style at which the original runs, if any."""
         is_complete = bool(given) and all(value.name in given for value in self._maker.required)
         for rung, (choice, style) in enumerate(ladder(self._maker, fixed)):
-            choice = replace(choice, given=given, batch=1 if fixed else choice.batch)
+            is_costly = self._first_probe < math.inf and self._maker.cost(choice) > self._first_probe
+            choice = replace(choice, given=given, batch=1 if fixed or is_costly else choice.batch)
             try:
                 probe = self._maker.make(choice, style)
             except CannotGuessError as error:
