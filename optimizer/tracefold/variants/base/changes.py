@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from threadpoolctl import threadpool_limits
+
 from tracefold.ir.graph import Value
 from tracefold.variants.base.low_rank import BaseMatrix, Factors, can_be_factored
 from tracefold.variants.base.products import are_all_transposed, products
@@ -30,18 +32,19 @@ def find_changes(
     """Compare models of one structure with the base, a matrix at a time. All three arguments go by slot."""
     found: list[Changes] = [{} for _ in models]
     spill = spill_for_model()
-    for slot, original in counterparts.items():
-        value = values[slot]
-        differing = [index for index, weights in enumerate(models) if weights[slot].digest() != original.digest()]
-        readers = products(value) if differing and can_be_factored(original.dtype.numpy(), original.dims) else None
-        matrix = BaseMatrix(original.numpy()) if readers else None
-        for index in differing:
-            factors = matrix.factors_of(models[index][slot].numpy()) if matrix else None
-            if factors is None or readers is None:
-                found[index][slot] = Change(value.name, None)
-                continue
-            if are_all_transposed(readers):
-                factors = Factors(factors.b.T, factors.a.T)
-            pair = (Weight.from_array(factors.a, spill), Weight.from_array(factors.b, spill))
-            found[index][slot] = Change(value.name, pair)
+    with threadpool_limits(1, "blas"):  # On products this thin, threads mostly wait for each other.
+        for slot, original in counterparts.items():
+            value = values[slot]
+            differing = [index for index, weights in enumerate(models) if weights[slot].digest() != original.digest()]
+            readers = products(value) if differing and can_be_factored(original.dtype.numpy(), original.dims) else None
+            matrix = BaseMatrix(original.numpy()) if readers else None
+            for index in differing:
+                factors = matrix.factors_of(models[index][slot].numpy()) if matrix else None
+                if factors is None or readers is None:
+                    found[index][slot] = Change(value.name, None)
+                    continue
+                if are_all_transposed(readers):
+                    factors = Factors(factors.b.T, factors.a.T)
+                pair = (Weight.from_array(factors.a, spill), Weight.from_array(factors.b, spill))
+                found[index][slot] = Change(value.name, pair)
     return found
