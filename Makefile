@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-sizes bench-training bench-recipes bench-verification bench-backends docs samples clean
+	bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -47,8 +47,8 @@ bench: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/peers.py build/corpus
 	$(BENCH)/bin/python benchmarks/cleanup.py build/corpus build/families
 
-bench-sizes: build/corpus/complete build/families/complete
-	$(BENCH)/bin/python benchmarks/sizes.py build/corpus build/families
+bench-sizes bench-portability: bench-%: build/corpus/complete build/families/complete
+	$(BENCH)/bin/python benchmarks/$*.py build/corpus build/families
 
 bench-runtime bench-promotion bench-training bench-recipes bench-backends: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus

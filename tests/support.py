@@ -114,6 +114,12 @@ def assert_same(want, got, rtol=0.0):
             np.testing.assert_array_equal(got, want)
 
 
+def asking_for_new_ops(model):
+    """Return the options with which folding may write the ops of opset 23, if the model's opset has them."""
+    opset = model.opset_import[0].version
+    return {"opset": opset} if opset >= 23 else {}
+
+
 def folded(model, feeds=None, rtol=0.0, **options):
     """Optimize, and check equal results, a valid model, the interface, no growth and no change on a second run."""
     before = model.SerializeToString()

@@ -30,8 +30,8 @@ def test_ops_that_a_backend_lacks_are_spelled_out(backend, title, kept):
 
 def test_no_rule_writes_them():
     model = parse(PARTS, opset=23)
-    assert "Attention" in ops(tracefold.optimize(model, verify=False).model)
-    assert ops(tracefold.optimize(model, backend="iree", verify=False).model) == ops(model)
+    assert "Attention" in ops(tracefold.optimize(model, verify=False, opset=23).model)
+    assert ops(tracefold.optimize(model, backend="iree", verify=False, opset=23).model) == ops(model)
 
 
 def test_an_old_opset_is_raised():

@@ -1,10 +1,14 @@
 """Attention as exporters spell it, on masks that hide whole rows too."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from support import counts, floats, folded, ops, parse, run
+import support
+from support import counts, floats, ops, parse, run
 
+folded = partial(support.folded, opset=23)
 LOWEST = np.finfo(np.float32).min
 GUARD = "n = IsNaN(soft) p = Where(n, zero, soft)"
 KEYS_IN_ONE_STEP = "kt = Transpose<perm=[0,1,3,2]>(k)"

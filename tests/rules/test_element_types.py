@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tracefold
 from random_graphs import random_graph
 from rule_cases import ROWS
-from support import counts, entry, feeds_for, folded, nodes_of, ops, parse, session
+from support import asking_for_new_ops, counts, entry, feeds_for, folded, nodes_of, ops, parse, session
 from tracefold.ir.semantics import signature
 from tracefold.rewrite.runnable import KERNEL_TYPES
 from tracefold.rules import STANDARD_RULES
@@ -132,7 +132,7 @@ def check(model):
     runs = runs_of(model)
     if not runs:
         return set()
-    result = tracefold.optimize(model, verify=False)
+    result = tracefold.optimize(model, verify=False, **asking_for_new_ops(model))
     applied, optimized = set(entry(result)["rules"]), session(result.model)
     output_types = {info.type.tensor_type.elem_type for info in model.graph.output}
     # Where the outputs are float16, a change may move the places at which onnxruntime rounds.

@@ -6,7 +6,7 @@ import pytest
 
 import tracefold
 from rule_cases import ROWS
-from support import counts, entry, feeds_for, folded, ops, parse, use_rules
+from support import asking_for_new_ops, counts, entry, feeds_for, folded, ops, parse, use_rules
 from tracefold.rewrite.rule import OpRule, RuleSet
 from tracefold.rules import GENERAL_RULES, STANDARD_RULES
 
@@ -22,7 +22,7 @@ def check(model, exact):
     feeds = [{}] if has_optional else list(feeds_for(model))
     if exact and "x" in feeds[0] and feeds[0]["x"].dtype.kind == "f" and feeds[0]["x"].size > 3:
         feeds[0]["x"].flat[:3] = [np.nan, np.inf, -np.inf]
-    return folded(model, feeds, rtol=0 if exact else 1e-5)
+    return folded(model, feeds, rtol=0 if exact else 1e-5, **asking_for_new_ops(model))
 
 
 def watched(rule, asked):
@@ -44,12 +44,15 @@ def test_rule_rewrites(rule, left, graph, arguments):
     result = check(model, exact=rule not in ROUNDING)
     assert ops(result.model) == counts(left)
     assert entry(result)["rules"].get(rule)
-    assert rule not in entry(tracefold.optimize(model, skip_rule=rule, verify=False))["rules"]
+    assert (
+        rule not in entry(tracefold.optimize(model, skip_rule=rule, verify=False, **asking_for_new_ops(model)))["rules"]
+    )
 
 
 @pytest.mark.parametrize(("rule", "left", "graph", "arguments"), cases(hits=True))
 def test_rule_passes_verification_which_tries_empty_axes(rule, left, graph, arguments):
-    model = entry(tracefold.optimize(parse(graph, **arguments)))
+    source = parse(graph, **arguments)
+    model = entry(tracefold.optimize(source, **asking_for_new_ops(source)))
     assert model["rules"].get(rule)
     assert [note for note in model["notes"] if "verification" in note or "stopped" in note] == []
 

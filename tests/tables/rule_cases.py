@@ -205,12 +205,16 @@ miss(
 row(
     "constant_expand",
     "Expand",
-    f"(float[N,1] x) => (float[?,?] y) {{ {size('n', 0)} s = Concat<axis=0>(n, c) y = Expand(x, s) }}",
+    """(float[4,1] x) => (float[?,?] y) { r = ReduceMax(x) f = Reshape(r, one) p = Equal(f, f) n = Where(p, one, four)
+        s = Concat<axis=0>(n, c) y = Expand(x, s) }""",
+    one=[1],
+    four=[4],
     c=[3],
 )
 miss(
     "constant_expand",
-    f"(float[N,1] x) => (float[?,?] y) {{ {size('n', 0)} s = Concat<axis=0>(n, n) y = Expand(x, s) }}",
+    f"(float[N,1] x) => (float[?,?] y) {{ {size('n', 0)} s = Concat<axis=0>(n, c) y = Expand(x, s) }}",
+    c=[3],
 )
 row(
     "constant_slice",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import onnx
+
 from tracefold.rewrite.driver import apply_rules
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rewrite.workspace import ModelRewrite
@@ -17,7 +19,7 @@ def fold(rewrite: ModelRewrite, rules: RuleSet) -> ShapeAnalysis:
 
 
 def _forget_stale_shapes(shapes: ShapeAnalysis) -> None:
-    """Drop the declared sizes of inner values where they do not follow from the inputs."""
+    """Declare inner values as inferred where their sizes do not follow from the inputs. IREE needs the ranks."""
     model = shapes.model
     for value, info in list(model.declared.items()):
         inferred = shapes[value].shape
@@ -25,7 +27,10 @@ def _forget_stale_shapes(shapes: ShapeAnalysis) -> None:
             continue
         declared = read_type(info.type).shape
         if declared is None:
+            if value.is_initializer:  # onnx's inference would trust this declaration over the tensor's own shape.
+                del model.declared[value]
             continue
         pairs = zip(declared, inferred, strict=False)
         if len(declared) != len(inferred) or any(isinstance(size, int) and size != real for size, real in pairs):
-            model.edit_declaration(value).type.tensor_type.ClearField("shape")
+            proven = onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shapes.as_declared(inferred))
+            model.edit_declaration(value).type.CopyFrom(proven)

@@ -23,7 +23,7 @@ _PACKED = frozenset([DataType.INT4, DataType.UINT4])
 KERNEL_TYPES: dict[str, frozenset[DataType]] = {
     **dict.fromkeys(["Add", "MatMul"], frozenset([DataType.FLOAT, DataType.DOUBLE])),
     **dict.fromkeys(["Attention", "Clip", "HardSigmoid", "HardSwish", "RotaryEmbedding"], frozenset([DataType.FLOAT])),
-    **dict.fromkeys(["Mul", "Pad", "ReduceMax", "Slice", "Transpose"], frozenset([DataType.FLOAT])),
+    **dict.fromkeys(["Mul", "Pad", "ReduceMax", "Transpose"], frozenset([DataType.FLOAT])),
     **dict.fromkeys(["Max", "Sub"], frozenset([DataType.INT64])),
     "Cast": _ORDINARY | _FLOAT8 | _PACKED,
     "Concat": _ORDINARY,
@@ -37,6 +37,7 @@ KERNEL_TYPES: dict[str, frozenset[DataType]] = {
     "Reshape": _ORDINARY,
     "SequenceConstruct": _ORDINARY - {DataType.BFLOAT16},
     "Shape": _ORDINARY,
+    "Slice": frozenset([DataType.FLOAT, DataType.INT32, DataType.INT64]),
     "Split": _ORDINARY,
     "Squeeze": _ORDINARY,
     "Unsqueeze": _ORDINARY,

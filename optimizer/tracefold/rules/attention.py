@@ -131,7 +131,7 @@ def _attention(op: Op, b: Rewrite, operands: Sequence[Value], gives_nan: bool, *
 
 @rule("Softmax", exact=False, late=True)
 def fuse_attention(op: Op, b: Rewrite) -> Result:
-    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), from opset 23"""
+    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), with --opset 23"""
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT and op.rank() == 4 and op.axis(-1) == 3)
     (product, scale, terms), (last, is_guarded) = known(_scores(b, op, op[0])), _weighted_sum(op, b)
     (left, left_scale), (right, right_scale) = unscaled(b, product[0]), unscaled(b, product[1])

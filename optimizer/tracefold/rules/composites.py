@@ -171,7 +171,7 @@ def fuse_layer_norm(op: Op, b: Rewrite) -> Result:
 
 @rule("Sqrt", exact=False, late=True)
 def fuse_rms_norm(op: Op, b: Rewrite) -> Result:
-    """x / Sqrt(ReduceMean(x ** 2) + epsilon) * scale -> RMSNormalization(x), from opset 23"""
+    """x / Sqrt(ReduceMean(x ** 2) + epsilon) * scale -> RMSNormalization(x), with --opset 23"""
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
     x, axis, epsilon = _deviation(b, op)
     last, numerator = _quotient(b, op)

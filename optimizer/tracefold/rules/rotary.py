@@ -79,7 +79,7 @@ def _cache(op: Op, b: Rewrite, table: Heads, x: Value) -> Value:
 
 @rule("Add", exact=False)
 def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
-    """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), from opset 23"""
+    """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), with --opset 23"""
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
     value, cos, sin = _rotation(op, b)
     x = heads_of(op, b, value)

@@ -47,6 +47,12 @@ def constant_target(op: Op, given: Shape | None) -> list[int]:
     return target
 
 
+def slice_of_sizes(b: Rewrite, vector: Value, start: int, count: int) -> Value:
+    """Return a part of a vector of sizes. TVM follows sizes through a Slice, but not through a Gather of a list."""
+    require(b.opset >= 10)  # TVM lacks the older Slice.
+    return b.Slice(vector, [start], [start + count])
+
+
 @rule("Reshape")
 def constant_reshape(op: Op, b: Rewrite) -> Result:
     """Reshape(x, computed) -> Reshape(x, constant), with 0 for a size that stays and -1 for the rest"""
@@ -56,14 +62,10 @@ def constant_reshape(op: Op, b: Rewrite) -> Result:
 
 @rule("Expand")
 def constant_expand(op: Op, b: Rewrite) -> Result:
-    """Expand(x, computed) -> Expand(x, constant), with 1 for each dynamic size that x has already"""
-    require(op.constant_of(op[1]) is None)
-    shape = op.shape(op.out)
-    target = list(shape)
-    for axis, given in enumerate(dims.padded(op.shape(), len(shape))):
-        if given == shape[axis]:
-            target[axis] = 1
-    return b.Expand(op[0], known(dims.static(target)))
+    """Expand(x, computed) -> Expand(x, constant), if the result has a static shape"""
+    # A 1 could stand for each dynamic size that x has already, but TVM refuses a constant target for such an x.
+    require(op.constant_of(op[1]) is None and dims.static(op.shape()) is not None)
+    return b.Expand(op[0], known(dims.static(op.shape(op.out))))
 
 
 @rule("Slice")
@@ -189,6 +191,7 @@ class _Sources:
     def _from_vector(self, run: Shape) -> Value | None:
         for vector in self.vectors:
             values = known(self.op.facts_of(vector).values)
-            if all(size in values for size in run):
-                return self.b.Gather(vector, [values.index(size) for size in run])
+            for start in range(len(values) if self.b.opset >= 10 else 0):
+                if values[start : start + len(run)] == run:
+                    return slice_of_sizes(self.b, vector, start, len(run))
         return None

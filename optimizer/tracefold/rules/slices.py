@@ -10,6 +10,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
+from tracefold.rules.sizes import slice_of_sizes
 from tracefold.shapes import arguments
 from tracefold.shapes.arguments import StaticCut
 from tracefold.shapes.dims import Dim, InvalidNodeError, Shape, static
@@ -208,8 +209,12 @@ def squeezed_slice(op: Op, b: Rewrite) -> Result:
 
 @rule("Unsqueeze")
 def unsqueezed_gather(op: Op, b: Rewrite) -> Result:
-    """Unsqueeze(Gather(x, i)) that restores the axis -> Gather(x, [i])"""
+    """Unsqueeze(Gather(x, i)) that restores the axis -> Gather(x, [i]), or a Slice if x holds sizes"""
     inner = b.source(op[0], "Gather", reader=op)
     axis, added = inner.axis(), only(known(op.ints(1, "axes")))
     require(inner.shape(1) == () and added % inner.rank() == axis)
-    return b.again(inner, inner[0], b.const(known(inner.ints(1)), np.int64))
+    index = only(known(inner.ints(1)))
+    sizes = inner.facts_of(inner[0]).values
+    if sizes is not None and inner.rank() == 1:
+        return slice_of_sizes(b, inner[0], normal_axis(index, len(sizes)), 1)
+    return b.again(inner, inner[0], [index])

@@ -39,7 +39,7 @@ class BackendOptions(OptionGroup):
 
 def avoid_lacking_ops(options: BackendOptions) -> Iterator[Pass]:
     if options.dialect.lacks:
-        from tracefold.passes.backend.legalizing import disable_rules_for
+        from tracefold.passes.folding.portability import disable_rules_for
 
         yield Pass("BackendRulesPass", partial(disable_rules_for, ops=options.dialect.lacks), None, keeps_shapes=True)
 

@@ -12,27 +12,14 @@ from tracefold.errors import TracefoldError, brief
 from tracefold.events import Changed, Event
 from tracefold.ir.model import Model, all_nodes
 from tracefold.passes.cleanup.shapes import declare_as_inferred, declare_inner_values
+from tracefold.passes.folding.portability import disable_rules_for
 from tracefold.passes.opset.conversion import converted, inline_functions
 from tracefold.program.passes import Pass
 from tracefold.program.program import Program
-from tracefold.rewrite.disabled import DisabledRewrites
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.decode import decode
 from tracefold.storage.encode import encode
-
-_RULE_THAT_WRITES = {
-    "Attention": "fuse_attention",
-    "RMSNormalization": "fuse_rms_norm",
-    "RotaryEmbedding": "fuse_rotary_embedding",
-}
-
-
-def disable_rules_for(program: Program, ops: frozenset[str]) -> list[Event]:
-    """Switch off the rules that would write these ops."""
-    disabled = program.analysis(DisabledRewrites)
-    program.keep(replace(disabled, rules=disabled.rules | {_RULE_THAT_WRITES[op] for op in ops & {*_RULE_THAT_WRITES}}))
-    return []
 
 
 def legalize_for(program: Program, dialect: Dialect, fold: Pass | None) -> Iterator[Event]:
