@@ -35,6 +35,7 @@ OPTIMIZE: list[Builder[Pass]] = [
     ties.check_names,
     train.separate_parameters,
     variants.order_canonically,
+    opset.keep_portable,
     variants.fold_feeds,
     folding.fold,
     sizes.fix_outputs,

@@ -9,7 +9,6 @@ from tracefold.limits import GIB, KIB
 from tracefold.options import OptionGroup, Patterns, check_range, option, parse_size
 from tracefold.options.training import StepOptions
 from tracefold.options.values import comma_lists
-from tracefold.passes.opset import OpsetOptions
 from tracefold.program.passes import Pass
 
 
@@ -45,12 +44,8 @@ class NotFolded(Change):
     is_detail = True
 
 
-def fold(options: FoldOptions, training: StepOptions, opset: OpsetOptions) -> Iterator[Pass]:
+def fold(options: FoldOptions, training: StepOptions) -> Iterator[Pass]:
     if options.fold:
-        if opset.opset is None:
-            from tracefold.passes.folding.portability import withhold_new_ops
-
-            yield Pass("PortabilityPass", withhold_new_ops, check=None, keeps_shapes=True)
         yield fold_pass(options, for_gradients=training.train)
 
 

@@ -42,3 +42,10 @@ def change_ir_version(options: OpsetOptions, files: FileOptions) -> Iterator[Pas
     else:
         run = partial(set_ir_version, version=options.ir_version, keeps_metadata=files.keep_metadata)
         yield Pass("IRVersionPass", run, partial(check_ir_version, version=options.ir_version), also_on_step=True)
+
+
+def keep_portable(options: OpsetOptions) -> Iterator[Pass]:
+    if options.opset is None:
+        from tracefold.passes.folding.portability import withhold_new_ops
+
+        yield Pass("PortabilityPass", withhold_new_ops, check=None, keeps_shapes=True)
