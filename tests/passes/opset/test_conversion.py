@@ -116,6 +116,16 @@ def test_a_reshape_with_allowzero_still_takes_empty_inputs(shape):
     assert_same([np.exp(x)[None]], run(converted(model, 13), {"x": x}), 1e-6)
 
 
+@pytest.mark.parametrize("width", ["8", "W"])
+@pytest.mark.parametrize("order", ["n, rest", "rest, n"])
+@pytest.mark.parametrize("batch", [0, 3])
+def test_a_rest_beside_an_empty_batch_is_worked_out_as_onnxruntime_does(batch, order, width):
+    nodes = f"n = Shape<end=1>(x) t = Concat<axis=0>({order}, two) y = Reshape<allowzero=1>(x, t)"
+    model = parse(f"(float[N,{width}] x) => (float[?,?,2] y) {{ {nodes} }}", rest=[-1], two=[2])
+    feed = {"x": floats(batch, 8)}
+    assert_same(run(model, feed), run(converted(model, 11), feed))
+
+
 def test_a_layer_norm_keeps_a_small_variance_beside_a_large_mean():
     model = parse("(float[1,4] x) => (float[1,4] y) { y = LayerNormalization(x, s) }", s=[1.0] * 4)
     [y] = run(converted(model, 13), {"x": np.float32([[9999, 10001, 9999, 10001]])})

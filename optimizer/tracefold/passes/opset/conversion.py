@@ -71,7 +71,7 @@ class _Conversion:
     def __init__(self, model: Model, target: int) -> None:
         self.model, self.target = model, target
         self.shapes = ShapeAnalysis(model).infer_all()
-        self._new_nodes: dict[Node, int] = {}  # that are yet to be converted, with the opsets that they are written in
+        self._translator = Translator(self.shapes)
 
     def convert(self, node: Node, opset: int) -> None:
         """Convert a node that is written in `opset`, without the nodes of its subgraphs."""
@@ -131,7 +131,7 @@ class _Conversion:
 
     def _apply(self, translation: Translation, op: Op, versions: dict[str, int] | None = None) -> bool:
         """Replace a node by its translation, and convert that. Return False if the translation leaves it."""
-        b = Translator(self.shapes, self._new_nodes, versions or {})
+        b = self._translator.fork(versions)
         try:
             results = translation(op, b)
             if results is None:
@@ -142,8 +142,8 @@ class _Conversion:
         finally:
             b.discard()
         for node in new_nodes:
-            if node in self._new_nodes:
-                self.convert(node, self._new_nodes.pop(node))
+            if node in b.opsets:
+                self.convert(node, b.opsets.pop(node))
         return True
 
     def _substitute(self, node: Node, b: Translator, results: Results) -> list[Node]:

@@ -127,7 +127,7 @@ def running_product(op: Op, b: Translator) -> Results:
     axis, direction = normal_axis(known(constant_ints(op, 1, "axes"))[0], op.rank()), [op.attr("reverse", 0)]
     others = [each for each in range(op.rank()) if each != axis]
     ones = b.Expand(b.like(op[0], 1), b.Gather(b.Shape(op[0]), others))
-    inner = b.for_subgraph()
+    inner = b.fork()
     before, factor = inner.body_input(ones), inner.body_input(ones)
     after = inner.Mul(before, factor)
     body = inner.body([before, factor], [after, before if op.attr("exclusive") else after])

@@ -13,9 +13,8 @@ from tracefold.ir.semantics import NEGATIVE_AXES_SINCE_11
 from tracefold.passes.opset.resampling import unless_empty
 from tracefold.passes.opset.translator import InexpressibleError, Results, Translator, constant_ints, downgrade, upgrade
 from tracefold.shapes.arguments import TO_THE_END
-from tracefold.shapes.dims import low, static
+from tracefold.shapes.dims import static
 from tracefold.shapes.facts import Op, known, normal_axes, normal_axis
-from tracefold.shapes.nonzero import NonzeroSizes
 from tracefold.weights.datatypes import DataType
 
 RENAMED = traits.names("Resize ScatterElements")  # The oldest opsets have them under other names.
@@ -145,28 +144,32 @@ def zeros_copy_sizes(op: Op, b: Translator) -> Results:
     """Reshape without `allowzero`, so that a 0 in the target copies the size of the input."""
     if not op.attr("allowzero"):
         return None
-    if not _may_copy_wrong_size(op, b):
+    items, before = op.facts_of(op[1]).values, op.facts_of(op[0]).shape
+    nonzero = b.nonzero_sizes(known(op.node.graph))
+    sizes = enumerate([None] if items is None else items)
+    at_risk = [axis for axis, size in sizes if size is None or (size != -1 and size not in nonzero)]
+    if not at_risk or (before is not None and all(size in nonzero for size in before)):
         return [b.Reshape(op[0], op[1])]
+    target = _without_rest_beside_zero(op, b)
+    if items and before and all(before[axis : axis + 1] == (items[axis],) for axis in at_risk):
+        return [b.Reshape(op[0], target)]
     # The input is empty if there is a 0. The first becomes -1, and the others 1, which then broadcasts to 0.
     zeros = b.int64(b.Equal(op[1], 0))
     first = b.Mul(zeros, b.int64(b.Equal(b.CumSum(zeros, np.int64(0)), 1)))
-    reshaped = b.Reshape(op[0], b.Sub(b.Add(op[1], zeros), b.Mul(first, 2)))
+    reshaped = b.Reshape(op[0], b.Sub(b.Add(target, zeros), b.Mul(first, 2)))
     return [b.Expand(reshaped, b.Sub(1, zeros))]
 
 
-def _may_copy_wrong_size(op: Op, b: Translator) -> bool:
-    target, before = op.facts_of(op[1]).values, op.facts_of(op[0]).shape
-    if before is not None and all(low(size) > 0 for size in before):
-        return False
-    if target is None:
-        return True
-    if -1 in target:  # A 0 beside it is invalid.
-        return False
-    others = [size for axis, size in enumerate(target) if (before or ())[axis : axis + 1] != (size,)]
-    if all(size is not None and low(size) > 0 for size in others):
-        return False
-    nonzero = NonzeroSizes(b.shapes, known(op.node.graph))
-    return not all(size is not None and size in nonzero for size in others)
+def _without_rest_beside_zero(op: Op, b: Translator) -> Value:
+    """Return a Reshape's target with no -1 if it has a 0. Under `allowzero`, onnxruntime divides the other sizes."""
+    items, after = op.facts_of(op[1]).values, op.facts_of(op.out).shape
+    if items is not None and None not in items and -1 not in items:
+        return op[1]
+    is_rest = b.Equal(op[1], -1)
+    if items and after and -1 in items and isinstance(size := after[items.index(-1)], int):
+        return b.Where(is_rest, [size], op[1])
+    total, taken = (b.ReduceProd(b.Add(sizes, b.int64(b.Equal(sizes, 0)))) for sizes in (b.Shape(op[0]), op[1]))
+    return b.Where(b.And(is_rest, b.Equal(b.ReduceProd(op[1]), 0)), b.Div(total, b.Neg(taken)), op[1])
 
 
 @downgrade("Split", 18)

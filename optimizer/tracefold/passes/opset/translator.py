@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from functools import cache, partial
 from typing import Any
 
 from tracefold.ir import traits
@@ -13,6 +14,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Operand
 from tracefold.shapes.editor import Editor
 from tracefold.shapes.facts import Op, UnknownError
+from tracefold.shapes.nonzero import NonzeroSizes
 
 WRITTEN_IN = 18  # the opset of the nodes that translations add around the one that they translate
 
@@ -32,9 +34,12 @@ class Translator(Editor):
     That is `WRITTEN_IN`, except for the ops in `versions`.
     """
 
-    def __init__(self, shapes: ShapeAnalysis, opsets: dict[Node, int], versions: dict[str, int]) -> None:
+    def __init__(self, shapes: ShapeAnalysis) -> None:
         super().__init__(shapes)
-        self.opset, self.opsets, self.versions = WRITTEN_IN, opsets, versions
+        self.opset = WRITTEN_IN
+        self.versions: dict[str, int] = {}
+        self.opsets: dict[Node, int] = {}  # of the nodes that are yet to be converted
+        self.nonzero_sizes = cache(partial(NonzeroSizes, shapes))  # by graph
 
     def add(self, node: Node) -> Node:
         self.opsets[node] = self.versions.get(node.op_type, self.opset)
@@ -47,8 +52,11 @@ class Translator(Editor):
         view.opset, view.versions = opset, {}
         return view
 
-    def for_subgraph(self) -> Translator:
-        return Translator(self.shapes, self.opsets, self.versions)
+    def fork(self, versions: dict[str, int] | None = None) -> Translator:
+        """Return a builder for the same conversion that has no nodes yet."""
+        other = copy(self)
+        other.nodes, other.constants, other.versions = [], [], versions or self.versions
+        return other
 
     def revised(self, op: Op, *operands: Operand, **changes: Any) -> Sequence[Value]:
         """Add a node like `op` with other operands and attributes. None removes an attribute."""

@@ -226,7 +226,7 @@ def batched_scan(op: Op, b: Translator) -> Sequence[Value]:
 
     It ran once for each item of the batch, perhaps over a part of the steps, and filled up the outputs with zeros.
     """
-    inner = b.for_subgraph()
+    inner = b.fork()
     output_count, sequence_count = len(op.node.outputs), op.attr("num_scan_inputs")
     items = [inner.body_input(value, drop_first_axis=True) for value in op.inputs]
     states, sequences = items[:-sequence_count], items[-sequence_count:]
