@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
+	bench-opsets bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
 
 demo: $(VENV)/installed
 	$(BIN)/tracefold optimize sample_models/shared_bias.onnx --train -o build/demo/shared_bias.onnx
@@ -52,6 +52,9 @@ bench-sizes bench-portability: bench-%: build/corpus/complete build/families/com
 
 bench-runtime bench-promotion bench-training bench-recipes bench-backends: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
+
+bench-opsets: build/families/complete
+	$(BENCH)/bin/python benchmarks/opsets.py build/families
 
 bench-scaling: $(VENV)/installed
 	$(BIN)/python benchmarks/scaling.py
