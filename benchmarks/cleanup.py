@@ -1,30 +1,18 @@
-"""Nodes and bytes on the twelve families beside the best other optimizer, and --float16 on real models.
+"""Nodes and bytes on the twelve families beside the best other optimizer.
 
-Usage: cleanup.py CORPUS FAMILIES
+Usage: cleanup.py FAMILIES
 """
 
 from __future__ import annotations
 
 import io
-import json
 import sys
 import tempfile
-from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from measure import TRACEFOLD, table, usage
+from measure import table
 from peers import SCRIPTS
-
-
-def float16_rows(corpus: Path) -> Iterator[list[object]]:
-    for name, flag in (("bert", "--no-verify"), ("bert", "--verify"), ("t5_encoder", "--verify")):
-        with tempfile.TemporaryDirectory() as folder:
-            used = usage([*TRACEFOLD, "optimize", corpus / f"{name}.onnx", "--float16", flag, "-o", f"{folder}/"])
-            [entry] = json.loads(Path(folder, "report.json").read_text())["models"]
-        sizes = f"{entry['bytes']['before'] / 1e6:.0f} to {entry['bytes']['after'] / 1e6:.0f}"
-        kept = len(entry["kept_float32"])
-        yield [name, entry["verified"], sizes, kept, f"{used.seconds:.1f}", f"{used.mebibytes:,.0f}"]
 
 
 def nodes_and_bytes(path: Path) -> tuple[int, int]:
@@ -52,11 +40,7 @@ def beside_best_peer(source: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    table(
-        ["`--float16`", "Verified", "MB", "Nodes kept in float32", "Seconds", "Peak MiB"],
-        float16_rows(Path(sys.argv[1])),
-    )
-    families = [folder for folder in sorted(Path(sys.argv[2]).iterdir()) if folder.is_dir()]
+    families = [folder for folder in sorted(Path(sys.argv[1]).iterdir()) if folder.is_dir()]
     rows = [
         [
             family.name,

@@ -8,7 +8,9 @@ from onnx.reference import ReferenceEvaluator
 import tracefold
 from support import FUNCTION, assert_same, entry, floats, nodes_of, parse, run, save, weights
 from tracefold.passes.float16.rehearsal import Rehearsal
+from tracefold.runtime import sandbox
 from tracefold.runtime.tolerance import Tolerance, compare
+from tracefold.storage.reader import read_model
 
 X, W, V = floats(2, 64, seed=7), floats(64, 64) / 8, floats(64, 64, seed=1) / 8
 PCM = np.float32(30000 * np.cos(np.arange(128) / 4)).reshape(2, 64)
@@ -261,3 +263,22 @@ def test_only_a_few_moderate_outliers_are_allowed(count, error, allows_outliers,
     got = want + np.float32(error) * (np.arange(1000) < count)
     tolerance = Tolerance(in_float16=True, allows_outliers=allows_outliers, meaning="probability")
     assert (compare(want, got, tolerance).problem is None) == agrees
+
+
+@pytest.mark.parametrize(("output", "options"), [("w", {}), ("z", {"keep_float32": "z"})])
+def test_a_weight_that_stays_float32_gets_no_second_copy(output, options):
+    text = (
+        f"(float[N,64] x) => (float[N,64] y, float[?,64] {output}) {{ t = Tanh(x) y = MatMul(t, w) z = MatMul(x, w) }}"
+    )
+    assert list(weights(halved(parse(text, w=W), **options).model)) == ["w"]
+
+
+@pytest.mark.parametrize("knows_the_pattern", [True, False])
+def test_the_result_loads_in_a_default_session(knows_the_pattern, monkeypatch):
+    if not knows_the_pattern:
+        monkeypatch.setattr("tracefold.passes.float16.choice._is_fused_transpose", lambda node: False)
+    text = """(float[2,3,64] x) => (float[3,2,64] y) {
+        t = Tanh(x) p = MatMul(t, w) r = Relu(p) s = Transpose<perm=[1,0,2]>(r) y = MatMul(s, v) }"""
+    result = halved(parse(text, w=W, v=V))
+    with sandbox.opened(read_model(result.model), sandbox.Setup(optimized=True)):
+        assert in_float16(result) == [True, True] or not knows_the_pattern

@@ -11,7 +11,9 @@ from tracefold.passes.keep_float32 import KeepFloat32Options
 from tracefold.program.passes import Pass
 from tracefold.verify.options import VerifyOptions
 
-Why = Literal["overflows", "vanishes", "may overflow", "must be exact", "never ran", "loses accuracy", "named"]
+Why = Literal[
+    "overflows", "vanishes", "may overflow", "must be exact", "never ran", "loses accuracy", "does not load", "named"
+]
 
 
 class Float16Options(OptionGroup):

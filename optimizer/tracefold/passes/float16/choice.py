@@ -57,6 +57,14 @@ def _misfit(peak: float, headroom: float) -> Why | None:
     return "vanishes" if 0 < peak < _SMALLEST * headroom else None
 
 
+def _is_fused_transpose(node: Node) -> bool:
+    """Return whether onnxruntime fuses a node into a MatMul. In float16, that can crash a default session on x86."""
+    if node.op_type != "Transpose" or all(reader.op_type != "MatMul" for reader in node.successors()):
+        return False
+    batch_axes = list(attr(node, "perm", ()))[:-2]
+    return batch_axes in (list(range(len(batch_axes))), list(range(1, len(batch_axes) + 1)))
+
+
 class Choice:
     """The nodes that compute in float16, why others do not, and the weights that are stored in float16.
 
@@ -75,10 +83,13 @@ class Choice:
         for value, (peak, _) in self.contents.items():
             if why := _misfit(peak, 1 if value in self.stored else _HEADROOM):
                 self.keep(value.readers(), why)
+            elif value.is_graph_output:
+                self.keep(value.readers(), "must be exact")
         huge = {value for value, (peak, _) in self.contents.items() if peak * _HEADROOM > _LARGEST}
         self.degrees = Growth(shapes, inputs, huge).degrees
         self._keep_what_may_overflow()
         self._keep_what_must_be_exact()
+        self.keep(list(filter(_is_fused_transpose, self.halved)), "does not load")
 
     def keep(self, nodes: Iterable[Node], why: Why) -> None:
         """Make some nodes compute in float32. Their weights may still be stored in float16."""
@@ -89,7 +100,9 @@ class Choice:
 
     def keep_with_weights(self, nodes: Collection[Node], why: Why) -> None:
         self.keep(nodes, why)
-        self.stored -= {value for node in nodes for value in node.inputs}
+        weights = self.stored & {value for node in nodes for value in node.inputs}
+        self.stored -= weights
+        self.keep((reader for value in weights for reader in value.readers()), why)  # They would need a second copy.
 
     def operands(self, node: Node) -> list[Value]:
         """Return the floats that a node reads and gives, without the constants."""

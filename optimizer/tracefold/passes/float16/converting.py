@@ -117,6 +117,8 @@ def convert_to_float16(
     else:
         choice.keep_what_does_not_fit(peaks)
         make_accurate(choice, converter, rehearsal)
+        if choice.halved and not rehearsal.loads_by_default(converter):
+            choice.keep(list(choice.halved), "does not load")
     yield from _notes(choice, [value.name for value in choice.roles.floats(inputs) if not _is_given(value, request)])
     kept = [
         KeptFloat32(node.name or node.outputs[0].name, node.op_type, choice.kept[node])

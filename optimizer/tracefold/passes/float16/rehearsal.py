@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.passes.float16.conversion import Converter, force_rounding
 from tracefold.program.program import Program
-from tracefold.runtime.sandbox import RunError, Setup
+from tracefold.runtime.sandbox import RunError, Setup, opened
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.storage.encode import encode
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.decisions import Decisions
 from tracefold.verify.harness import Harness
@@ -112,6 +114,15 @@ class Rehearsal:
                     tally.add(name, want, got[name], case.probe)
             failed |= {(variant, fault.probe.number) for fault in tally.finish()}
         return [case for case in self._cases if (case.variant, case.probe.number) in failed]
+
+    def loads_by_default(self, converter: Converter) -> bool:
+        """Return whether a conversion loads with onnxruntime's own optimizations, some of which fail on Casts."""
+        model = flattened(self._file)
+        converter.halve(model)
+        setup = Setup(custom_ops=self._request.custom_ops, optimized=True)
+        with suppress(RunError), opened(ModelFile(encode(model), model.label), setup):
+            return True
+        return False
 
     def inner_values(
         self, converter: Converter | None, cases: Sequence[Case], names: Collection[str]
