@@ -45,12 +45,12 @@ fuzz: $(VENV)/installed-dev
 
 bench: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/peers.py build/corpus
-	$(BENCH)/bin/python benchmarks/cleanup.py build/corpus build/families
+	$(BENCH)/bin/python benchmarks/cleanup.py build/families
 
 bench-sizes bench-portability: bench-%: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus build/families
 
-bench-runtime bench-promotion bench-training bench-recipes bench-backends: bench-%: build/corpus/complete
+bench-float16 bench-runtime bench-promotion bench-training bench-recipes bench-backends: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
 
 bench-opsets: build/families/complete

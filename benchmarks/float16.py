@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from measure import TRACEFOLD, table, usage
 
@@ -23,7 +24,7 @@ onnx.save(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True), 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def outputs_with_rounding(path: str, inputs: str) -> list:
+def outputs_with_rounding(path: str, inputs: str) -> list[Any]:
     """Run a model with each float16 value of its main graph rounded, as float16 hardware would."""
     import numpy as np
     import onnx
@@ -43,7 +44,7 @@ def outputs_with_rounding(path: str, inputs: str) -> list:
     model.graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, dict(np.load(inputs)))
+    return list(onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, dict(np.load(inputs))))
 
 
 def print_error(original: str, converted: str, inputs: str) -> None:
@@ -60,7 +61,10 @@ def print_error(original: str, converted: str, inputs: str) -> None:
 def error(original: Path, converted: Path) -> str:
     """Return the error, from a process of its own, so that this one stays small."""
     command = [sys.executable, __file__, "--error", original, converted, original.with_suffix(".inputs.npz")]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or "does not run"
+    return (
+        subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False).stdout.strip()
+        or "does not run"
+    )
 
 
 def row(source: Path) -> list[object]:

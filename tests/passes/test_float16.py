@@ -282,3 +282,9 @@ def test_the_result_loads_in_a_default_session(knows_the_pattern, monkeypatch):
     result = halved(parse(text, w=W, v=V))
     with sandbox.opened(read_model(result.model), sandbox.Setup(optimized=True)):
         assert in_float16(result) == [True, True] or not knows_the_pattern
+
+
+def test_attention_is_a_mean_however_long():
+    text = """(float[N,64] x) => (float[N,64] y) { t = Tanh(x) q = MatMul(t, w) k = Tanh(q) s = Gemm<transB=1>(q, k)
+        a = Softmax(s) n = IsNaN(a) p = Where(n, zero, a) y = MatMul(p, k) }"""
+    assert in_float16(halved(parse(text, w=W, zero=0.0), {"x": X})) == [True, True]

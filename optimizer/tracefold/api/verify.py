@@ -41,7 +41,10 @@ def compare_files(first: PathLike, second: PathLike, feeds: PathLike | None, opt
     request = replace(request, tolerance=replace(request.tolerance, in_float16=in_float16))
     verdict = verify_models(original, result, request, promoted, may_narrow=request.names_sizes)
     if in_float16:
-        return replace(verdict, detail=f"{verdict.detail}; {second} computes in float16")
+        advice = (
+            ", so judge it on real data with --inputs, or allow more with --rtol" if verdict.status == FAILED else ""
+        )
+        return replace(verdict, detail=f"{verdict.detail}; {second} computes in float16{advice}")
     return verdict
 
 

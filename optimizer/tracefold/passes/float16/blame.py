@@ -19,6 +19,7 @@ from tracefold.weights.blocks import Array
 _ROUNDING = 2.0**-12  # about the relative error of one rounding
 _LEAST_GAIN = 4  # A node that multiplies the relative error by more is to blame.
 _LEAST_ERROR = 2e-3  # of a value that counts as inaccurate
+_GROSS_ERROR = 0.5
 _SPARE_SHARE, _SPARE_BYTES = 0.04, 4096  # Weights up to this share of all, or this size, stay float32 at once.
 
 
@@ -53,11 +54,17 @@ def _relative_error(want: Array, got: Array) -> float:
 def _amplifiers(choice: Choice, errors: Mapping[str, float]) -> list[Node]:
     """Return the nodes whose results are far less accurate than what they read."""
     nodes = []
+    ruined: set[Value] = set()  # What follows a gross error is inaccurate through no fault of its own.
     for node in all_nodes(choice.shapes.root):
+        if not ruined.isdisjoint(node.inputs):
+            ruined.update(node.outputs)
+            continue
         before = max([_ROUNDING, *(errors.get(value.name, 0) for value in choice.roles.computed(node))])
         after = max((errors.get(value.name, 0) for value in node.outputs), default=0)
         if after > max(_LEAST_GAIN * before, _LEAST_ERROR) and not node.subgraphs:
             nodes.append(node)
+            if after > _GROSS_ERROR:
+                ruined.update(node.outputs)
     return nodes
 
 

@@ -151,7 +151,8 @@ class Choice:
         operands = self.roles.computed(node)
         if node.op_type not in ("Einsum", "Gemm", "MatMul") or len(operands) < 2:
             return False
-        if any(value.producer and value.producer.op_type == "Softmax" for value in operands):
+        sources = self.roles.upstream(operands, lambda source: source.op_type in ("Cast", "Dropout", "Where"))
+        if any(source.op_type == "Softmax" for source in sources):
             return False
         shape = self.shapes[operands[0]].shape
         return node.op_type == "Einsum" or not (shape and isinstance(shape[0 if attr(node, "transA") else -1], int))
