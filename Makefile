@@ -6,6 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
+	bench-float16 \
 	bench-opsets bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
 
 demo: $(VENV)/installed
