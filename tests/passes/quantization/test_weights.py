@@ -183,6 +183,21 @@ def test_a_matrix_stays_if_only_onnxruntimes_rounding_of_activations_harms_it():
     assert bits(quantized(model, {"x": X}, "int8", fold=False)) == {"w": 8, "v": 32}
 
 
+def test_ordinary_errors_of_many_layers_cost_no_bits():
+    body = " ".join(f"h{index + 1} = MatMul(h{index}, w{index})" for index in range(48))
+    rotations = {f"w{index}": np.linalg.qr(floats(32, 32, seed=index))[0] for index in range(48)}
+    model = parse(f"(float[N,32] h0) => (float[N,32] h48) {{ {body} }}", 21, **rotations)
+    result = tracefold.optimize(model, weights="int8", fold=False, verify=True)
+    assert set(bits(result).values()) == {8}
+    assert error(run(model, {"h0": X[:, :32]})[0], run(result.model, {"h0": X[:, :32]}, optimized=True)[0]) > 0.045
+
+
+@both_widths
+def test_rows_that_go_straight_into_a_product_are_right(width):
+    text = "(int64[B,T] ids) => (float[B,T,48] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    quantized(parse(text, table=(40, 64), w=(64, 48)), {"ids": IDS}, width, fold=False)
+
+
 def test_a_tolerance_of_the_users_decides_the_bits():
     assert bits(tracefold.optimize(layer(), weights="int4", rtol=0.02, verify=True)) == {"w": 8}
 

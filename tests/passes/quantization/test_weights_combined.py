@@ -63,6 +63,7 @@ def test_lora_trains_factors_beside_the_integers(width):
     result = tracefold.train(BASE, data, weights=width, validation=data, **settings)
     assert integers(result.model) == integers(tracefold.optimize(BASE, weights=width).model) != {}
     assert {"w.lora_a", "w.lora_b", "v.lora_a", "v.lora_b"} == set(result.report["parameters"])
+    assert result.report["notes"] == []
     loss = np.square(run(result.model, {"x": X})[0] - target).mean()
     assert loss < result.report["losses"][0] / 3
     assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], rel=0.1)

@@ -46,12 +46,16 @@ def store(matrix: Matrix, bits: int, block_size: int, spill: spans.Spill) -> Sto
         integers, scales = integers.T, scales.T
         if zero_points is not None:
             integers, zero_points = integers.view(ml_dtypes.uint4), zero_points.T.view(ml_dtypes.uint4)
-    elif bits == 4:
-        first, second = np.hsplit(integers, 2)
-        integers = first | second << 4
+    elif zero_points is not None:
+        integers, zero_points = _packed(integers), zero_points if scales.shape[1] % 2 else _packed(zero_points)
     weights = [Weight.from_array(array) for array in (integers, scales, zero_points) if array is not None]
     parts = [Weight(each.dtype, each.dims, spill.add(spans.chunks(each.raw()))) for each in weights]
     return Stored(parts, bits, block_size, error, gains)
+
+
+def _packed(rows: Array) -> Array:
+    first, second = np.hsplit(rows, 2)
+    return np.asarray(first | second << 4)
 
 
 def read_integers(b: Builder, matrix: Matrix, stored: Stored) -> None:
@@ -121,11 +125,15 @@ def _part_from_clipping(b: Builder, product: Node) -> None:
 
 def _unpacked(b: Builder, parts: list[Value], stored: Stored) -> list[Value]:
     """Return the operands for some stored rows, with a byte for each integer."""
-    integers, *others = parts
-    if stored.bits == 4:
-        first, second = b.BitwiseAnd(integers, np.uint8(15)), b.BitShift(integers, np.uint8(4), direction="RIGHT")
-        integers = b.Concat(first, second, axis=-1)
-    return [integers, *others]
+    if stored.bits == 8:
+        return parts
+
+    def halves(rows: Value) -> Value:
+        return b.Concat(b.BitwiseAnd(rows, np.uint8(15)), b.BitShift(rows, np.uint8(4), direction="RIGHT"), axis=-1)
+
+    integers, scales, zero_points = parts
+    has_packed_zeros = stored.parts[2].dims != stored.parts[1].dims
+    return [halves(integers), scales, halves(zero_points) if has_packed_zeros else zero_points]
 
 
 def _own_columns(b: Builder, parts: list[Value], earlier: int, stored: Stored) -> list[Value]:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracefold.passes.quantization.matrices import find_matrices
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup, opened
-from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, is_float_tensor
+from tracefold.runtime.tolerance import FEW_ELEMENTS, is_float_tensor
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.decisions import Decisions
@@ -26,7 +27,9 @@ from tracefold.verify.trial import Trial
 from tracefold.verify.whole import ModelPair
 from tracefold.weights.blocks import Array
 
-_LIMITS = {8: 0.045, 4: 0.32}  # by bits. Such errors leave cosines of 0.999 and 0.95.
+AIMS = {8: 0.045, 4: 0.32}  # by bits. Such errors leave cosines of 0.999 and 0.95.
+# The errors of many layers add up as those of a random walk do, so a deep model may exceed the aim, up to a point.
+_PER_LAYER, _MOST = {8: 0.012, 4: 0.06}, {8: 0.2, 4: 0.5}
 _BUDGET = Budget(base=2e9, per_byte=60, first_runs=3)  # The graph's shapes have not changed, so few sizes will do.
 _MASKED = 1e4  # An element above this that has not changed says nothing of how large the others are.
 
@@ -52,6 +55,8 @@ class OutputComparison:
         self._feeds, self._tolerance = feeds, request.tolerance
         ours, theirs = (ShapeAnalysis(flattened(file)).infer_all() for file in (original, result))
         self.trial = Trial(ProbeMaker(Clues(ours), left_out=feeds), request)
+        matrices = list(find_matrices(ours.model))
+        self._layers, self._reads_tokens = len(matrices), any(matrix.is_table for matrix in matrices)
         self._decisions = Decisions(ours, theirs)
         pair = self._pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
         pair.judge_by(self._decisions, flattened(pair.original), flattened(pair.result))
@@ -78,12 +83,35 @@ class OutputComparison:
                 got = session.run(self._feeds | probe.feed | self._decisions.feed(outputs))
                 for name, want in outputs.items():
                     pairs[name] += _tensors(want, got[name])
-        meanings = self._decisions.meanings
+        limit = float(np.clip(_PER_LAYER[bits] * math.sqrt(self._layers), AIMS[bits], _MOST[bits]))
         with np.errstate(all="ignore"):
-            return [
-                _error(name, tensors, _LIMITS[bits], self._tolerance, meanings.get(name) == "probability")
-                for name, tensors in pairs.items()
-            ]
+            return [self._error(name, tensors, limit) for name, tensors in pairs.items()]
+
+    def _error(self, name: str, pairs: Sequence[tuple[Array, Array]], limit: float) -> OutputError:
+        if any(want.shape != got.shape or want.dtype != got.dtype for want, got in pairs):
+            return OutputError(name, math.inf, limit, math.inf)
+        pairs = [(want, got) for want, got in pairs if want.size]
+        if not pairs:
+            return OutputError(name, 0.0, limit, 0.0)
+        if not is_float_tensor(pairs[0][0]):
+            wrong = np.concatenate([(want != got).ravel() for want, got in pairs])
+            return OutputError(name, float(wrong.mean()), limit, 0.0)
+        values, changes = zip(*(_values_and_changes(want, got) for want, got in pairs), strict=True)
+        largest = max(float(np.abs(change).max()) for change in changes)
+        if not math.isfinite(largest):
+            return OutputError(name, math.inf, limit, math.inf)
+        if self._tolerance.is_explicit:
+            peak = max(float(np.abs(value).max()) for value in values)
+            return OutputError(name, largest, self._tolerance.atol + (self._tolerance.rtol or 0) * peak, largest)
+        if self._decisions.meanings.get(name) == "probability":  # The absolute error of each row's worst class counts.
+            worst = np.concatenate([np.abs(change).max(-1).ravel() for change in changes])
+            return OutputError(name, float(np.sqrt(np.square(worst).mean())), limit, largest)
+        if min(value.shape[-1] for value in values) < FEW_ELEMENTS:
+            return OutputError(name, _relative_norm(changes, values), limit, largest)
+        measure = _median_row if self._reads_tokens else _relative_norm
+        # An offset that all logits share must not hide their error.
+        error = max(measure(changes, values), measure(list(map(_centered, changes)), list(map(_centered, values))))
+        return OutputError(name, error, limit, largest)
 
 
 def _tensors(want: Any, got: Any) -> Iterator[tuple[Array, Array]]:
@@ -97,33 +125,6 @@ def _tensors(want: Any, got: Any) -> Iterator[tuple[Array, Array]]:
         yield np.atleast_1d(want), np.atleast_1d(got)
     elif want is not None or got is not None:
         yield np.empty(0), np.empty(1)
-
-
-def _error(
-    name: str, pairs: Sequence[tuple[Array, Array]], limit: float, tolerance: Tolerance, is_probability: bool
-) -> OutputError:
-    if any(want.shape != got.shape or want.dtype != got.dtype for want, got in pairs):
-        return OutputError(name, math.inf, limit, math.inf)
-    pairs = [(want, got) for want, got in pairs if want.size]
-    if not pairs:
-        return OutputError(name, 0.0, limit, 0.0)
-    if not is_float_tensor(pairs[0][0]):
-        wrong = np.concatenate([(want != got).ravel() for want, got in pairs])
-        return OutputError(name, float(wrong.mean()), limit, 0.0)
-    values, changes = zip(*(_values_and_changes(want, got) for want, got in pairs), strict=True)
-    largest = max(float(np.abs(change).max()) for change in changes)
-    if not math.isfinite(largest):
-        return OutputError(name, math.inf, limit, math.inf)
-    if tolerance.is_explicit:
-        peak = max(float(np.abs(value).max()) for value in values)
-        return OutputError(name, largest, tolerance.atol + (tolerance.rtol or 0) * peak, largest)
-    if is_probability:  # The absolute error of each row's worst class counts.
-        worst = np.concatenate([np.abs(change).max(-1).ravel() for change in changes])
-        return OutputError(name, float(np.sqrt(np.square(worst).mean())), limit, largest)
-    error = _relative_norm(changes, values)
-    if min(value.shape[-1] for value in values) >= FEW_ELEMENTS:  # An offset that all logits share must not hide it.
-        error = max(error, _relative_norm(list(map(_centered, changes)), list(map(_centered, values))))
-    return OutputError(name, error, limit, largest)
 
 
 def _values_and_changes(want: Array, got: Array) -> tuple[Array, Array]:
@@ -140,3 +141,12 @@ def _centered(array: Array) -> Array:
 def _relative_norm(changes: Sequence[Array], values: Sequence[Array]) -> float:
     lost, total = (sum(np.square(each, dtype=np.float64).sum() for each in arrays) for arrays in (changes, values))
     return float(np.sqrt(lost / total)) if lost else 0.0
+
+
+def _median_row(changes: Sequence[Array], values: Sequence[Array]) -> float:
+    """Return the relative error of a typical position. Padding and made-up text throw a language model at others."""
+    lost, total = (
+        np.concatenate([np.square(each, dtype=np.float64).sum(-1).ravel() for each in arrays])
+        for arrays in (changes, values)
+    )
+    return float(np.sqrt(np.median(lost[lost > 0] / total[lost > 0]))) if lost.any() else 0.0

@@ -20,6 +20,7 @@ from tracefold.weights import spans
 
 _NOT_FINITE, _TRAINED, _SENSITIVE = "holds NaN or infinity", "trained", "too large an error at the outputs"
 _MOST_ROUNDS = 6
+_NOTED_SHARE = 0.2
 
 
 class AlreadyQuantized(Note):
@@ -86,7 +87,7 @@ def quantize_weights(
             (stored[matrix].bits, stored[matrix].error) if matrix in stored else (matrix.weight.dtype.bitwidth, 0.0)
         )
         yield Quantized(matrix.value.name, list(matrix.weight.dims), bits, error, reasons.get(matrix))
-    yield from _notes(program, reasons)
+    yield from _notes(program, reasons, sum(matrix.weight.size for matrix in stored))
 
 
 def _why_it_stays(matrix: Matrix, program: Program, named: Selection) -> str | None:
@@ -117,11 +118,13 @@ def _why_not_4_bits(matrix: Matrix) -> str | None:
     return None
 
 
-def _notes(program: Program, reasons: dict[Matrix, str]) -> Iterator[Note]:
+def _notes(program: Program, reasons: dict[Matrix, str], quantized: int) -> Iterator[Note]:
+    """Yield warnings. Factors, or a head, that are small beside the `quantized` values need none."""
     if names := [matrix.value.name for matrix, reason in reasons.items() if reason == _NOT_FINITE]:
         yield NotFinite(names)
-    if names := [matrix.value.name for matrix, reason in reasons.items() if reason == _TRAINED]:
-        yield TrainedNotQuantized(names)
-    fed = [name for name, binding in program.bindings.items() if is_large(binding.values[0])]
-    if names := [*fed, *(matrix.value.name for matrix in reasons if matrix.value.is_graph_input)]:
-        yield InputsNotQuantized(names)
+    trained = {matrix.value.name: matrix.weight for matrix, reason in reasons.items() if reason == _TRAINED}
+    inputs = {matrix.value.name: matrix.weight for matrix in reasons if matrix.value.is_graph_input}
+    inputs |= {name: binding.values[0] for name, binding in program.bindings.items() if is_large(binding.values[0])}
+    for note, weights in ((TrainedNotQuantized, trained), (InputsNotQuantized, inputs)):
+        if sum(weight.size for weight in weights.values()) > _NOTED_SHARE * quantized:
+            yield note(list(weights))

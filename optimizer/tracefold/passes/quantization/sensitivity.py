@@ -13,7 +13,7 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import all_graphs, all_nodes
 from tracefold.passes.quantization.dequantizing import Stored, read_integers
 from tracefold.passes.quantization.matrices import Matrix
-from tracefold.passes.quantization.outputs import OutputComparison
+from tracefold.passes.quantization.outputs import AIMS, OutputComparison
 from tracefold.program.program import Program
 from tracefold.runtime.feeds import Feed
 from tracefold.runtime.sandbox import RunError, Setup, opened
@@ -27,7 +27,8 @@ from tracefold.verify.probes.values import CannotGuessError
 from tracefold.verify.request import Requests
 from tracefold.weights.datatypes import DataType
 
-_ACCEPTED, _AIM = 0.95, 0.85  # of the limit, as the check may run other sizes
+_OUTLIER = 1.5  # times the aim for the outputs: a layer with such an error gets more bits whenever they miss it
+_ACCEPTED, _TARGET = 0.95, 0.85  # of the limit, as the check may run other sizes
 _LEAST_MENDED, _MOST_MENDED = 0.2, 0.9  # of the layers' squared errors, in one round
 _Choice = Mapping[Matrix, Stored]
 
@@ -40,19 +41,33 @@ class Trials:
         self._variants = range(len(program.variants) if program.bindings else 1)
         request = Requests(verification).for_part_of_model(self._snapshot.file.lazy.proto.graph)
         self._request = replace(request, tolerance=Tolerance(verification.rtol, verification.atol))
+        self._measured: dict[tuple[int, Matrix, int], float] = {}  # the layers' errors, by variant, matrix and bits
 
     def to_blame(self, choice: _Choice) -> list[Matrix]:
         """Return the matrices that are to get more bits. There are none if the outputs are good, or cannot be had."""
         result = self._quantized(choice)
         for variant in self._variants:
-            feeds = {name: weight.numpy() for name, weight in self._snapshot.values(variant).items()}
             with suppress(RunError, CannotGuessError):  # The check will say so.
-                outputs = OutputComparison(self._snapshot.with_feeds_baked(variant), result, feeds, self._request)
-                share = max((each.share for each in outputs.errors(self._bits, in_default_session=True)), default=0)
-                if share > _ACCEPTED:
-                    errors = self._layer_errors(choice, [feeds | probe.feed for probe in outputs.probes])
-                    return _worst(errors, float(np.clip(1 - (_AIM / share) ** 2, _LEAST_MENDED, _MOST_MENDED)))
+                if blamed := self._blamed_by(variant, choice, result):
+                    return blamed
         return []
+
+    def _blamed_by(self, variant: int, choice: _Choice, result: ModelFile) -> list[Matrix]:
+        feeds = {name: weight.numpy() for name, weight in self._snapshot.values(variant).items()}
+        outputs = OutputComparison(self._snapshot.with_feeds_baked(variant), result, feeds, self._request)
+        self._request = replace(self._request, given=[probe.feed for probe in outputs.probes])
+        found, aim = outputs.errors(self._bits, in_default_session=True), AIMS[self._bits]
+        share = max(each.share for each in found)
+        if share <= _ACCEPTED and (self._request.tolerance.is_explicit or all(each.error <= aim for each in found)):
+            return []
+        new = {each: stored for each, stored in choice.items() if (variant, each, stored.bits) not in self._measured}
+        for matrix, error in self._layer_errors(new, [feeds | probe.feed for probe in outputs.probes]).items():
+            self._measured[variant, matrix, choice[matrix].bits] = error
+        errors = {matrix: self._measured[variant, matrix, stored.bits] for matrix, stored in choice.items()}
+        outliers = [matrix for matrix, error in errors.items() if error > (_OUTLIER * aim) ** 2]
+        if outliers or share <= _ACCEPTED:
+            return outliers
+        return _worst(errors, float(np.clip(1 - (_TARGET / share) ** 2, _LEAST_MENDED, _MOST_MENDED)))
 
     def _copy(self, matrices: Sequence[Matrix]) -> tuple[Builder, list[Matrix]]:
         """Return a builder for a copy of the model, and the matrices as they are in that."""
