@@ -77,6 +77,7 @@ def test_onnxruntime_runs_each_product_with_its_own_kernel(name, width):
     assert (fused["MatMulNBits"], fused["DequantizeLinear"]) == (products, 0)
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("size", [16, 256])
 def test_the_block_size_sets_the_number_of_scales(width, size):
@@ -152,7 +153,9 @@ OTHER_LAYERS = {
 
 
 @both_widths
-@pytest.mark.parametrize("name", OTHER_LAYERS)
+@pytest.mark.parametrize(
+    "name", ["Conv", *(pytest.param(name, marks=pytest.mark.slow) for name in list(OTHER_LAYERS)[1:])]
+)
 def test_the_weights_of_other_layers_shrink_too(name, width):
     shape, rank, body, dims = OTHER_LAYERS[name]
     text = f"(float{shape} x) => (float[{','.join('?' * rank)}] y) {{ {body} }}"
@@ -183,6 +186,7 @@ def test_a_matrix_stays_if_only_onnxruntimes_rounding_of_activations_harms_it():
     assert bits(quantized(model, {"x": X}, "int8", fold=False)) == {"w": 8, "v": 32}
 
 
+@pytest.mark.slow
 def test_ordinary_errors_of_many_layers_cost_no_bits():
     body = " ".join(f"h{index + 1} = MatMul(h{index}, w{index})" for index in range(48))
     rotations = {f"w{index}": np.linalg.qr(floats(32, 32, seed=index))[0] for index in range(48)}
@@ -247,6 +251,7 @@ def test_a_model_without_matrices_keeps_its_opset():
     assert entry(result)["notes"] == ["--weights has stored nothing as integers"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("opset", "asked", "written"), [(11, None, 21), (23, None, 23), (18, 23, 23)])
 def test_the_opset_is_raised_as_far_as_blocks_need(opset, asked, written):
     result = quantized(layer(opset=opset), {"x": X}, "int4", opset=asked)

@@ -47,7 +47,9 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["product", "table", pytest.param("kernel", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["product", *(pytest.param(name, marks=pytest.mark.slow) for name in ("table", "kernel"))]
+)
 @pytest.mark.parametrize(("width", "damage"), FAULTS)
 def test_damaged_integers_are_caught(monkeypatch, name, width, damage):
     def store_wrongly(*arguments, store=quantizing.store):

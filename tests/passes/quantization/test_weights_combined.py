@@ -49,6 +49,11 @@ def test_with_float16_the_scales_are_float16(width, rtol):
     assert_same(run(BASE, {"x": X}), run("q.onnx", {"x": X}, optimized=True), rtol)
 
 
+def test_a_backend_may_round_the_activations():
+    result = tracefold.optimize(BASE, weights="int8", backend="onnxruntime", verify=True)
+    assert "on onnxruntime" in entry(result)["verification"]
+
+
 def test_a_step_has_integers_for_what_is_frozen(cli):
     cli("optimize", save(BASE, "m.onnx"), "--train", "--freeze", "v", "--weights", "int8", "--verify", "-o", "q.onnx")
     assert list(integers("q.onnx")) == ["v.quantized"]

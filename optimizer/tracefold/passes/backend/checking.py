@@ -14,7 +14,8 @@ from typing import Any
 from tracefold.backends import BackendName, backend_class
 from tracefold.backends.child import ChildError, in_child
 from tracefold.errors import TracefoldError, counted
-from tracefold.ir.model import all_values
+from tracefold.ir.attributes import attr
+from tracefold.ir.model import all_nodes, all_values
 from tracefold.runtime.feeds import Feed, required
 from tracefold.runtime.sandbox import RunError, Setup, opened
 from tracefold.runtime.tolerance import compare
@@ -32,6 +33,7 @@ from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.datatypes import DataType
 
 Outputs = dict[str, Any]
+_RTOL_WITH_BLOCKS = 0.05  # Kernels for blocks of integer weights may round their activations to 8 bits.
 
 
 class BackendCheck:
@@ -67,13 +69,17 @@ class BackendCheck:
         state = {name: weight.numpy() for name, weight in comparison.state.items()}
         shapes = ShapeAnalysis(flattened(comparison.before)).infer_all()
         trial = Trial(ProbeMaker(Clues(shapes), left_out=state), comparison.request_for(comparison.before))
-        expected = _expected(comparison, trial, state)
+        has_blocks = any(attr(node, "block_size") for node in all_nodes(shapes.model.graph))
+        expected = _expected(comparison, trial, state, optimized=has_blocks and self._name == "onnxruntime")
         if not expected:
             raise RunError(trial.why_none_ran())
         run = partial(_run_all, self._name, folder, comparison.arrays() | state, [probe.feed for probe, _ in expected])
         results = in_child(run, comparison.after.size())
         has_float16 = any(shapes[value].dtype == DataType.FLOAT16 for value in all_values(shapes.model.graph))
-        tally = Tally(replace(comparison.request.tolerance, in_float16=has_float16))
+        tolerance = replace(comparison.request.tolerance, in_float16=has_float16)
+        if has_blocks and not tolerance.is_explicit:
+            tolerance = replace(tolerance, rtol=_RTOL_WITH_BLOCKS)
+        tally = Tally(tolerance)
         random = _random_outputs(comparison, expected[0], state)
         for (probe, outputs), got in zip(expected, results, strict=True):
             for name, want in outputs.items():
@@ -87,7 +93,7 @@ class BackendCheck:
         return trial.passed(Verdict(PASSED, detail, max_error=tally.max_error))
 
 
-def _expected(comparison: Comparison, trial: Trial, state: Feed) -> list[tuple[Probe, Outputs]]:
+def _expected(comparison: Comparison, trial: Trial, state: Feed, optimized: bool) -> list[tuple[Probe, Outputs]]:
     """Return onnxruntime's outputs on the probes that backends must agree on: usual values, and defaults left alone."""
     names = {info.name for info in required(comparison.before.lazy.proto.graph)}
     expected: list[tuple[Probe, Outputs]] = []
@@ -98,7 +104,7 @@ def _expected(comparison: Comparison, trial: Trial, state: Feed) -> list[tuple[P
             expected.append((probe, outputs))
         return outputs
 
-    with opened(comparison.before, Setup(custom_ops=comparison.request.custom_ops)) as session:
+    with opened(comparison.before, Setup(custom_ops=comparison.request.custom_ops, optimized=optimized)) as session:
         trial.explore(WHOLE_MODEL_BUDGET, run)
     return expected
 
