@@ -48,6 +48,8 @@ def load(compiler: str, model: Path) -> tuple[str, str]:
             child = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=SECONDS_EACH)
         except subprocess.TimeoutExpired:
             return TOO_SLOW, ""
+    if "ImportError" in child.stderr or "ModuleNotFoundError" in child.stderr:
+        sys.exit(f"{compiler} is not installed as this script expects:\n{child.stderr}")
     return REFUSED if child.returncode else LOADS, child.stderr
 
 

@@ -59,3 +59,10 @@ def test_ops_of_opset_23_are_written_only_if_asked_for_or_already_needed():
     assert ops(folded(parse(attention, 23), rtol=1e-5, opset=23).model) == counts("Attention")
     twice = attention.replace("y = MatMul(p, x)", "o = MatMul(p, x) y = Attention(o, o, o)")
     assert ops(folded(parse(twice, 23), rtol=1e-5).model) == counts("Attention*2")
+
+
+@pytest.mark.parametrize(("declared", "left"), [("2", ""), ("?", "Identity")])
+@pytest.mark.parametrize("nodes", ["y = Shape(x)", "y = Neg(c)", "n = Neg(c) y = Identity(n)"])
+def test_no_initializer_is_an_output_of_a_dynamic_size(nodes, declared, left):
+    model = parse(f"(float[3,4] x) => (int64[{declared}] y) {{ {nodes} }}", c=[5, 6])
+    assert ops(folded(model).model) == counts(left)

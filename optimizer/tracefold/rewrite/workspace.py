@@ -213,6 +213,10 @@ class Workspace:
         named: set[Value] = set()
         for old, new in replacements.items():
             may_be_renamed = new not in named and not self._must_keep_name(new)
+            if new.weight is not None and self._is_dynamic_output(old):  # IREE refuses an initializer for it.
+                if (op := self.shapes.op(old.producer)) and op.type == "Identity" and op.constant_of(op[0]) is not None:
+                    continue
+                may_be_renamed = False
             if not old.is_graph_output and not (may_be_renamed and new in fresh):
                 plan[old] = new
                 continue
@@ -224,6 +228,12 @@ class Workspace:
             renamed.add(old)
             named.add(new)
         return plan, renamed
+
+    def _is_dynamic_output(self, value: Value) -> bool:
+        """Return whether a value is only an output of the model, and is declared with a dynamic axis."""
+        if not value.is_graph_output or value.graph is not self.model.graph or value.readers():
+            return False
+        return not all(isinstance(size, int) for size in self.shapes.declared(value).shape or ())
 
     def _must_keep_name(self, value: Value) -> bool:
         return value.is_graph_output or value.is_graph_input or value in self.model.pinned or value in self.model.sparse
