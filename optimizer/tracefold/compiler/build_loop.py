@@ -17,6 +17,7 @@ from tracefold.events import Note, Reason, Remark
 from tracefold.history.memory import History
 from tracefold.program.variant import Variant
 from tracefold.rewrite.record import RewriteRecord, Site
+from tracefold.verify.isolated.memo import Memo
 from tracefold.verify.request import Request
 from tracefold.verify.verdict import FAILED, OFF, PASSED, Verdict
 
@@ -71,8 +72,9 @@ class BuildLoop:
         tell("Optimizing", group[0])
         compiled = self.compiler.finish(self.compiler.optimize(group, recovery.disabled))
         written = of_defaults = None  # Both are found once for the program.
+        memo = Memo()
         for index, variant in enumerate(group):
-            request = self.request_for(variant, compiled)
+            request = replace(self.request_for(variant, compiled), memo=memo)
             tell("Writing", variant)
             staged = self.writer.stage(compiled, index) if self.writer else Staged.in_memory(compiled)
             compiled.digest()  # This frees the graph before onnxruntime needs the memory.

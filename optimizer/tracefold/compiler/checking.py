@@ -46,7 +46,9 @@ def verify_rewrites(compiled: Compiled, index: int, staged: Staged, request: Req
     end = compiled.segments[0].start if compiled.segments else _written(compiled, index, staged)
     [(check, comparison)] = _checks(variant.segments[-1:], end, index, request)
     has_own_names = index == 0 and variant.unmerged is None and staged.is_first
-    return _compare_regions(check, comparison, replace(request, trusts_names=has_own_names))
+    return _compare_regions(
+        check, comparison, replace(request, trusts_names=has_own_names, needs_outputs=compiled.step is not None)
+    )
 
 
 def _written(compiled: Compiled, index: int, staged: Staged) -> Snapshot:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import pickle
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tracefold import limits
 from tracefold.errors import brief
 from tracefold.runtime import cores
 from tracefold.runtime.tolerance import Tolerance
+from tracefold.shapes.facts import PLAIN
 from tracefold.storage.arrays import is_extension_type
+from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile, on_disk
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.spans import Span, Spill
 from tracefold.weights.weight import Weight
 
+LEAST_FED = 64 * limits.KIB  # Shape inference and some kernels need smaller constants in the graph.
+_LEAST_HOLLOWED = 16 * limits.MIB
 _RAISE_LIMITS = "TRACEFOLD_LIMIT_SCALE raises the limit"
 
 
@@ -155,10 +162,8 @@ class Session:
     def hold(self, weights: Mapping[str, Weight]) -> None:
         """Feed these inputs to every run. The child reads those that lie in a file by itself."""
         for name, weight in weights.items():
-            payload, array = weight.payload, None
-            if isinstance(payload, Span) and not isinstance(payload.source, Spill) and payload.source.path.is_file():
-                array = (str(payload.source.path), payload.offset, weight.dtype.numpy(), weight.dims)
-            self._worker.ask("hold", self._model_bytes, arrays={name: array or weight.numpy()})
+            self._model_bytes = max(self._model_bytes, weight.nbytes)
+            self._worker.ask("hold", self._model_bytes, arrays={name: _sent(weight)})
 
     def run(self, feed: Mapping[str, Any], most_bytes: int = 0) -> dict[str, Any]:
         """Return the outputs by name. One larger than `most_bytes`, if that is set, comes back as None."""
@@ -179,11 +184,68 @@ class Session:
         return self._worker.ask(method, size, feed={name: pack(value) for name, value in feed.items()}, **request)
 
 
+class Pieces:
+    """A child process that runs many small models. An input is a `Weight`, or the dtype and shape of one to make up."""
+
+    def __init__(self, worker: _Worker, model_bytes: int) -> None:
+        self._ask = partial(worker.ask, data_bytes=model_bytes)
+
+    def run(self, model: bytes, feed: Mapping[str, Any], only_shapes: bool) -> dict[str, Any]:
+        """Return the outputs by name, or the dtype and shape of each."""
+        return dict(self._ask("run_piece", model=model, feed=_all_sent(feed), only_shapes=only_shapes))
+
+    def compare(
+        self,
+        models: Sequence[bytes | None],
+        feed: Mapping[str, Any],
+        pair: tuple[str, str],
+        trials: Sequence[tuple[float, Tolerance]],
+        least_scale: float,
+    ) -> float | None:
+        """Run two models in turn at each scale, and return the error of a pair at the first, or None if it differs.
+
+        The second model may read the first's outputs. Only a failure of the first raises `RunError`.
+        """
+        request: dict[str, Any] = {"models": models, "pair": pair, "trials": trials, "least_scale": least_scale}
+        error: float | None = self._ask("compare_pieces", feed=_all_sent(feed), **request)
+        return error
+
+
+def _sent(weight: Weight) -> Any:
+    """Return a weight's array, or where in a file the child can read it."""
+    payload = weight.payload
+    if isinstance(payload, Span) and not isinstance(payload.source, Spill) and payload.source.path.is_file():
+        return (weight.dtype.numpy(), weight.dims, str(payload.source.path), payload.offset)
+    return weight.numpy()
+
+
+def _all_sent(feed: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _sent(value) if isinstance(value, Weight) else value for name, value in feed.items()}
+
+
+@contextmanager
+def _borrowed() -> Iterator[_Worker]:
+    worker = _take()
+    try:
+        yield worker
+    finally:
+        if worker.usable:
+            with suppress(RunError):
+                worker.ask("close", limits.GIB)
+                _idle.append(worker)
+
+
+@contextmanager
+def pieces(model_bytes: int) -> Iterator[Pieces]:
+    with _borrowed() as worker:
+        yield Pieces(worker, model_bytes)
+
+
 @contextmanager
 def session(model: Path | bytes, model_bytes: int, setup: Setup | None = None, threads: int = 0) -> Iterator[Session]:
     """Open a model, by default with graph optimizations off. The limits on time and memory grow with `model_bytes`."""
-    worker, setup = _take(), setup or Setup()
-    try:
+    setup = setup or Setup()
+    with _borrowed() as worker:
         worker.ask(
             "open",
             model_bytes,
@@ -195,17 +257,45 @@ def session(model: Path | bytes, model_bytes: int, setup: Setup | None = None, t
             in_order=setup.in_order,
         )
         yield Session(worker, model_bytes)
-    finally:
-        if worker.usable:
-            with suppress(RunError):
-                worker.ask("close", model_bytes)
-                _idle.append(worker)
 
 
 @contextmanager
 def opened(file: ModelFile, setup: Setup | None = None) -> Iterator[Session]:
-    with on_disk(file) as path, session(path, file.size(), setup) as running:
+    if not file.runnable and file.size() >= _LEAST_HOLLOWED and not (setup and setup.optimized):
+        with opened_hollow(file, setup) as running:
+            yield running
+    else:
+        with on_disk(file) as path, session(path, file.size(), setup) as running:
+            yield running
+
+
+@contextmanager
+def opened_hollow(file: ModelFile, setup: Setup | None, holds_weights: bool = True) -> Iterator[Session]:
+    """Open a model with its large weights as inputs, which spares copying and parsing them."""
+    hollow, weights = _hollowed(file)
+    with on_disk(hollow) as path, session(path, file.size(), setup) as running:
+        running.hold(weights if holds_weights else {})
         yield running
+
+
+def check_loads(file: ModelFile, setup: Setup) -> None:
+    """Raise `RunError` unless a model loads. A large one is loaded without its large weights."""
+    with opened(file, setup) if file.size() < _LEAST_HOLLOWED else opened_hollow(file, setup, holds_weights=False):
+        pass
+
+
+def _hollowed(file: ModelFile) -> tuple[ModelFile, dict[str, Weight]]:
+    """Return a model that takes its large weights as inputs, and those weights."""
+    proto, weights = copy.deepcopy(file.lazy.proto), {}
+    graph, inputs = proto.graph, {info.name for info in proto.graph.input}
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        weight = Weight.from_proto(tensor, file.lazy.payloads)
+        if weight.dtype in PLAIN and weight.nbytes >= LEAST_FED:
+            weights[tensor.name] = weight
+            if tensor.name not in inputs:
+                graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, weight.dtype, weight.dims))
+            del graph.initializer[index]
+    return ModelFile(LazyProto(proto, file.lazy.payloads), file.label), weights
 
 
 def load_library(path: Path) -> None:

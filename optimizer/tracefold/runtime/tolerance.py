@@ -51,7 +51,7 @@ class Tolerance:
         return self.rtol is not None or self.atol > 0
 
 
-class Comparison(NamedTuple):
+class Difference(NamedTuple):
     """How two results differ."""
 
     problem: str | None = None
@@ -62,28 +62,28 @@ def is_float_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.name in _DEFAULT_RTOL
 
 
-def compare(want: Any, got: Any, tolerance: Tolerance, values: bool = True, least_scale: float = 0.0) -> Comparison:
+def compare(want: Any, got: Any, tolerance: Tolerance, values: bool = True, least_scale: float = 0.0) -> Difference:
     """Say how `got` differs from `want`. Without `values`, only types and ranks count."""
     if isinstance(want, dict) and isinstance(got, dict):
         if want.keys() != got.keys():
-            return Comparison("has other keys")
+            return Difference("has other keys")
         want, got = _map_values(want, want), _map_values(got, want)
     if type(want) is not type(got):
-        return Comparison(f"is {type(got).__name__}, expected {type(want).__name__}")
+        return Difference(f"is {type(got).__name__}, expected {type(want).__name__}")
     if isinstance(want, list):
         return _compare_sequences(want, got, tolerance, values)
     if not isinstance(want, np.ndarray):
-        return Comparison(None if want is got or want == got else "differs")
+        return Difference(None if want is got or want == got else "differs")
     if want.dtype != got.dtype or want.ndim != got.ndim or (values and want.shape != got.shape):
-        return Comparison(f"is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
+        return Difference(f"is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
     if not values or np.array_equal(want, got):
-        return Comparison()
+        return Difference()
     if is_float_tensor(want):
         with np.errstate(all="ignore"):
             return _compare_floats(want, got, tolerance, least_scale)
     wrong = (want != got) & ((want == want) | (got == got))  # Narrow floats may both be NaN.
     allowed = _WRONG_LABELS * tolerance.slack * want.size if tolerance.meaning == "labels" else 0
-    return Comparison(_example(want, got, wrong) if np.count_nonzero(wrong) > allowed else None)
+    return Difference(_example(want, got, wrong) if np.count_nonzero(wrong) > allowed else None)
 
 
 def _map_values(mapping: dict[Any, Any], keys: dict[Any, Any]) -> Array:
@@ -91,12 +91,12 @@ def _map_values(mapping: dict[Any, Any], keys: dict[Any, Any]) -> Array:
     return array.astype(np.float32) if array.dtype.kind == "f" else array  # Maps hold float32.
 
 
-def _compare_sequences(want: list[Any], got: list[Any], tolerance: Tolerance, values: bool) -> Comparison:
+def _compare_sequences(want: list[Any], got: list[Any], tolerance: Tolerance, values: bool) -> Difference:
     if values and len(want) != len(got):
-        return Comparison(f"has {len(got)} items, expected {len(want)}")
+        return Difference(f"has {len(got)} items, expected {len(want)}")
     items = [compare(a, b, tolerance, values) for a, b in zip(want, got, strict=False)]
     problem = next((item.problem for item in items if item.problem), None)
-    return Comparison(problem, max((item.error for item in items), default=0.0))
+    return Difference(problem, max((item.error for item in items), default=0.0))
 
 
 def _example(want: Array, got: Array, wrong: Array) -> str:
@@ -108,7 +108,7 @@ def _widened(array: Array) -> Array:
     return np.atleast_1d(array.astype(np.float32) if array.dtype.itemsize < 4 else array)
 
 
-def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: float) -> Comparison:
+def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: float) -> Difference:
     rtol = _IN_FLOAT16_RTOL if tolerance.in_float16 else _DEFAULT_RTOL[want.dtype.name]
     a, b = _widened(want), _widened(got)
     errors = np.abs(a - b)
@@ -119,7 +119,7 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         if tolerance.slack > 1:
             wrong &= np.isfinite(a)
         if wrong.any():
-            return Comparison(_example(want, got, wrong))
+            return Difference(_example(want, got, wrong))
         a, errors = np.where(finite, a, 0), np.where(finite, errors, 0)
         largest = float(errors.max())
     if tolerance.is_explicit:
@@ -130,17 +130,17 @@ def _compare_floats(want: Array, got: Array, tolerance: Tolerance, least_scale: 
         if tolerance.in_float16:
             allowed = _allowed_in_float16(a, rtol, least_scale, tolerance.meaning)
             if tolerance.allows_outliers and tolerance.meaning != "rounded" and _are_outliers(errors / allowed):
-                return Comparison(None, largest)
+                return Difference(None, largest)
         elif largest <= rtol * scale * _SMALLEST_CHANNEL:
-            return Comparison(None, largest)
+            return Difference(None, largest)
         else:
             allowed = rtol * _magnitudes_allowed(a, scale)
     excess = errors - allowed
     at = np.argmax(excess)
     if excess.flat[at] <= 0:
-        return Comparison(None, largest)
+        return Difference(None, largest)
     limit = np.broadcast_to(allowed, errors.shape).flat[at]
-    return Comparison(f"has an error of {errors.flat[at]:.3g}, where {limit:.3g} is allowed", largest)
+    return Difference(f"has an error of {errors.flat[at]:.3g}, where {limit:.3g} is allowed", largest)
 
 
 def _allowed_in_float16(want: Array, rtol: float, least_scale: float, meaning: Meaning) -> Array:

@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ import numpy as np
 from tracefold.runtime.tolerance import FEW_ELEMENTS, Tolerance, compare
 from tracefold.runtime_import import ort, require_supported_version
 
+_NOISE_LENGTH = 65_521  # Made-up values repeat after so many. As it is a prime, no two rows are alike.
 _NUMPY_LACKS = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
 
 
@@ -109,12 +111,33 @@ def _unwrap(value: Any) -> tuple[int, list[int], bytes]:
     return value.element_type(), value.shape(), ctypes.string_at(value.data_ptr(), size) if size else b""
 
 
+def _received(value: Any) -> Any:
+    """Return the array for what the parent sent: an array, a dtype and a shape, or those with a place in a file."""
+    if not isinstance(value, tuple):
+        return value
+    dtype, shape, *place = value
+    if not place:
+        return np.zeros(shape, dtype)
+    return np.fromfile(place[0], dtype, int(np.prod(shape)), offset=place[1]).reshape(shape)
+
+
+@cache
+def _noise(seed: int) -> Any:
+    return np.random.default_rng(seed).standard_normal(_NOISE_LENGTH, np.float32)
+
+
+def _made_up(blank: tuple[Any, tuple[int, ...]], scale: float, seed: int) -> Any:
+    dtype, shape = blank
+    return np.resize((_noise(seed)[: int(np.prod(shape))] * scale).astype(dtype), shape)
+
+
 class _Server:
     """The child's state, with a method for each request of `sandbox`."""
 
     def __init__(self) -> None:
         self._runner: Runner | None = None
         self._held: dict[str, Any] = {}
+        self._pieces: dict[bytes, Any] = {}
 
     def open(self, seed: int, **session: Any) -> None:
         self.close()
@@ -125,19 +148,53 @@ class _Server:
         ort.SessionOptions().register_custom_ops_library(library)
 
     def close(self) -> None:
-        self._runner, self._held = None, {}
+        self._runner, self._held, self._pieces = None, {}, {}
         if sys.platform == "linux":
             with suppress(AttributeError):  # Only glibc has it, and only glibc keeps that much.
                 ctypes.CDLL(None).malloc_trim(0)
 
     def hold(self, arrays: dict[str, Any]) -> None:
         """Keep inputs for every run. Each is an array, or says where in a file one lies."""
-        for name, array in arrays.items():
-            if isinstance(array, tuple):
-                path, offset, dtype, shape = array
-                self._held[name] = np.fromfile(path, dtype, int(np.prod(shape)), offset=offset).reshape(shape)
-            else:
-                self._held[name] = array
+        self._held |= {name: _received(array) for name, array in arrays.items()}
+
+    def _run_piece(self, model: bytes | None, values: Mapping[str, Any]) -> dict[str, Any]:
+        if model is None:
+            return {}
+        if model not in self._pieces:
+            self._pieces[model] = _open(model, threads=1, library=None, optimized=False, in_order=False)
+        session = self._pieces[model]
+        results = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
+        return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+
+    def run_piece(self, model: bytes, feed: dict[str, Any], only_shapes: bool) -> dict[str, Any]:
+        results = self._run_piece(model, {name: _received(value) for name, value in feed.items()})
+        return {name: (array.dtype, array.shape) for name, array in results.items()} if only_shapes else results
+
+    def compare_pieces(
+        self,
+        models: list[bytes | None],
+        feed: dict[str, Any],
+        pair: tuple[str, str],
+        trials: list[tuple[float, Tolerance]],
+        least_scale: float,
+    ) -> float | None:
+        blanks = [name for name, value in feed.items() if isinstance(value, tuple) and len(value) == 2]
+        given = {name: _received(value) for name, value in feed.items() if name not in blanks}
+        errors: list[float] = []
+        for scale, tolerance in trials:
+            values = given | {name: _made_up(feed[name], scale, seed) for seed, name in enumerate(blanks)}
+            values |= self._run_piece(models[0], values)
+            try:
+                values |= self._run_piece(models[1], values)
+            except Exception:  # onnxruntime's errors have no base class of their own.
+                return None
+            want, got = values[pair[0]], values[pair[1]]
+            problem, error = compare(want, got, tolerance, least_scale=least_scale)
+            if problem is not None or (len(trials) > 1 and not errors and not np.isfinite(want).any()):
+                return None
+            errors.append(error)
+            del values, want, got  # before the next are made
+        return errors[0]
 
     def run(self, feed: dict[str, Any], most_bytes: int) -> dict[str, Any]:
         assert self._runner is not None

@@ -49,8 +49,8 @@ def add_switches(model: Model, first: Iterable[Node], second: Iterable[Node]) ->
         switch = model.declare(Value(model.fresh_name("switch")), DataType.BOOL, ())
         model.graph.add_input(switch)
         switches[path] = switch.name
-        for twin in (ours[path], node):
-            twin.replace_input(0, _insert(model, twin, "Xor", [twin.inputs[0], switch]))
+        for counterpart in (ours[path], node):
+            counterpart.replace_input(0, _insert(model, counterpart, "Xor", [counterpart.inputs[0], switch]))
     return switches
 
 

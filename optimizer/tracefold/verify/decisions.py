@@ -52,11 +52,15 @@ class Decisions:
         self.meanings: dict[str, Meaning] = {}  # by the name of an output, old or new
         self._scores: dict[str, _Score] = {}
         self._probabilities: dict[str, str] = {}  # the names of those that are only a part of an output
-        twins, inexact = _producers(result.model), _inexact_values(original)
+        counterparts, inexact = _producers(result.model), _inexact_values(original)
         for node in original.root:
-            twin = twins.get(node.outputs[0].name)
-            if (kind := decision_kind(original, node)) and twin is not None and twin.op_type == node.op_type:
-                for index, (ours, theirs) in enumerate(zip(node.inputs, twin.inputs, strict=False)):
+            counterpart = counterparts.get(node.outputs[0].name)
+            if (
+                (kind := decision_kind(original, node))
+                and counterpart is not None
+                and counterpart.op_type == node.op_type
+            ):
+                for index, (ours, theirs) in enumerate(zip(node.inputs, counterpart.inputs, strict=False)):
                     if ours in inexact and ours and theirs and original[ours].dtype == DataType.FLOAT:
                         label = f"input {index} of the {node.op_type} for {node.outputs[0].name}"
                         dtype = DataType.FLOAT if node.op_type in ("ArgMax", "ArgMin") else result[theirs].dtype
@@ -68,7 +72,9 @@ class Decisions:
             elif original[output].dtype not in FLOATS and _follows_inner_decision(original, output):
                 self.meanings[output.name] = "labels"
             else:
-                parts = [value.name for value in _sources(output) if _is_probability(value) and value.name in twins]
+                parts = [
+                    value.name for value in _sources(output) if _is_probability(value) and value.name in counterparts
+                ]
                 self._probabilities |= {f"{name} in {output.name}": name for name in parts}
         self.meanings |= dict.fromkeys(self._probabilities, "probability")
 

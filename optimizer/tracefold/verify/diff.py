@@ -14,6 +14,7 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr, attribute_key
@@ -22,6 +23,7 @@ from tracefold.ir.edit import add_initializer, remove_node
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_values
 from tracefold.ir.query import constant, is_identity, reads
+from tracefold.limits import MIB
 from tracefold.shapes.facts import PLAIN
 from tracefold.weights.weight import Weight
 
@@ -65,9 +67,14 @@ class Diff:
     """
 
     def __init__(
-        self, original: Model, result: Model, feeds: Mapping[str, Weight], twins: Mapping[Node, Node], guess: bool
+        self,
+        original: Model,
+        result: Model,
+        feeds: Mapping[str, Weight],
+        counterparts: Mapping[Node, Node],
+        guess: bool,
     ) -> None:
-        """Match the graphs. `twins` maps random and custom nodes to the original's; their inputs become pairs.
+        """Match the graphs. `counterparts` maps random and custom nodes to the original's; their inputs become pairs.
 
         To `guess` is to do the same for a heavy node that has kept its name, which spares running it twice.
         """
@@ -76,7 +83,7 @@ class Diff:
         self.promoted: list[Value] = []  # the constants that the result takes as inputs
         self.identical_nodes = 0
         self.has_guessed = False
-        self._original, self._result, self._twins, self._guess = original, result, twins, guess
+        self._original, self._result, self._counterparts, self._guess = original, result, counterparts, guess
         self._first: dict[Value, Value] = {}  # the original's value -> the first one that is identical to it
         self._constants: dict[Hashable, Value] = {}
         self._nodes: dict[Hashable, Node] = {}
@@ -105,9 +112,9 @@ class Diff:
         for value in self._original.graph.initializers.values():
             if value.use_count and (weight := constant(self._original, value)):
                 self._first[value] = self._constants.setdefault(_weight_key(weight), value)
-        opaque = set(self._twins.values())
+        opaque = set(self._counterparts.values())
         for node in self._original.graph:
-            inputs = [self._first_of(value) for value in node.inputs]
+            inputs = [self.first_of(value) for value in node.inputs]
             if is_identity(node):
                 assert inputs[0] is not None
                 self._first[node.outputs[0]] = inputs[0]
@@ -115,7 +122,8 @@ class Diff:
                 first = self._nodes.setdefault(_node_key(node, inputs), node)
                 self._first.update(zip(node.outputs, first.outputs, strict=True))
 
-    def _first_of(self, value: Value | None) -> Value | None:
+    def first_of(self, value: Value | None) -> Value | None:
+        """Return the first value of the original that is identical to this one."""
         return None if value is None else self._first.get(value, value)
 
     def _map_leaves(self, feeds: Mapping[str, Weight]) -> None:
@@ -155,27 +163,38 @@ class Diff:
         if is_identity(node):
             self._mapped[node.outputs[0]] = inputs[0]
             return
-        twin = self._twins.get(node)
-        if twin is None and not node.subgraphs:
-            twin = self._nodes.get(_node_key(node, inputs)) or self._guessed_twin(node, inputs)
-        if twin is None:
+        counterpart = self._counterparts.get(node)
+        if counterpart is None and not node.subgraphs and self._means_the_same(node):
+            counterpart = self._nodes.get(_node_key(node, inputs)) or self._guessed_counterpart(node, inputs)
+        if counterpart is None:
             self._copy(node)
             return
         self.identical_nodes += 1
-        for old, new in zip(twin.inputs, inputs, strict=True):
+        for old, new in zip(counterpart.inputs, inputs, strict=True):
             self._pair(old, new)
-        self._mapped.update(zip(node.outputs, map(self._first_of, twin.outputs), strict=True))
+        self._mapped.update(zip(node.outputs, map(self.first_of, counterpart.outputs), strict=True))
 
-    def _guessed_twin(self, node: Node, inputs: list[Value | None]) -> Node | None:
-        namesake = self._named.get(node.outputs[0].name) if self._guess and node.op_type in traits.PRODUCTS else None
-        twin = namesake.producer if namesake else None
-        if twin is None or not are_alike(node, twin):
+    def _means_the_same(self, node: Node) -> bool:
+        """Return whether both models' opsets have the same version of a node's op."""
+        opsets = {self._original.opset, self._result.opset}
+        if len(opsets) == 1 or node.domain or not self._result.opset:
+            return True
+        if not all(onnx.defs.has(node.op_type, opset) for opset in opsets):
+            return False
+        return len({onnx.defs.get_schema(node.op_type, opset).since_version for opset in opsets}) == 1
+
+    def _guessed_counterpart(self, node: Node, inputs: list[Value | None]) -> Node | None:
+        table = inputs[0].weight if node.op_type == "Gather" and inputs[0] else None
+        is_heavy = node.op_type in traits.PRODUCTS or (table is not None and table.nbytes > MIB)
+        namesake = self._named.get(node.outputs[0].name) if self._guess and is_heavy else None
+        counterpart = namesake.producer if namesake else None
+        if counterpart is None or not are_alike(node, counterpart):
             return None
-        differing = [old for old, new in zip(twin.inputs, inputs, strict=True) if self._first_of(old) is not new]
-        if any(old is None or old.weight is not None for old in map(self._first_of, differing)):
+        differing = [old for old, new in zip(counterpart.inputs, inputs, strict=True) if self.first_of(old) is not new]
+        if any(old is None or old.weight is not None for old in map(self.first_of, differing)):
             return None  # A weight that changed has taken something in.
         self.has_guessed = True
-        return twin
+        return counterpart
 
     def _copy(self, node: Node) -> None:
         outer = {value: self._mapped[value] for value in reads(node) if value in self._mapped}
@@ -189,10 +208,10 @@ class Diff:
         namesake = self._named.get(value.name)
         if namesake is not None:
             self._pair(namesake, self._mapped[value])
-            self._mapped[value] = self._first_of(namesake)
+            self._mapped[value] = self.first_of(namesake)
 
     def _pair(self, old: Value | None, new: Value | None) -> None:
-        if old is not None and new is not None and self._first_of(old) is not new:
+        if old is not None and new is not None and self.first_of(old) is not new:
             self.pairs[Pair(old, new)] = None
 
 

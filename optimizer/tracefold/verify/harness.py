@@ -10,15 +10,12 @@ from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import reads
-from tracefold.limits import KIB
 from tracefold.runtime import sandbox
 from tracefold.shapes.facts import PLAIN
 from tracefold.storage.encode import Encoder
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.reader import ModelFile, on_disk
 from tracefold.weights.weight import Weight
-
-_LEAST_FED = 64 * KIB  # Shape inference and some kernels need smaller constants in the graph.
 
 
 class Harness:
@@ -70,7 +67,7 @@ def _feed_large_weights(model: Model, read: set[Value]) -> dict[Value, Weight]:
             continue
         if value not in read:
             model.graph.remove_initializer(value)
-        elif weight is not None and weight.dtype in PLAIN and weight.nbytes >= _LEAST_FED:
+        elif weight is not None and weight.dtype in PLAIN and weight.nbytes >= sandbox.LEAST_FED:
             fed[value] = weight
             make_input(model, value)
     return fed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,24 +44,38 @@ class RegionFindings:
     outputs: list[tuple[Probe, dict[str, Any]]] = field(default_factory=list)  # the original's
 
 
-class RegionCheck:
-    """One graph that holds the original and the result's changed regions. It takes over the original's graph.
-
-    The original's nodes come first, so a run that they cannot take fails at one of them.
-    """
+class RegionRuns(ABC):
+    """A way to run the changed regions of a model on probes, and what the runs showed."""
 
     def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
         self._request, self._diff = request, diff
         self.findings = RegionFindings()
         self.tally = Tally(Tolerance())  # The user's tolerance is about the outputs, and is applied to those.
         self.stand_ins = [] if request.custom_ops else replace_custom_ops(model, model.graph)
-        shapes = ShapeAnalysis(model).infer_all()
+        self._shapes = ShapeAnalysis(model).infer_all()
         changed = [*diff.promoted, *(pair.original for pair in diff.pairs)]
         stored = [pair.original for pair in diff.pairs if pair.result.weight is not None]
-        self.amplifier = first_amplifier(shapes, changed, stored)
-        clues = Clues(shapes)
+        self.amplifier = first_amplifier(self._shapes, changed, stored)
+        clues = Clues(self._shapes)
         clues.add_those_of(ShapeAnalysis(result))
-        self.trial = Trial(ProbeMaker(clues, fewest_ties=Ties.DEMANDED), request)
+        self._maker = ProbeMaker(clues, fewest_ties=Ties.DEMANDED)
+        self.trial = Trial(self._maker, request)
+
+    @abstractmethod
+    def what_was_compared(self) -> str: ...
+
+    def notes(self) -> list[str]:
+        return self.trial.notes()
+
+
+class RegionCheck(RegionRuns):
+    """One graph that holds the original and the result's changed regions. It takes over the original's graph.
+
+    The original's nodes come first, so a run that they cannot take fails at one of them.
+    """
+
+    def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
+        super().__init__(model, result, diff, request)
         own, copies = list(model.graph), list(diff.changed)
         self._attach(model, diff)
         if not request.custom_ops:
@@ -115,7 +130,7 @@ class RegionCheck:
         self.tally.add_error(error, probe)
         for pair, (old, new) in pairs.items():
             if old in results and new in results:
-                self.tally.add(self._labels[pair], results[old], results[new], probe, least_scale=_least_scale(pair))
+                self.tally.add(self._labels[pair], results[old], results[new], probe, least_scale=least_scale(pair))
         return results
 
     def _run_untaken_branches(self, session: Session) -> None:
@@ -141,7 +156,7 @@ class RegionCheck:
         return [*self.trial.notes(), *self._watch.notes()]
 
 
-def _least_scale(pair: Pair) -> float:
+def least_scale(pair: Pair) -> float:
     producer = pair.result.producer
     return _GELU_SCALE if producer is not None and producer.op_type == "Gelu" else 0
 

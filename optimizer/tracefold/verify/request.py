@@ -19,6 +19,7 @@ from tracefold.shapes.fallback import read_type
 from tracefold.shapes.text import type_text
 from tracefold.storage.arrays import UNNAMED, read_arrays
 from tracefold.storage.reader import ModelFile
+from tracefold.verify.isolated.memo import Memo
 from tracefold.verify.options import VerifyOptions
 
 
@@ -31,6 +32,8 @@ class Request:
     test_shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # by input
     test_dims: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by the name of an axis
     custom_ops: Path | None = None  # a library for onnxruntime
+    needs_outputs: bool = False  # whether a later check needs the original's outputs, so that it must run whole
+    memo: Memo = field(default_factory=Memo, compare=False)
     trusts_names: bool = True  # whether inner values of one name are meant to be equal in the two models
 
     @property
@@ -82,7 +85,7 @@ def fitting_part(request: Request, graph: onnx.GraphProto) -> Request:
     for feed in request.given:
         with suppress(TracefoldError):
             given.append(conform(feed, graph.input, (), None))
-    return Request(tolerance=request.tolerance, given=given, custom_ops=request.custom_ops)
+    return Request(tolerance=request.tolerance, given=given, custom_ops=request.custom_ops, memo=request.memo)
 
 
 def check_fits_fixed_sizes(request: Request, original: ModelFile, result: onnx.GraphProto) -> None:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from tracefold.errors import some
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Node
@@ -14,14 +16,16 @@ from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.semantics import OpSemantics
 from tracefold.limits import MIB
 from tracefold.runtime.feeds import Feed
-from tracefold.runtime.sandbox import RunError, Setup, opened
+from tracefold.runtime.sandbox import RunError, Setup, check_loads, opened, opened_hollow
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.diff import Diff, are_alike
 from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
+from tracefold.verify.isolated.check import IsolatedRegions
+from tracefold.verify.isolated.outline import UnprovedError
 from tracefold.verify.models import cannot_be_checked, flattened, not_guessable, verify_models
 from tracefold.verify.probes.maker import Probe
 from tracefold.verify.probes.values import CannotGuessError
-from tracefold.verify.regions import RegionCheck, RegionFindings
+from tracefold.verify.regions import RegionCheck, RegionFindings, RegionRuns
 from tracefold.verify.request import Request
 from tracefold.verify.seeding import pair_nodes
 from tracefold.verify.stand_ins import is_custom
@@ -32,6 +36,7 @@ from tracefold.weights.weight import Weight
 
 # A model within both of these is also run whole, as that costs next to nothing.
 _LIGHT_BYTES, _LIGHT_WORK = 8 * MIB, 1e9
+_LIGHT_NODES = 10_000
 _IN_DEFAULT_SESSION = "with onnxruntime's own optimizations on, as in a default session"
 
 
@@ -52,14 +57,17 @@ class RewriteCheck:
         if verdict := cannot_be_checked(self.original, first):
             return verdict
         narrow_inputs(first, second)
-        twins = _opaque_twins(first, second)
-        if twins is None:
+        counterparts = _opaque_counterparts(first, second)
+        if counterparts is None:
             return self._whole_only("their random or custom nodes do not pair up")
         if not _fit_in_one_graph(first, second):
             return self._whole_only("their opsets, functions or sparse weights do not fit in one graph")
-        diff = Diff(first, second, self.feeds, twins, guess)
+        diff = Diff(first, second, self.feeds, counterparts, guess)
         first.opsets |= second.opsets
-        is_steady = all(map(is_custom, twins))
+        if not counterparts and self._may_isolate(first):
+            with suppress(UnprovedError, CannotGuessError, RunError):
+                return self._isolated(first, second, diff)
+        is_steady = all(map(is_custom, counterparts))
         regions = RegionCheck(first, second, diff, self.request)
         try:
             findings = regions.run()
@@ -76,6 +84,45 @@ class RewriteCheck:
         if not findings.outputs:
             return self._after_regions_failed(regions, None)
         return self._after_regions_agreed(regions, is_steady)
+
+    def verdict_across_opsets(self) -> Verdict | None:
+        """Return a pass if the regions agree alone, each side at its own opset, and otherwise None."""
+        first, second = flattened(self.original), flattened(self.result)
+        if interface_fault(first, second, (), may_narrow=False) or cannot_be_checked(self.original, first):
+            return None
+        if _opaque_counterparts(first, second) == {} and self._may_isolate(first):
+            with suppress(UnprovedError, CannotGuessError, RunError):
+                verdict = self._isolated(first, second, Diff(first, second, {}, {}, guess=False))
+                return verdict if verdict.status == PASSED else None
+        return None
+
+    def _may_isolate(self, model: Model) -> bool:
+        """Return whether the original is too heavy to run for its regions' sake, and nothing else needs its values."""
+        is_heavy = self.original.size() > _LIGHT_BYTES or len(model.graph) > _LIGHT_NODES
+        return is_heavy and not (self._must_run_whole() or self.request.needs_outputs or model.sparse)
+
+    def _must_run_whole(self) -> bool:
+        request = self.request
+        shares_inliner = bool(self.original.lazy.proto.functions)  # The regions were found in a copy that it made.
+        return bool(shares_inliner or request.given or request.custom_ops or request.tolerance.is_explicit)
+
+    def _isolated(self, first: Model, second: Model, diff: Diff) -> Verdict:
+        regions = IsolatedRegions(first, second, diff, self.request)
+        if fault := self._misdeclaration(regions.run()):
+            return _wrong(fault)
+        if self.feeds:
+            self._run_with_feeds(regions.findings)
+        return replace(self._after_regions_agreed(regions, is_steady=True, has_run=bool(self.feeds)), first_run=None)
+
+    def _run_with_feeds(self, findings: RegionFindings) -> None:
+        """Run a shared program with this variant's feeds. Raise unless it gives numbers in the original's shapes."""
+        filled = [run for run in findings.outputs if all(each.size for each in run[1].values())]
+        probe, expected = min((run for run in filled if not run[0].style.is_extreme), key=lambda run: run[0].cost)
+        with opened_hollow(self.result, self._setup) as session:
+            session.hold(self.feeds)
+            outputs = session.run(probe.feed)
+        if any(each.shape != expected[name].shape or not np.isfinite(each).any() for name, each in outputs.items()):
+            raise UnprovedError("the program gave other outputs than expected")
 
     @cached_property
     def _arrays(self) -> Feed:
@@ -119,14 +166,14 @@ class RewriteCheck:
         graphs = self.original.lazy.proto.graph, self.result.lazy.proto.graph
         return next(filter(None, (misdeclared_output(*graphs, outputs) for _, outputs in findings.outputs)), None)
 
-    def _after_regions_agreed(self, regions: RegionCheck, is_steady: bool) -> Verdict:
+    def _after_regions_agreed(self, regions: RegionRuns, is_steady: bool, has_run: bool = False) -> Verdict:
         """Return the verdict once the result is seen to load, and has run whole where that can tell more."""
         trial, notes = regions.trial, regions.notes()
         probes = [probe for index, probe in enumerate(trial.probes) if index == 0 or probe.is_asked_for]
         whole, served = Agreement(), None
         if not regions.stand_ins:
             served = self._default_session(probes) if self.fixes_sizes or regions.amplifier else None
-            whole = self._check_whole(regions, probes, has_loaded=served is not None and served.fault is None)
+            whole = self._check_whole(regions, probes, served is not None and served.fault is None, has_run)
         if whole.fault is not None:
             return Verdict(FAILED, whole.fault, may_be_rounding=whole.has_run)
         if served is not None and served.fault is not None:
@@ -142,28 +189,20 @@ class RewriteCheck:
         first_run = None if regions.stand_ins or self.request.custom_ops else (probe.feed, outputs)
         return trial.passed(Verdict(PASSED, "; ".join(filter(None, remarks)), first_run, is_steady, notes, error))
 
-    def _check_whole(self, regions: RegionCheck, probes: list[Probe], has_loaded: bool) -> Agreement:
-        request = self.request
-        is_light = self.original.size() <= _LIGHT_BYTES and probes[0].cost <= _LIGHT_WORK
+    def _check_whole(self, regions: RegionRuns, probes: list[Probe], has_loaded: bool, has_run: bool) -> Agreement:
+        is_small = self.original.size() <= _LIGHT_BYTES and not isinstance(regions, IsolatedRegions)
+        is_light = is_small and probes[0].cost <= _LIGHT_WORK
         may_amplify = regions.amplifier is not None and (regions.tally.max_error > 0 or not has_loaded)
-        shares_inliner = bool(self.original.lazy.proto.functions)  # The regions were found in a copy that it made.
-        if (
-            is_light
-            or may_amplify
-            or shares_inliner
-            or request.given
-            or request.custom_ops
-            or request.tolerance.is_explicit
-        ):
+        if is_light or may_amplify or self._must_run_whole():
             with suppress(RunError):  # Only a node that reaches no output can refuse, and the result need not have it.
                 return self._compare_whole(probes, self._setup)
-        if has_loaded:
+        if has_loaded or has_run:
             return Agreement()
         try:
-            with opened(self.result, self._setup):
-                return Agreement()
+            check_loads(self.result, self._setup)
         except RunError as error:
             return Agreement(f"the result does not load: {error}", has_run=False)
+        return Agreement()
 
     def _compare_whole(self, probes: list[Probe], setup: Setup) -> Agreement:
         """Return how the whole models agree. Raise `RunError` if the original does not run."""
@@ -191,7 +230,7 @@ def _fit_in_one_graph(first: Model, second: Model) -> bool:
     return same_opsets and not any(model.functions or model.sparse for model in (first, second))
 
 
-def _opaque_twins(first: Model, second: Model) -> dict[Node, Node] | None:
+def _opaque_counterparts(first: Model, second: Model) -> dict[Node, Node] | None:
     """Pair the nodes that cannot be run twice to the same effect, or return None if they do not pair up."""
     sides = []
     for model in (first, second):
@@ -201,7 +240,7 @@ def _opaque_twins(first: Model, second: Model) -> dict[Node, Node] | None:
         if any(is_random(node) and node.graph is not model.graph for node in all_nodes(model.graph)):
             return None
         sides.append([node for node in model.graph if is_random(node) or (is_custom(node) and node.outputs)])
-    twins = pair_nodes(*sides)
-    if twins is None or not all(are_alike(new, old) for new, old in twins.items()) or len(twins) < len(sides[0]):
+    counterparts = pair_nodes(*sides)
+    if counterparts is None or len(counterparts) < len(sides[0]):
         return None
-    return twins
+    return counterparts if all(are_alike(new, old) for new, old in counterparts.items()) else None

@@ -37,8 +37,8 @@ def seed_alike(first: LazyProto, second: LazyProto) -> tuple[LazyProto, LazyProt
         seeds = {node: index + 1 for index, node in enumerate(ours)}  # Distinct, so that a merge would show.
         for node, seed in seeds.items():
             _set_seed(node, seed)
-        for node, twin in pairs.items():
-            _set_seed(node, seeds[twin])
+        for node, counterpart in pairs.items():
+            _set_seed(node, seeds[counterpart])
     return encode(a), encode(b)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tracefold.runtime.tolerance import FEW_ELEMENTS, Meaning, Tolerance, compare, is_float_tensor, scale_of
 from tracefold.verify.probes.maker import Probe
 
-_EXTREME_SLACK = 30
+EXTREME_SLACK = 30
 
 
 class Fault(NamedTuple):
@@ -23,7 +23,7 @@ class Fault(NamedTuple):
 
 
 def tolerance_for(probe: Probe, tolerance: Tolerance) -> Tolerance:
-    slack = _EXTREME_SLACK if probe.style.is_extreme else tolerance.slack
+    slack = EXTREME_SLACK if probe.style.is_extreme else tolerance.slack
     return replace(tolerance, slack=slack, allows_outliers=not probe.is_given)
 
 

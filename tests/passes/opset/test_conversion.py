@@ -11,6 +11,7 @@ from tracefold.ir.semantics import NEWEST_REVIEWED
 from tracefold.passes.opset import changing, conversion
 from tracefold.passes.opset.extensions import EXTENSIONS
 from tracefold.passes.opset.translator import UPGRADES
+from tracefold.verify import rewritten
 from tracefold.verify.verdict import FAILED, Verdict
 
 OLD = """(float[N,2,4] x) => (float[N,2,4] y) { s = Softmax<axis=1>(x) m = ReduceMean<axes=[2]>(s) d = Sub(s, m)
@@ -189,12 +190,12 @@ def test_every_op_can_go_up_through_every_change():
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_large_model_is_run_once_more_to_check_a_newer_opset(monkeypatch, is_wrong):
-    monkeypatch.setattr(changing, "_LARGE_BYTES", 0)
+def test_a_heavy_model_is_checked_at_a_newer_opset_node_by_node(monkeypatch, is_wrong):
+    monkeypatch.setattr(rewritten, "_LIGHT_BYTES", 0)
     model = parse(OLD, 9, 4, eps=1e-3)
     if is_wrong:
         monkeypatch.setitem(UPGRADES, ("Softmax", 13), lambda op, b: None)
         with pytest.raises(tracefold.CheckError, match="at the other opset"):
             tracefold.optimize(model, opset=18)
     else:
-        assert "agree on one input set" in entry(tracefold.optimize(model, opset=18))["verification"]
+        assert "agree in each node that changed" in entry(tracefold.optimize(model, opset=18))["verification"]
