@@ -56,7 +56,11 @@ class OutputComparison:
         ours, theirs = (ShapeAnalysis(flattened(file)).infer_all() for file in (original, result))
         self.trial = Trial(ProbeMaker(Clues(ours), left_out=feeds), request)
         matrices = list(find_matrices(ours.model))
-        self._layers, self._reads_tokens = len(matrices), any(matrix.is_table for matrix in matrices)
+        self._layers, reads_tokens = len(matrices), any(matrix.is_table for matrix in matrices)
+        # A last axis of any length, as speech has, holds no features of one position.
+        self._by_position = {
+            value.name for value in ours.root.outputs if reads_tokens and _has_fixed_width(ours[value].shape)
+        }
         self._decisions = Decisions(ours, theirs)
         pair = self._pair = ModelPair(original, result, feeds, request.tolerance, Setup(custom_ops=request.custom_ops))
         pair.judge_by(self._decisions, flattened(pair.original), flattened(pair.result))
@@ -108,10 +112,14 @@ class OutputComparison:
             return OutputError(name, float(np.sqrt(np.square(worst).mean())), limit, largest)
         if min(value.shape[-1] for value in values) < FEW_ELEMENTS:
             return OutputError(name, _relative_norm(changes, values), limit, largest)
-        measure = _median_row if self._reads_tokens else _relative_norm
+        measure = _median_row if name in self._by_position else _relative_norm
         # An offset that all logits share must not hide their error.
         error = max(measure(changes, values), measure(list(map(_centered, changes)), list(map(_centered, values))))
         return OutputError(name, error, limit, largest)
+
+
+def _has_fixed_width(shape: Sequence[object] | None) -> bool:
+    return shape is not None and len(shape) > 1 and isinstance(shape[-1], int)
 
 
 def _tensors(want: Any, got: Any) -> Iterator[tuple[Array, Array]]:
