@@ -120,3 +120,12 @@ def test_a_wrong_rule_is_told_from_one_that_rounds(add_rule):
     result = tracefold.optimize(chaotic("m.onnx"))
     assert "the rule drop_sin failed verification" in entry(result)["notes"][0]
     assert_same(*(run(model, {"x": floats(5, 8, 9)}) for model in ("m.onnx", result.model)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_that_can_be_mended_is_not_blamed_beside_one_that_cannot(cli, add_rule, order):
+    add_rule(drop_leaky_relu)
+    models = [chaotic("hopeless.onnx"), save(layer(2.0), "mendable.onnx")][::order]
+    errors = cli("optimize", *models, "--rtol", 1e-3, "-o", "out", "-q", status=3).stderr
+    assert "hopeless.onnx: verification failed" in errors
+    assert "mendable.onnx: verification failed" not in errors

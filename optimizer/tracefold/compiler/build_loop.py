@@ -44,7 +44,8 @@ class BuildLoop:
             builds = self._attempt(variants)
             failed = [build for build in builds if build.verdict.status == FAILED]
             first_of_structure = {build.variant.structure: build for build in reversed(failed)}
-            if not failed or not all(map(self._recover, first_of_structure.values())):
+            recovered = [self._recover(build) for build in first_of_structure.values()]
+            if not any(recovered):
                 break
         alone = {build.variant: variant for build in failed if (variant := self._on_its_own(build))}
         return self.build([alone.get(variant, variant) for variant in variants]) if alone else builds
