@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import openvino as ov
 
 from in_process import in_process_table
 from measure import TRACEFOLD, in_turn, table, usage
 from run_cost import matrices, retrained, run_cost_table, session, write_variants
 from tracefold import load_feeds
+from tracefold.backends.openvino import import_openvino
 
 VARIANTS = 100
 Run = Callable[[Mapping[str, Any]], Any]
@@ -88,7 +88,7 @@ def variants_table(corpus: Path) -> None:
         print(f"tracefold's own work: {own.seconds:.1f} s, or {unverified.seconds:.1f} s without verification")
         backends: dict[str, Callable[[Path], Run]] = {
             "onnxruntime": compile_onnxruntime,
-            "OpenVINO": partial(compile_openvino, ov.Core()),
+            "OpenVINO": partial(compile_openvino, import_openvino().Core()),
         }
         table(
             [
