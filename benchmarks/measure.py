@@ -20,6 +20,7 @@ class Usage(NamedTuple):
     seconds: float
     mebibytes: float
     succeeded: bool
+    cpu_seconds: float  # with those of its children
 
 
 def _resident(pid: int) -> int:
@@ -43,7 +44,8 @@ def usage(command: Sequence[object]) -> Usage:
     threading.Thread(target=sample).start()
     _, process.returncode, used = os.wait4(process.pid, 0)
     done.set()
-    return Usage(time.perf_counter() - start, max(used.ru_maxrss, *samples) / 1024, process.returncode == 0)
+    seconds, peak = time.perf_counter() - start, max(used.ru_maxrss, *samples) / 1024
+    return Usage(seconds, peak, process.returncode == 0, used.ru_utime + used.ru_stime)
 
 
 def median(runs: Sequence[Usage]) -> Usage:
@@ -51,6 +53,7 @@ def median(runs: Sequence[Usage]) -> Usage:
         statistics.median(run.seconds for run in runs),
         max(run.mebibytes for run in runs),
         all(run.succeeded for run in runs),
+        statistics.median(run.cpu_seconds for run in runs),
     )
 
 

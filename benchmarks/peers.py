@@ -20,6 +20,7 @@ from typing import NamedTuple
 from measure import TRACEFOLD, Usage, in_turn, median, table, usage
 
 ROUNDS, SECONDS_EACH = 5, 6  # A tool drops out of the turns once it has had this long.
+FLAG_ROUNDS, WITH_FLAGS = 3, ("bert", "resnet50")
 OURS, VERIFIED, OFFLINE = "tracefold", "tracefold, verified", "onnxruntime"
 SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",
@@ -111,6 +112,33 @@ def at_opset_23(source: Path, results: Results) -> list[object]:
     return [source.stem, nodes, f"{nodes / fewest:.2f}", *(f"{seconds * 1000:.1f}" for seconds in times.values())]
 
 
+def flag_costs(source: Path) -> list[object]:
+    """Return the time of the verified command with each flag, over its time without."""
+
+    def seconds(*arguments: object) -> float:
+        used = median([usage([*TRACEFOLD, "optimize", *arguments, "-o", f"{folder}/out/"]) for _ in range(FLAG_ROUNDS)])
+        return used.seconds if used.succeeded else math.nan
+
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = Path(folder, "fixed.onnx")
+        usage([*TRACEFOLD, "optimize", source, "-o", fixed, "--dim", "batch=1", "--no-verify"])
+        plain = seconds(source)
+        costs = [seconds(source, "--opset", 23) / plain, seconds(source, "--promote") / plain]
+        costs.append(seconds(fixed, "--dynamic-batch") / seconds(fixed))
+    return [source.stem, *(f"{cost:.1f}" for cost in costs)]
+
+
+def show_targets(results: dict[str, Results]) -> None:
+    shares = [ratios(found)[2] for found in results.values()]
+    peak = max(found[VERIFIED][0].mebibytes for found in results.values())
+    rows = [
+        ("Time, of the fastest Python peer's: geometric mean", f"{statistics.geometric_mean(shares):.2f}", 0.35),
+        ("The same, on the worst model", f"{max(shares):.2f}", 0.6),
+        ("Peak MiB on any model", f"{peak:.0f}", 300),
+    ]
+    table(["Verified", "Measured", "Target"], rows)
+
+
 def main(corpus: Path, names: list[str]) -> None:
     sources = [corpus / f"{name}.onnx" for name in names] or sorted(corpus.glob("*.onnx"), key=os.path.getsize)
     for package in ("tracefold", "tracefold_cli"):  # As pip did for the peers. An editable install has no bytecode.
@@ -128,6 +156,9 @@ def main(corpus: Path, names: list[str]) -> None:
     rows = {name: ratios(found) for name, found in results.items()}
     rows["Geometric mean"] = [statistics.geometric_mean(column) for column in zip(*rows.values(), strict=True)]
     table(["Model", *heads], ([name, *(f"{ratio:.2f}" for ratio in row)] for name, row in rows.items()))
+    show_targets(results)
+    heads = ["Time over the plain verified run (target: 2)", "`--opset 23`", "`--promote`", "`--dynamic-batch`"]
+    table(heads, (flag_costs(source) for source in sources if source.stem in WITH_FLAGS))
     heads = ["Model", "Nodes with `--opset 23`", "Of the fewest", "Run, ms", "Original, ms"]
     table(heads, map(at_opset_23, sources, results.values()))
 

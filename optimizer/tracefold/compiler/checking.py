@@ -16,7 +16,6 @@ from tracefold.storage.lazy_proto import tensors
 from tracefold.storage.reader import ModelFile, read_model
 from tracefold.verify.comparison import Comparison
 from tracefold.verify.request import Request
-from tracefold.verify.rewritten import RewriteCheck
 from tracefold.verify.verdict import FAILED, PASSED, Verdict
 from tracefold.weights import spans
 from tracefold.weights.weight import Weight
@@ -85,6 +84,8 @@ def _run(check: Check, comparison: Comparison) -> Verdict | None:
 
 
 def _compare_regions(check: Check, comparison: Comparison, request: Request) -> Verdict:
+    from tracefold.verify.rewritten import RewriteCheck  # A run without verification does not wait for this.
+
     fixes_sizes = check is SAME_AT_FIXED_SIZES
     return RewriteCheck(comparison.before, comparison.after, request, comparison.feeds, fixes_sizes).verdict()
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from inspect import get_annotations
 from types import UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin
@@ -83,8 +84,13 @@ class OptionGroup:
         """Raise `OptionError` for what the declarations cannot rule out."""
 
     @classmethod
-    def options(cls) -> Iterator[Option]:
-        """Yield the declaration of each field, completed from the group."""
+    @cache
+    def options(cls) -> tuple[Option, ...]:
+        """Return the declaration of each field, completed from the group."""
+        return tuple(cls._completed())
+
+    @classmethod
+    def _completed(cls) -> Iterator[Option]:
         annotations = get_annotations(cls, eval_str=True)
         for each in dataclasses.fields(cls):  # type: ignore[arg-type]
             declared: Option = each.metadata[Option]

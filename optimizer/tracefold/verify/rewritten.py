@@ -20,8 +20,8 @@ from tracefold.runtime.sandbox import RunError, Setup, check_loads, opened, open
 from tracefold.storage.reader import ModelFile
 from tracefold.verify.diff import Diff, are_alike
 from tracefold.verify.interface import interface_fault, misdeclared_output, narrow_inputs
+from tracefold.verify.isolated import UnprovedError
 from tracefold.verify.isolated.check import IsolatedRegions
-from tracefold.verify.isolated.outline import UnprovedError
 from tracefold.verify.models import cannot_be_checked, flattened, not_guessable, verify_models
 from tracefold.verify.probes.maker import Probe
 from tracefold.verify.probes.values import CannotGuessError

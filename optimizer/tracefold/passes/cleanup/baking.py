@@ -85,6 +85,8 @@ def bake_values(program: Program, sources: Sequence[ArraysLike]) -> list[Changed
         except TracefoldError as error:
             error.file = file or model.label
             raise
+    baked = {name for name, _, _ in given}
+    _remove_inputs(model, {value for value in model.graph.inputs if value.name in baked})
     return [Changed("values baked", len(given))]
 
 
@@ -123,16 +125,16 @@ def _bake(model: Model, value: Value, weight: Weight) -> None:
     value.weight = weight
     if value.is_graph_input and value.graph is graph:
         graph.add_initializer(value)
-        graph.set_inputs([each for each in graph.inputs if each is not value])
+
+
+def _remove_inputs(model: Model, values: set[Value]) -> None:
+    model.graph.set_inputs([value for value in model.graph.inputs if value not in values])
+    for value in values:
         if not value.is_graph_output:
             del model.declared[value]
 
 
 def bake_defaults(program: Program) -> list[Changed]:
-    graph = program.model.graph
-    defaults = [value for value in graph.inputs if value.is_initializer]
-    graph.set_inputs([value for value in graph.inputs if not value.is_initializer])
-    for value in defaults:
-        if not value.is_graph_output:
-            del program.model.declared[value]
+    defaults = {value for value in program.model.graph.inputs if value.is_initializer}
+    _remove_inputs(program.model, defaults)
     return [Changed("defaults baked", len(defaults))]

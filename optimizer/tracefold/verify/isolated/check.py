@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from tracefold.runtime import sandbox
 from tracefold.runtime.tolerance import Tolerance
 from tracefold.shapes.facts import FLOATS
 from tracefold.verify.diff import Diff
+from tracefold.verify.isolated import UnprovedError
 from tracefold.verify.isolated.magnitudes import Magnitude, estimate
 from tracefold.verify.isolated.memo import Tensor, Tensors
-from tracefold.verify.isolated.outline import Outline, Region, UnprovedError
+from tracefold.verify.isolated.outline import Outline, Region
 from tracefold.verify.isolated.tracing import Tracer, feed_of, piece, runs_for_shape
 from tracefold.verify.probes.cost import CostModel
 from tracefold.verify.probes.explorer import Budget
@@ -54,6 +55,7 @@ class IsolatedRegions(RegionRuns):
                 nodes += 2 * [step.node for step in region.steps if not step.is_changed]
         self._weight_bytes = self._maker.costs.weight_bytes
         self._maker.costs = CostModel(self._shapes, nodes)
+        self._models: dict[Hashable, list[bytes | None]] = {}
         self._magnitudes: dict[Value, Magnitude] | None = None
         self._untried = set(range(len(self._outline.regions)))  # those that have not run with their own weights
 
@@ -152,18 +154,13 @@ class IsolatedRegions(RegionRuns):
         """Run a region. Raise `RunError` if the original's side of it does not run."""
         inner = [value for step in region.steps for value in step.node.outputs if value.name]
         names = {value: f"v{index}" for index, value in enumerate([*border, *inner])}
-        old, new = ([step for step in region.steps if step.is_changed is side] for side in (False, True))
-        wanted = {*region.pair, *(value for step in new for value in step.inputs)}
-        models = []
-        for steps, model in ((old, self._outline.original), (new, self._outline.result)):
-            made = [value for step in steps for value in step.node.outputs]
-            inputs = {value: tensors[value] for step in steps for value in step.inputs if value and value not in made}
-            outputs = [value for value in made if value in (region.pair if steps is new else wanted)]
-            models.append(piece(steps, inputs, outputs, names, model.opset) if steps else None)
+        form = region.structure, *(each.dtype for each in border.values())
+        if form not in self._models:
+            self._models[form] = list(self._sides(region, tensors, names))
         trials = [(scale, tolerance if scale == 1 else Tolerance(slack=EXTREME_SLACK)) for scale in scales]
-        pair = names[region.pair.original], names[region.pair.result]
+        feed, pair = feed_of(border, names), (names[region.pair.original], names[region.pair.result])
         try:
-            error = self._pieces.compare(models, feed_of(border, names), pair, trials, least_scale(region.pair))
+            error = self._pieces.compare(self._models[form], feed, pair, trials, least_scale(region.pair))
         except sandbox.RunError as failure:
             if not (failure.fatal or failure.limit):
                 raise
@@ -171,6 +168,16 @@ class IsolatedRegions(RegionRuns):
         if error is None:
             raise UnprovedError(f"the region of {region.pair.original.name!r} did not agree alone")
         return error
+
+    def _sides(self, region: Region, tensors: Tensors, names: dict[Value, str]) -> Iterator[bytes | None]:
+        """Yield a model of the original's nodes in a region, and one of the changed nodes, which may read those."""
+        old, new = ([step for step in region.steps if step.is_changed is side] for side in (False, True))
+        wanted = {*region.pair, *(value for step in new for value in step.inputs)}
+        for steps, model in ((old, self._outline.original), (new, self._outline.result)):
+            made = [value for step in steps for value in step.node.outputs]
+            inputs = {value: tensors[value] for step in steps for value in step.inputs if value and value not in made}
+            outputs = [value for value in made if value in (region.pair if steps is new else wanted)]
+            yield piece(steps, inputs, outputs, names, model.opset) if steps else None
 
     def what_was_compared(self) -> str:
         regions, identical = (

@@ -10,8 +10,9 @@ import numpy as np
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr
 from tracefold.ir.graph import Value
+from tracefold.verify.isolated import UnprovedError
 from tracefold.verify.isolated.memo import Memo, Tensor, Tensors
-from tracefold.verify.isolated.outline import Outline, Step, UnprovedError
+from tracefold.verify.isolated.outline import Outline, Step
 from tracefold.weights import spans
 from tracefold.weights.datatypes import DataType
 

@@ -11,7 +11,7 @@ import numpy as np
 from tracefold.ir.graph import Value
 from tracefold.runtime.sandbox import RunError
 from tracefold.shapes.facts import PLAIN
-from tracefold.verify.isolated.outline import UnprovedError
+from tracefold.verify.isolated import UnprovedError
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 

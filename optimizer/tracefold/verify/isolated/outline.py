@@ -14,6 +14,7 @@ from tracefold.ir.order import ancestors
 from tracefold.limits import KIB, MIB
 from tracefold.shapes.facts import FLOATS
 from tracefold.verify.diff import Diff, Pair
+from tracefold.verify.isolated import UnprovedError
 
 # The ops that may be left unrun. Their shapes follow from shapes, and none singles out one value of a float.
 _SKIPPABLE = traits.MOVES_DATA | traits.FLOAT_PRODUCTS | traits.NORMALIZATIONS | traits.POOLS
@@ -25,10 +26,6 @@ _SKIPPABLE |= traits.names(
 _BEFORE_SOFTMAX = traits.KEEPS_ELEMENTS | {"Add", "Cast", "CastLike", "Where"}
 _MOST_NODES = 64  # of the original in one region
 _ORIGINAL, _RESULT, _BOTH = 1, 2, 3  # the sides of a pair that read a value
-
-
-class UnprovedError(Exception):
-    """Regions that run alone cannot show that the models agree. That does not mean that they differ."""
 
 
 class Step(NamedTuple):

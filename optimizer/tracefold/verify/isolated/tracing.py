@@ -20,8 +20,9 @@ from tracefold.runtime.sandbox import Pieces, RunError
 from tracefold.shapes.facts import FLOATS
 from tracefold.shapes.fallback import read_type
 from tracefold.storage.encode import write_attribute
+from tracefold.verify.isolated import UnprovedError
 from tracefold.verify.isolated.memo import Memo, Tensor, Tensors
-from tracefold.verify.isolated.outline import Outline, Step, UnprovedError
+from tracefold.verify.isolated.outline import Outline, Step
 from tracefold.weights.datatypes import DataType
 
 # onnx's inference checks too little of these, or differs from onnxruntime at the edges. They run on zeros instead.

@@ -95,10 +95,22 @@ class AxisSystem:
         elif ties is Ties.DECLARED:
             for a, b in _namesakes([axis for axis in axes if axis.name]):
                 self._equate(a, b)
+        for atom in reversed(self._solved):  # A solution has only unknowns that were solved after it.
+            self._value(atom)
         self.roles = self._find_roles()
 
     def _reduced(self, size: Dim) -> Dim:
-        return substitute(size, lambda atom: self._solved.get(atom, dims.from_atom(atom)))
+        return substitute(size, self._value)
+
+    def _value(self, atom: Atom) -> Dim:
+        """Return an unknown in terms of those that are still free."""
+        if atom not in self._solved:
+            return dims.from_atom(atom)
+        value = self._solved[atom]
+        while any(each in self._solved for each in dims.unknowns(value)):
+            value = substitute(value, lambda each: self._solved.get(each, dims.from_atom(each)))
+        self._solved[atom] = value
+        return value
 
     def solution(self) -> list[Dim]:
         """Return the size of each axis in terms of the free ones."""
@@ -110,7 +122,6 @@ class AxisSystem:
         for atom, value in solutions(self._reduced(a - b)):
             if evaluate(value, lambda _: 1) >= least:
                 self._solved[atom] = value
-                self._solved = {known: self._reduced(size) for known, size in self._solved.items()}
                 return
 
     def _is_in_cache(self, axis: Axis) -> bool:

@@ -14,6 +14,8 @@ def substitute(size: Dim, lookup: Lookup) -> Dim:
     """Return a size with each unknown replaced. Broadcast sizes are taken to be equal, unless they are numbers."""
     if isinstance(size, int):
         return size
+    if lone := dims.lone_atom(size):
+        return _substitute_atom(lone, lookup)
     total: Dim = 0
     for monomial, factor in size.terms.items():
         total += dims.product(_substitute_atom(atom, lookup) for atom in monomial) * factor
