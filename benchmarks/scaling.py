@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from measure import TRACEFOLD, Usage, median, table, usage
 
@@ -77,7 +78,8 @@ def write_many_names(folder: Path, count: int) -> None:
     nodes = " ".join(f"h{i + 1} = Add(h{i}, b{i})" for i in each)
     text = f"{header} (float[N,4] h0, {inputs}) => (float[N,4] h{count}) {{ {nodes} }}"
     onnx.save(onnx.parser.parse_model(text), folder / f"bake{count}.onnx")
-    np.savez(folder / f"bake{count}.npz", **{f"b{i}": np.full(4, i + 1, np.float32) for i in each})
+    arrays: dict[str, Any] = {f"b{i}": np.full(4, i + 1, np.float32) for i in each}
+    np.savez(folder / f"bake{count}.npz", **arrays)
 
 
 def write_all(folder: Path) -> None:

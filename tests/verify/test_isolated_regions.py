@@ -210,3 +210,9 @@ def test_each_variant_is_run_with_its_own_feeds_and_equal_regions_are_not_run_ag
     assert [model["verified"] for model in models] == ["passed"] * 3 + ["not verified"]
     assert ALONE in models[2]["verification"]
     assert for_one < len(runs) < 3 * for_one  # It would be four times, if each variant began anew.
+
+
+def test_a_model_that_onnxruntime_cannot_load_is_not_verified_rather_than_wrong():
+    graph = "(double[N,4,9] x) => (double[N,4,9] y) { i = Identity(x) y = Conv(i, k) }"
+    model = parse(graph, k=floats(4, 4, 1).astype(np.float64))
+    assert entry(tracefold.optimize(model))["verified"] == "not verified"

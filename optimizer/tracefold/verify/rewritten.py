@@ -107,12 +107,16 @@ class RewriteCheck:
         return bool(shares_inliner or request.given or request.custom_ops or request.tolerance.is_explicit)
 
     def _isolated(self, first: Model, second: Model, diff: Diff) -> Verdict:
+        """Return the verdict on regions that run alone. Raise `UnprovedError` where the original must run."""
         regions = IsolatedRegions(first, second, diff, self.request)
         if fault := self._misdeclaration(regions.run()):
             return _wrong(fault)
         if self.feeds:
             self._run_with_feeds(regions.findings)
-        return replace(self._after_regions_agreed(regions, is_steady=True, has_run=bool(self.feeds)), first_run=None)
+        verdict = self._after_regions_agreed(regions, is_steady=True, has_run=bool(self.feeds))
+        if verdict.status == FAILED and not verdict.may_be_rounding:
+            raise UnprovedError("the result does not run, but the original may not either")
+        return replace(verdict, first_run=None)
 
     def _run_with_feeds(self, findings: RegionFindings) -> None:
         """Run a shared program with this variant's feeds. Raise unless it gives numbers in the original's shapes."""
