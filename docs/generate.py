@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tracefold.rewrite.rule import AnyRule, OpRule
-from tracefold.rules import STANDARD_RULES
+from tracefold.rules import GENERATION_RULES, STANDARD_RULES
 from tracefold_cli.command import Command
 from tracefold_cli.flags import Flag
 from tracefold_cli.main import cli
 
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- `make docs` writes this page. Edit the declarations in the source instead. -->"
+
+RULES = STANDARD_RULES + GENERATION_RULES
 
 
 def pages() -> dict[Path, str]:
@@ -54,12 +56,12 @@ def rules_page() -> Iterator[str]:
         "`--skip-rule NAME` switches a rule off, and the report counts how often each applied. ≈ marks a rule that\n"
         "[changes rounding](guarantees.md#the-results). A fill is a tensor of one repeated value."
     )
-    yield table(["Name", "Rewrite"], map(rule_row, STANDARD_RULES.rules))
+    yield table(["Name", "Rewrite"], map(rule_row, RULES.rules))
 
 
 def rule_row(rule: AnyRule) -> tuple[str, ...]:
     rewrite = first_paragraph(rule.apply.__doc__ if isinstance(rule, OpRule) else rule.__doc__)
-    mark = " ≈" if rule.name in STANDARD_RULES.inexact_names() else ""
+    mark = " ≈" if rule.name in RULES.inexact_names() else ""
     return f"`{rule.name}`{mark}", rewrite.removesuffix(".").replace("->", "→").replace("*", r"\*")
 
 

@@ -7,7 +7,19 @@ from tracefold import variants
 from tracefold.options import OptionGroup, option
 from tracefold.options.chosen import Builder, Options, groups_of
 from tracefold.options.training import LoopOptions
-from tracefold.passes import backend, batching, cleanup, float16, folding, opset, quantization, sizes, ties, train
+from tracefold.passes import (
+    backend,
+    batching,
+    cleanup,
+    float16,
+    folding,
+    last_token,
+    opset,
+    quantization,
+    sizes,
+    ties,
+    train,
+)
 from tracefold.program.passes import Merge, Pass, Pipeline
 from tracefold.verify.options import VerifyOptions
 
@@ -15,6 +27,7 @@ EDIT: list[Builder[Pass]] = [
     train.inline_functions,
     cleanup.cut,
     cleanup.bake,
+    last_token.last_token,
     opset.change_opset,
     quantization.raise_opset,
     sizes.fix_inputs,

@@ -191,3 +191,16 @@ def test_defaults_that_are_not_the_bases_are_caught(cli, sabotage):
     sabotage("CanonicalOrderPass", scale_the_feeds_of(-1))
     flags = ["--base", "base.onnx", "--feeds-format", "adapter"]
     assert "with its defaults" in optimize_both(cli, [export(2, 1), export(2, 2)], *flags)
+
+
+def take_another_position(program):
+    start = next(node for node in program.model.graph if node.op_type == "Slice").inputs[1]
+    start.weight = Weight.from_array([-2])
+
+
+@pytest.mark.parametrize("damage", [swap_an_op, scale_a_weight, take_another_position])
+def test_logits_that_are_not_the_originals_last_are_caught(sabotage, damage):
+    sabotage("LastTokenPass", damage)
+    model = parse("(float[N,T,4] x) => (float[N,T,9] y) { hidden = Tanh(x) y = MatMul(hidden, w) }", w=(4, 9))
+    with pytest.raises(tracefold.CheckError, match="with --last-token"):
+        tracefold.optimize(model, last_token=True)

@@ -7,12 +7,17 @@ import pytest
 
 import support
 from support import counts, floats, ops, parse, run
+from tracefold.rules import attention as attention_rules
+from tracefold.rules import rotary
 
 folded = partial(support.folded, opset=23)
 LOWEST = np.finfo(np.float32).min
 GUARD = "n = IsNaN(soft) p = Where(n, zero, soft)"
 KEYS_IN_ONE_STEP = "kt = Transpose<perm=[0,1,3,2]>(k)"
 KEYS_FROM_DYNAMO = "km = Reshape(k, rows) ks = Transpose<perm=[0,2,1]>(km) kt = Reshape(ks, columns)"
+ATTEND = f"""qt = Transpose<perm=[0,2,1,3]>(q) kt = Transpose<perm=[0,2,3,1]>(k) vt = Transpose<perm=[0,2,1,3]>(v)
+    s = MatMul(qt, kt) a = Add(s, mask) soft = Softmax(a) {GUARD} o = MatMul(p, vt)
+    y = Transpose<perm=[0,2,1,3]>(o) }}"""
 MASKS = [
     "mask = Where(keep, zero, lowest) a = Add(d, mask)",
     "mask = Where(keep, zero, never) a = Add(d, mask)",
@@ -21,12 +26,19 @@ MASKS = [
 ]
 
 
-def attention(mask, guard, kv_heads, keys=KEYS_IN_ONE_STEP, length="L"):
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    """Fuse even where the guards outnumber the nodes of one small layer."""
+    for module in (attention_rules, rotary):
+        monkeypatch.setattr(module, "without_growth", lambda b, replacement, *_: replacement)
+
+
+def attention(mask, guard, kv_heads, keys=KEYS_IN_ONE_STEP, length="L", batch="N"):
     repeat = "u{0} = Unsqueeze(t{0}, two) e{0} = Expand(u{0}, twice) {0} = Reshape(e{0}, merged)"
     if kv_heads == 4:
         repeat = "{0} = Identity(t{0})"
     heads = "p{0} = MatMul(x, w{0}) r{0} = Reshape(p{0}, {1}) t{0} = Transpose<perm=[0,2,1,3]>(r{0}) "
-    inputs = f"float[N,{length},8] x, bool[N,1,1,{length}] keep, float[N,1,{length},{length}] bias"
+    inputs = f"float[{batch},{length},8] x, bool[{batch},1,1,{length}] keep, float[{batch},1,{length},{length}] bias"
     text = f"""({inputs}) => (float[N,{length},8] y) {{
         {heads.format("q", "split")} {heads.format("k", "kv_split")} {heads.format("v", "kv_split")}
         {repeat.format("k")} {repeat.format("v")} {keys}
@@ -51,27 +63,27 @@ def assert_fused(model, kv_heads):
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("guard", [GUARD, "p = Identity(soft)"])
 @pytest.mark.parametrize("mask", MASKS)
-def test_wholly_masked_rows_stay_as_they_were(mask, guard, kv_heads):
-    assert_fused(attention(mask, guard, kv_heads), kv_heads)
+def test_wholly_masked_rows_stay_as_they_were(at_any_cost, mask, guard, kv_heads):
+    assert_fused(attention(mask, guard, kv_heads, length=3, batch=2), kv_heads)
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_keys_that_are_transposed_with_batch_and_heads_merged(kv_heads):
+def test_keys_that_are_transposed_with_batch_and_heads_merged(at_any_cost, kv_heads):
     assert_fused(attention(MASKS[0], GUARD, kv_heads, KEYS_FROM_DYNAMO, length=3), kv_heads)
 
 
-def test_a_bias_for_each_pair_of_positions_goes_into_the_mask():
+def test_a_bias_for_each_pair_of_positions_goes_into_the_mask(at_any_cost):
     mask = "mask = Where(keep, zero, lowest) pairs = Cast<to=1>(near) biased = Add(d, pairs) a = Add(biased, mask)"
     assert_fused(attention(f"near = Less(bias, zero) {mask}", "p = Identity(soft)", 4), 4)
 
 
 @pytest.mark.parametrize("batches", [(3, 3, 3), (3, 1, 1), (1, 3, 3), (1, 1, 3), (3, 1, 3)])
-def test_a_batch_of_one_is_still_broadcast(batches):
-    text = """(float[N,2,3,4] q, float[N,2,5,4] k, float[N,1,3,5] mask) => (float[N,2,3,4] y) {
-        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) a = Add(s, mask) p = Softmax(a) y = MatMul(p, k) }"""
+def test_a_batch_of_one_is_still_broadcast(at_any_cost, batches):
+    text = """(float[N,3,2,4] q, float[N,5,2,4] k, float[N,1,3,5] mask) => (float[N,3,2,4] y) {"""
+    text += ATTEND.replace("(v)", "(k)")
     queries, keys, masks = batches
-    feed = {"q": floats(queries, 2, 3, 4), "k": floats(keys, 2, 5, 4), "mask": floats(masks, 1, 3, 5)}
-    assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1
+    feed = {"q": floats(queries, 3, 2, 4), "k": floats(keys, 5, 2, 4), "mask": floats(masks, 1, 3, 5)}
+    assert ops(folded(parse(text, 23, zero=0.0), [feed], rtol=1e-5).model)["Attention"] == 1
 
 
 def with_length_of_mask(kv_heads):
@@ -92,37 +104,36 @@ def with_length_of_mask(kv_heads):
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_heads_that_a_reshape_counts_are_fused(kv_heads):
+def test_heads_that_a_reshape_counts_are_not_worth_padding(kv_heads):
     sizes = ((2, 3), (1, 1), (0, 3))
     feeds = [{"x": floats(batch, length, 8), "mask": floats(batch, length)} for batch, length in sizes]
-    left = ops(folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model)
-    assert (left["Attention"], left["Softmax"], left["Unsqueeze"]) == (1, 0, 0)
+    assert ops(folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model)["Pad"] == 0
 
 
 def test_the_number_of_heads_may_change_with_the_inputs():
     feeds = [{"x": floats(1, 6, 8), "mask": floats(1, length)} for length in (6, 3, 12)]
-    assert ops(folded(with_length_of_mask(4), feeds, rtol=1e-5).model)["Attention"] == 1
+    folded(with_length_of_mask(4), feeds, rtol=1e-5)
 
 
 @pytest.mark.parametrize("guard", [GUARD, "p = Identity(soft)"])
 @pytest.mark.parametrize("mask", MASKS[:3])
-def test_an_empty_batch_or_sequence_still_runs(mask, guard):
+def test_an_empty_batch_or_sequence_still_runs(at_any_cost, mask, guard):
     feeds = [
         {"x": floats(n, length, 8), "keep": np.ones((n, 1, 1, length), bool), "bias": floats(n, 1, length, length)}
         for n, length in ((0, 3), (2, 0), (0, 0), (2, 3))
     ]
-    assert ops(folded(attention(mask, guard, 4), feeds, rtol=1e-5).model)["Attention"] == 1
+    may_give_nan = guard != GUARD and mask != MASKS[0]  # That needs the heads apart, where padding does not pay.
+    assert ops(folded(attention(mask, guard, 4), feeds, rtol=1e-5).model)["Attention"] == (not may_give_nan)
 
 
 @pytest.mark.parametrize(
     ("queries", "keys", "values"), [(3, 0, 0), (0, 5, 5), (1, 5, 5), (3, 1, 5)], ids=["no keys", "no queries", "q", "k"]
 )
-def test_lengths_may_be_empty_or_broadcast_against_the_mask(queries, keys, values):
-    text = """(float[1,2,Q,4] q, float[1,2,K,4] k, float[1,2,V,4] v, float[R,V] mask) => (float[1,2,?,4] y) {
-        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) a = Add(s, mask) p = Softmax(a) y = MatMul(p, v) }"""
-    feed = {name: floats(1, 2, length, 4) for name, length in zip("qkv", (queries, keys, values), strict=True)}
+def test_lengths_may_be_empty_or_broadcast_against_the_mask(at_any_cost, queries, keys, values):
+    text = "(float[1,Q,2,4] q, float[1,K,2,4] k, float[1,V,2,4] v, float[R,V] mask) => (float[1,?,2,4] y) {" + ATTEND
+    feed = {name: floats(1, length, 2, 4) for name, length in zip("qkv", (queries, keys, values), strict=True)}
     feed["mask"] = floats(queries and 3, values)
-    assert ops(folded(parse(text, 23), [feed], rtol=1e-5).model)["Attention"] == 1
+    assert ops(folded(parse(text, 23, zero=0.0), [feed], rtol=1e-5).model)["Attention"] == 1
 
 
 def test_nothing_is_padded_where_the_original_fails_on_empty_inputs():
@@ -139,7 +150,7 @@ def test_nothing_is_padded_where_the_original_fails_on_empty_inputs():
 
 @pytest.mark.parametrize(("x", "table"), [((2, 3), (1, 3)), ((1, 3), (2, 3)), ((2, 1), (2, 3)), ((0, 3), (1, 3))])
 @pytest.mark.parametrize("heads", ["2", "H"])
-def test_a_rotary_embedding_still_broadcasts(x, table, heads):
+def test_a_rotary_embedding_still_broadcasts(at_any_cost, x, table, heads):
     text = f"""(float[N,L,{heads},4] x, float[M,1,P,2] half) => (float[?,?,?,4] y) {{
         h = Transpose<perm=[0,2,1,3]>(x) a, b = Split<axis=3, num_outputs=2>(h) n = Neg(b) t = Concat<axis=3>(n, a)
         angles = Concat<axis=3>(half, half) cos = Cos(angles) sin = Sin(angles)

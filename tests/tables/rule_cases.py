@@ -587,11 +587,22 @@ miss("fuse_hard_swish", X + "{ g = HardSigmoid(x) y = Mul(g, x) }")
 row("min_max_to_clip", "Clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=-1.0, high=0.5)
 miss("min_max_to_clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=1.0, high=0.5)
 
+# Tables
+TABLE = np.arange(400, dtype=np.float32).reshape(100, 4)
+TIED = "(int64[N,T] ids) => (float[?,?,?] y) { rows = Gather(table, ids) y = MatMul(rows, head) }"
+row("tied_table", "Gather Transpose MatMul", TIED, table=TABLE, head=TABLE.T)
+miss("tied_table", TIED, table=TABLE, head=np.minimum(TABLE.T, 398))
+
 # Attention. tests/rules/test_attention.py has the forms that exporters write.
 HEADS = "(float[N,2,3,4] x) => (float[?,?,?,?] y)"
 ATTEND = HEADS + "{ k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) p = Softmax<axis=%d>(s) y = MatMul(p, x) }"
 row("fuse_attention", "Attention", ATTEND.replace("[N,", "[2,") % 3, opset=23)
-row("fuse_attention", "Attention Shape*2 Sub Max Concat Pad Slice", ATTEND % 3, opset=23)
+miss("fuse_attention", ATTEND % 3, opset=23)  # Guards against an empty batch would take more nodes than it has.
+CACHED = """(float[2,2,1,4] x, float[2,2,P,4] pk, float[2,2,P,4] pv) => (float[?,?,?,?] y, float[?,?,?,?] k) {
+    k = Concat<axis=2>(pk, x) v = Concat<axis=2>(pv, x) t = Transpose<perm=[0,1,3,2]>(k)
+    s = MatMul(x, t) p = Softmax(s) y = MatMul(p, v) }"""
+row("fuse_cached_attention", "Attention", CACHED, opset=23)
+miss("fuse_cached_attention", CACHED.replace("Concat<axis=2>(pv, x)", "Neg(k)"), opset=23)
 miss("fuse_attention", ATTEND % 2, opset=23)
 ROTATE = """(float[2,2,3,4] x) => (float[?,?,?,?] y) { a, b = Split<axis=3, num_outputs=2>(x) n = Neg(b)
     t = Concat<axis=3>(n, a) c = Mul(x, cos) s = Mul(t, sin) y = Add(c, s) }"""

@@ -6,11 +6,12 @@ from collections.abc import Container
 
 import numpy as np
 
-from tracefold.ir.graph import Node, Value
+from tracefold.ir.graph import Graph, Node, Value
 from tracefold.rewrite.duplicates import NodeIndex
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import PLAIN, Op, known
+from tracefold.shapes.proofs import SizeProofs
 from tracefold.weights import spans
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
@@ -27,6 +28,14 @@ class Rewrite(Builder):
         self.derived: dict[Node, None] = {}  # the nodes that constants alone decide
         self.copies: set[Node] = set()  # those of `nodes` that the model had already, in another graph
         self.size_vectors = size_vectors
+        self.proven: dict[Graph, SizeProofs] = {}  # Rewrites leave these true, but may let more be proved.
+
+    def proofs(self, op: Op) -> SizeProofs:
+        """Return what holds of sizes whenever the graph of an op runs. It takes a pass, so it is for late rules."""
+        graph = known(op.node.graph)
+        if graph not in self.proven:
+            self.proven[graph] = SizeProofs(self.shapes, graph)
+        return self.proven[graph]
 
     def is_off_limits(self, node: Node) -> bool:
         return node.op_type in self.skip_ops or not self.model.pinned.isdisjoint(node.outputs)

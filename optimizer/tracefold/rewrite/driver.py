@@ -92,6 +92,7 @@ class _Driver:
 
     def _queue_late_rules(self) -> None:
         work, self._is_late = self.work, True
+        work.build.proven.clear()
         for node in self._waiting:
             work.queue.push(node, disturbed=False)
         for node in work.held_back:

@@ -21,9 +21,10 @@ _FLOAT8 = frozenset([DataType.FLOAT8E4M3FN, DataType.FLOAT8E4M3FNUZ, DataType.FL
 _PACKED = frozenset([DataType.INT4, DataType.UINT4])
 # Op -> the element types of its first input that onnxruntime runs, at every opset whose schema allows them.
 KERNEL_TYPES: dict[str, frozenset[DataType]] = {
-    **dict.fromkeys(["Add", "MatMul"], frozenset([DataType.FLOAT, DataType.DOUBLE])),
+    "Add": frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.INT64]),
+    "MatMul": frozenset([DataType.FLOAT, DataType.DOUBLE]),
     **dict.fromkeys(["Attention", "Clip", "HardSigmoid", "HardSwish", "RotaryEmbedding"], frozenset([DataType.FLOAT])),
-    **dict.fromkeys(["Mul", "Pad", "ReduceMax", "Transpose"], frozenset([DataType.FLOAT])),
+    **dict.fromkeys(["Mul", "Pad", "ReduceMax"], frozenset([DataType.FLOAT])),
     **dict.fromkeys(["Max", "Sub"], frozenset([DataType.INT64])),
     "Cast": _ORDINARY | _FLOAT8 | _PACKED,
     "Concat": _ORDINARY,
@@ -40,6 +41,7 @@ KERNEL_TYPES: dict[str, frozenset[DataType]] = {
     "Slice": frozenset([DataType.FLOAT, DataType.INT32, DataType.INT64]),
     "Split": _ORDINARY,
     "Squeeze": _ORDINARY,
+    "Transpose": frozenset([DataType.FLOAT, DataType.FLOAT16]),
     "Unsqueeze": _ORDINARY,
 }
 # These run every ordinary type that the ops they replace can take.

@@ -239,12 +239,15 @@ class Workspace:
         return value.is_graph_output or value.is_graph_input or value in self.model.pinned or value in self.model.sparse
 
     def _insert(self, plan: Mapping[Value, Value]) -> None:
-        """Put what was built before the first node that it replaces."""
+        """Put what was built before the first node that it replaces and that comes after its operands."""
         build = self.build
         producers = [old.producer for old in plan if old.producer is not None]
         if not producers:
             return
-        anchor = min(producers, key=self.queue.position.__getitem__)
+        position = self.queue.position
+        operands = (value.producer for node in build.nodes for value in node.inputs if value)
+        ready = max((position[node] for node in operands if node in position), default=())
+        anchor = min([node for node in producers if position[node] > ready] or producers, key=position.__getitem__)
         assert anchor.graph is not None
         self._store_constants(plan, anchor.graph)
         if build.nodes:

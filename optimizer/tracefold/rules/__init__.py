@@ -13,6 +13,7 @@ from tracefold.rules import (
     elementwise,
     fills,
     functions,
+    generation,
     linear,
     noops,
     recurrent,
@@ -39,6 +40,8 @@ FUSING_RULES = RuleSet.of_modules(linear, convolution, scales, composites, activ
 ATTENTION_RULES = RuleSet.of_modules(attention, rotary)
 
 STANDARD_RULES = GENERAL_RULES + SIMPLIFYING_RULES + FUSING_RULES + ATTENTION_RULES
+# These pay only where tokens are generated, and merge layers that training would want apart.
+GENERATION_RULES = RuleSet.of_modules(generation)
 
 # Parts of those, for passes that need a simpler graph to work on.
 CONTROL_FLOW_RULES = RuleSet.of_modules(dead_code, branches, sequences)

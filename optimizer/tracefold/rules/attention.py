@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracefold.ir.graph import Node, Value
-from tracefold.ir.order import ancestors
+from tracefold.ir.graph import Value
+from tracefold.rewrite.budget import released
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.heads import (
@@ -18,19 +18,19 @@ from tracefold.rules.heads import (
     UNMOVED,
     Heads,
     broadcast_against,
-    count_key,
     heads_of,
     keys_of,
+    laid_out,
     size_of,
     ungrouped,
 )
-from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled
+from tracefold.rules.masks import is_causal, may_hide_a_row
+from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled, without_growth
 from tracefold.shapes import arguments, dims
-from tracefold.shapes.facts import FLOATS, Op, known
-from tracefold.shapes.nonzero import NonzeroSizes
+from tracefold.shapes.dims import Shape
+from tracefold.shapes.facts import Op, known
 from tracefold.weights.datatypes import DataType
 
-_LARGEST = float(np.finfo(np.float32).max)
 # onnxruntime takes the lowest float32 in a mask for minus infinity. Times this, it is the next number above.
 _JUST_BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 
@@ -70,92 +70,176 @@ def _weighted_sum(op: Op, b: Rewrite) -> tuple[Op, bool]:
     return product, True
 
 
-def _largest_magnitude(op: Op, term: Value) -> float:
-    """Return how large a mask may be, going by the constants that it is made of. That may be infinite."""
-
-    def float_inputs(node: Node) -> list[Value]:
-        return [value for value in node.inputs if value and op.facts_of(value).dtype in FLOATS]
-
-    nodes = ancestors([term], inputs=float_inputs)
-    leaves = [value for value in (term, *(each for node in nodes for each in float_inputs(node))) if not value.producer]
-    if any(node.op_type in ("Log", "Div", "ConstantOfShape") for node in nodes):
-        return math.inf
-    if any(value.weight is None or value.is_graph_input for value in leaves):
-        return math.inf
-    return max((float(np.abs(known(value.weight).numpy()).max(initial=0)) for value in leaves), default=0)
-
-
-def _full_mask(op: Op, b: Rewrite, terms: Sequence[Value], queries: Heads, keys: Heads) -> Heads:
-    """Return the sum of the terms with a row for each query and a column for each key, as onnxruntime needs it."""
-    shape = dims.broadcast_shapes(*map(op.shape, terms))
-    require(len(shape) <= 4)
-    full_shape = dims.broadcast_shapes(shape, (1, 1, queries.shape[2], keys.shape[2]))
-    require(full_shape[1] == 1 or dims.low(queries.shape[1]) > 1)
-    mask = b.Mul(reduce(b.Add, terms), _JUST_BELOW_ONE)
-    if shape != full_shape:
-        mask = b.Expand(mask, b.Concat([1, 1], size_of(b, queries, 2), size_of(b, keys, 2), axis=0))
-    return Heads(mask, UNMOVED, full_shape)
-
-
 def _without_groups(op: Op, b: Rewrite, keys: Heads, values: Heads) -> tuple[Heads, Heads]:
     """Return the keys and the values before their heads were repeated, if both were repeated alike."""
-    require(count_key(op, b, keys) == count_key(op, b, values))
+    require(keys.shape[1] == values.shape[1])
     fewer = ungrouped(op, b, keys), ungrouped(op, b, values)
-    return fewer if count_key(op, b, fewer[0]) == count_key(op, b, fewer[1]) else (keys, values)
+    return fewer if fewer[0].shape[1] == fewer[1].shape[1] else (keys, values)
 
 
-def _padded(b: Rewrite, value: Value, nonzero: NonzeroSizes) -> Value:
-    """Return a tensor with one row of zeros on each axis that is empty, unless no axis can be."""
-    if all(size in nonzero for size in b.shape(value)):
-        return value
-    missing = b.Max(b.Sub([1], b.Shape(value)), [0])
-    return b.Pad(value, b.Concat([0] * len(b.shape(value)), missing, axis=0))
+class _Match(NamedTuple):
+    """The operands of an attention, with the keys and values as they were before their heads were repeated."""
+
+    queries: Heads
+    keys: Heads
+    values: Heads
+    terms: tuple[Value, ...]
+    scale: float
+    product: Op  # of the Softmax and the values
+    gives_nan: bool  # for a row that is wholly masked
+
+    def merge(self, b: Rewrite) -> Op | None:
+        """Return the Transpose after the product, if Attention can part and merge the heads itself."""
+        operands = self.queries, self.keys, self.values
+        if self.gives_nan or not all(each.perm == HEADS_FIRST and dims.static(each.shape[1::2]) for each in operands):
+            return None
+        merge = reader_of(b, self.product, "Transpose")
+        return merge if merge and arguments.permutation(merge) == HEADS_FIRST else None
 
 
-def _attention(op: Op, b: Rewrite, operands: Sequence[Value], gives_nan: bool, **attributes: object) -> Value:
-    """Add an Attention. onnxruntime's fails on empty tensors, so those are padded, and the result is cut back.
-
-    Most exports fail on empty tensors themselves, and need neither.
-    """
-    nonzero = NonzeroSizes(b.shapes, known(op.node.graph))
-    require(all(b.shape(value)[-1] in nonzero for value in operands[:3]))
-    padded = [_padded(b, value, nonzero) for value in operands]
-    result = b.Attention(*padded, **attributes)
-    if gives_nan:  # A row of minus infinity is NaN after a Softmax, and zero after an Attention.
-        result = b.Add(result, b.Mul(b.ReduceMax(padded[3], [-1]), 0.0))
-    if padded[0] is operands[0]:
-        return result
-    axes = range(len(b.shape(operands[0])) - 1)
-    return b.Slice(result, [0] * len(axes), b.Shape(operands[0], end=-1), list(axes))
-
-
-@rule("Softmax", exact=False, late=True)
-def fuse_attention(op: Op, b: Rewrite) -> Result:
-    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), with --opset 23"""
+def _match(op: Op, b: Rewrite) -> _Match:
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT and op.rank() == 4 and op.axis(-1) == 3)
     (product, scale, terms), (last, is_guarded) = known(_scores(b, op, op[0])), _weighted_sum(op, b)
     (left, left_scale), (right, right_scale) = unscaled(b, product[0]), unscaled(b, product[1])
     scale *= left_scale * right_scale
     queries, keys, values = heads_of(op, b, left), keys_of(op, b, right), heads_of(op, b, last[1])
-    has_all_heads = count_key(op, b, queries) == count_key(op, b, keys)
-    require(0 < scale < math.inf and (has_all_heads or (isinstance(keys.shape[1], int) and keys.shape[1] > 1)))
-    head_counts = [] if has_all_heads else [keys]
-    masks = [_full_mask(op, b, terms, queries, keys)] if terms else []
-    keys, values = _without_groups(op, b, keys, values)
-    gives_nan = not is_guarded and sum(_largest_magnitude(op, term) for term in terms) > _LARGEST
-    merge = reader_of(b, last, "Transpose")
-    is_flat = all(heads.perm == HEADS_FIRST and dims.static(heads.shape[1::2]) for heads in (queries, keys, values))
-    is_flat = is_flat and has_all_heads and not gives_nan
-    is_flat = is_flat and merge is not None and arguments.permutation(merge) == HEADS_FIRST
+    require(0 < scale < math.inf and keys.shape[1] in (1, queries.shape[1]))
+    gives_nan = not is_guarded and may_hide_a_row(op, terms)
+    return _Match(queries, *_without_groups(op, b, keys, values), terms, scale, last, gives_nan)
+
+
+def _mask(op: Op, b: Rewrite, match: _Match, past: Heads | None = None) -> Heads | None:
+    """Return the sum of the terms with a row for each query and a column for each key, as onnxruntime needs it.
+
+    There is none if `is_causal` does the same.
+    """
+    length, earlier = match.queries.shape[2], past.shape[2] if past else 0
+    is_square = len(match.terms) == 1 and match.keys.shape[2] == length
+    if not match.terms or (is_square and is_causal(op, b, match.terms[0], length, earlier)):
+        return None
+    shape = dims.broadcast_shapes(*map(op.shape, match.terms))
+    require(len(shape) <= 4)
+    full_shape = dims.broadcast_shapes(shape, (1, 1, length, earlier + match.keys.shape[2]))
+    require(full_shape[1] == 1 or dims.low(match.queries.shape[1]) > 1)
+    mask = b.Mul(reduce(b.Add, match.terms), _JUST_BELOW_ONE)
+    if shape != full_shape:
+        target = size_of(b, match.keys, 2)
+        if past:
+            target = b.Add(size_of(b, past, 2), target)
+        if shape[:-1] != full_shape[:-1]:
+            target = b.Concat([1, 1], size_of(b, match.queries, 2), target, axis=0)
+        mask = b.Expand(mask, target)
+    return Heads(mask, UNMOVED, full_shape)
+
+
+def _padded(op: Op, b: Rewrite, operands: Sequence[Value]) -> list[Value]:
+    """Return tensors with one row of zeros on each axis that is empty, as onnxruntime's Attention fails on those.
+
+    Most exports fail on empty tensors themselves, and need no padding.
+    """
+    is_nonzero = b.proofs(op).is_nonzero
+    require(all(is_nonzero(b.shape(value)[-1]) for value in operands[:3]))
+    pads: dict[Shape, Value] = {}
+    for value in operands:
+        shape = b.shape(value)
+        if shape not in pads and not all(map(is_nonzero, shape)):
+            pads[shape] = b.Concat([0] * len(shape), b.Max(b.Sub([1], b.Shape(value)), [0]), axis=0)
+    return [b.Pad(value, pads[b.shape(value)]) if b.shape(value) in pads else value for value in operands]
+
+
+def _attention(b: Rewrite, match: _Match, operands: Sequence[Value | None]) -> list[Value]:
+    """Add an Attention of queries, keys, values, a mask or None, and perhaps a past. Return its outputs."""
+    attributes: dict[str, object] = {"scale": match.scale}
+    if match.terms and operands[3] is None:
+        attributes["is_causal"] = 1
+    if match.merge(b):
+        attributes |= {"q_num_heads": match.queries.shape[1], "kv_num_heads": match.keys.shape[1]}
+    result, *presents = b.multi("Attention", 3 if operands[4:] else 1, *operands, **attributes)
+    if match.gives_nan and operands[3]:  # A row of minus infinity is NaN after a Softmax, and zero after an Attention.
+        result = b.Add(result, b.Mul(b.ReduceMax(operands[3], [-1]), 0.0))
+    return [result, *presents]
+
+
+def _replacement(b: Rewrite, match: _Match, result: Value) -> dict[Value, Value]:
+    if merge := match.merge(b):
+        sizes = known(dims.static([match.queries.shape[1], match.values.shape[3]]))
+        return {merge.out: b.Reshape(result, [0, 0, *sizes])}
+    return {match.product.out: result}
+
+
+def _cache(op: Op, b: Rewrite, present: Heads) -> tuple[Heads, Heads]:
+    """Return the past and the new part of some keys or values."""
+    concat = b.source(present.value, "Concat")
+    require(present.perm == UNMOVED and concat.axis() == 2 and len(concat.inputs) == 2)
+    past, new = Heads(concat[0], UNMOVED, concat.shape()), heads_of(op, b, concat[1])
+    require(concat.node.graph is op.node.graph and dims.static(new.shape[1::2]) == past.shape[1::2])
+    require(all(map(b.proofs(op).is_nonzero, new.shape)))
+    return past, new
+
+
+def _with_batch_of(b: Rewrite, new: Heads, pasts: Sequence[Heads]) -> list[Value]:
+    """Return views of the past keys and values. Concat takes an empty past of any batch size; Attention does not."""
+    if all(past.shape[0] == new.shape[0] for past in pasts):
+        return [past.value for past in pasts]
+    batch, sizes = size_of(b, new, 0), [known(dims.static(past.shape[1::2])) for past in pasts]
+    targets = {(count, size): b.Concat(batch, [count, 0, size], axis=0) for count, size in dict.fromkeys(sizes)}
+    return [b.Reshape(past.value, targets[count, size]) for past, (count, size) in zip(pasts, sizes, strict=True)]
+
+
+@rule("Softmax", exact=False, late=True)
+def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
+    """Attention to Concat(past, k) and Concat(past, v) -> Attention with its own past and present, with --opset 23"""
+    whole, proofs = _match(op, b), b.proofs(op)
+    (past_keys, keys), (past_values, values) = _cache(op, b, whole.keys), _cache(op, b, whole.values)
+    # Of all axes that the inputs declare with one name, only a cache's two lengths are taken to be equal.
+    lengths = {b.shapes.axis_name(past.shape[2]) or past.shape[2] for past in (past_keys, past_values)}
+    require(len(lengths) == 1 and proofs.simplify(keys.shape[2]) == proofs.simplify(values.shape[2]))
+    require(len({proofs.simplify(each.shape[0]) for each in (whole.queries, keys, values)}) == 1)
+    require(all(map(proofs.is_nonzero, whole.queries.shape)))
+    match = whole._replace(keys=keys, values=values)
+    mask = _mask(op, b, match, past_keys)
+    require(not mask or not any(proofs.widens(mask.shape[axis], match.queries.shape[axis]) for axis in (0, 2)))
+    operands = [laid_out(b, each, match.merge(b) is not None) for each in (match.queries, keys, values)]
+    pasts = _with_batch_of(b, keys, [past_keys, past_values])
+    result, *presents = _attention(b, match, [*operands, mask and mask.value, *pasts])
+    replacement, old_presents = _replacement(b, match, result), [whole.keys.value, whole.values.value]
+    going = released(b.shapes.semantics, replacement).nodes
+    if all(reader in going for value in old_presents for reader in value.readers()):
+        return without_growth(b, replacement | dict(zip(old_presents, presents, strict=True)))
+    b.discard()  # Another node reads the cache, and may need it before the Attention has run.
+    mask = _mask(op, b, whole)
+    [result] = _attention(b, whole, [laid_out(b, whole.queries, is_flat=False), *old_presents, mask and mask.value])
+    return without_growth(b, _replacement(b, whole, result))
+
+
+def _has_like_layer(op: Op, b: Rewrite, queries: Value) -> bool:
+    """Return whether another layer has the same sizes, so that what is computed of those and the mask serves both."""
+    shapes = {"Softmax": op.shape(), "Attention": b.shapes[queries].shape}
+    others = (b.view(node) for node in known(op.node.graph) if node.op_type in shapes and node is not op.node)
+    return any(other and other.facts_of(other[0]).shape == shapes[other.type] for other in others)
+
+
+@rule("Softmax", exact=False, late=True)
+def fuse_attention(op: Op, b: Rewrite) -> Result:
+    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), with --opset 23"""
+    match = _match(op, b)
+    queries, keys, values, is_flat = match.queries, match.keys, match.values, match.merge(b) is not None
+    masks = list(filter(None, [_mask(op, b, match)]))
+    for_mask = len(b.nodes)
     batches = [queries, keys, values, *masks]
     operands = [
-        broadcast_against(b, queries, {0: batches, 1: head_counts, 2: masks}, is_flat),
-        broadcast_against(b, keys, {0: batches, 2: [values]}, is_flat),
-        broadcast_against(b, values, {0: batches}, is_flat),
+        broadcast_against(op, b, queries, {0: batches, 2: masks}, is_flat),
+        broadcast_against(op, b, keys, {0: batches, 2: [values]}, is_flat),
+        broadcast_against(op, b, values, {0: batches}, is_flat),
         *(mask.value for mask in masks),
     ]
-    if not is_flat:
-        return {last.out: _attention(op, b, operands, gives_nan, scale=scale)}
-    count, size = queries.shape[1], values.shape[3]
-    result = _attention(op, b, operands, gives_nan, scale=scale, q_num_heads=count, kv_num_heads=keys.shape[1])
-    return {known(merge).out: b.Reshape(result, [0, 0, *known(dims.static([count, size]))])}
+    padded = _padded(op, b, operands)
+    # A copy of the keys or values pays only in place of the Transpose that the flat form saves.
+    require(is_flat or not any(b.find(value, ("Expand", "Pad")) for value in padded[1:3]))
+    [result] = _attention(b, match, [*padded, None][:4])
+    if padded[0] is not operands[0]:
+        axes = list(range(len(b.shape(result)) - 1))
+        result = b.Slice(result, [0] * len(axes), b.Shape(operands[0], end=-1), axes)
+    for_sizes = sum(b.shapes[node.outputs[0]].dtype == DataType.INT64 for node in b.nodes[for_mask:])
+    paid_by_others = (for_mask + for_sizes) / 2 if _has_like_layer(op, b, padded[0]) else 0
+    return without_growth(b, _replacement(b, match, result), paid_by_others)

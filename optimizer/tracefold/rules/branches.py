@@ -19,6 +19,7 @@ def known_branch(op: Op, b: Rewrite) -> Result:
     require(b.model.pinned.isdisjoint(all_values(branch)))
     copies: dict[Value, Value | None] = {}
     nodes, constants = Cloner(b.model, copies).contents(branch)
+    b.shapes.inherit_nonzero(branch, known(op.node.graph))
     b.nodes += nodes
     b.copies = set(nodes)
     b.constants += constants

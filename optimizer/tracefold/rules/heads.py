@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tracefold.ir import traits
@@ -32,23 +32,6 @@ def heads_of(op: Op, b: Rewrite, value: Value, perm: tuple[int, ...] = UNMOVED) 
     while transpose := b.find(value, "Transpose"):
         value, perm = transpose[0], tuple(arguments.permutation(transpose)[axis] for axis in perm)
     return Heads(value, perm, tuple(op.shape(value)[axis] for axis in perm))
-
-
-def count_key(op: Op, b: Rewrite, heads: Heads) -> Hashable:
-    """Return a key that is equal for equal numbers of heads.
-
-    A number that is left to a Reshape's -1 may be unknown. It is still the same for equal Reshapes of equal shapes.
-    """
-    count = heads.shape[1]
-    if heads.perm == UNMOVED and (rotary := b.find(heads.value, "RotaryEmbedding")):
-        heads = heads_of(op, b, rotary[0])
-    split = b.find(heads.value, "Reshape")
-    if isinstance(count, int) or split is None:
-        return count
-    given, target = split.facts_of(split[0]).shape, split.vector(1)
-    if given is None or target is None or None in target:
-        return count
-    return given, target, split.attr("allowzero"), heads.perm[1]
 
 
 def _sizes_unless_empty(reshape: Op) -> Shape:
@@ -102,17 +85,26 @@ def ungrouped(op: Op, b: Rewrite, heads: Heads) -> Heads:
 
 def laid_out(b: Rewrite, heads: Heads, is_flat: bool) -> Value:
     """Return [batch, length, heads * size] if it is to be flat, and else [batch, heads, length, size]."""
-    if is_flat:
-        return b.Reshape(heads.value, [0, 0, *known(dims.static([heads.shape[1] * heads.shape[3]]))])
-    return heads.value if heads.perm == UNMOVED else b.Transpose(heads.value, perm=heads.perm)
+    if not is_flat:
+        return heads.value if heads.perm == UNMOVED else b.Transpose(heads.value, perm=heads.perm)
+    return _before_split(b, heads) or b.Reshape(
+        heads.value, [0, 0, *known(dims.static([heads.shape[1] * heads.shape[3]]))]
+    )
+
+
+def _before_split(b: Rewrite, heads: Heads) -> Value | None:
+    """Return the [batch, length, heads * size] that the heads were split from."""
+    batch, count, length, size = heads.shape
+    split = b.find(heads.value, "Reshape") if heads.perm == HEADS_FIRST else None
+    return split[0] if split and split.facts_of(split[0]).shape == (batch, length, count * size) else None
 
 
 def size_of(b: Rewrite, heads: Heads, axis: int) -> Value:
-    """Return a vector that holds one size of [batch, heads, length, size]."""
-    return b.Shape(heads.value, start=heads.perm[axis], end=heads.perm[axis] + 1)
+    """Return a vector that holds the batch size (axis 0) or the length (axis 2)."""
+    return b.Shape(_before_split(b, heads) or heads.value, start=heads.perm[axis], end=heads.perm[axis] + 1)
 
 
-def broadcast_against(b: Rewrite, heads: Heads, others: Mapping[int, Sequence[Heads]], is_flat: bool) -> Value:
+def broadcast_against(op: Op, b: Rewrite, heads: Heads, others: Mapping[int, Sequence[Heads]], is_flat: bool) -> Value:
     """Return `laid_out` heads, expanded along some axes to the sizes that other tensors have there.
 
     The fused ops do not broadcast as MatMul and Mul do, such as one encoded text for several beams.
@@ -122,8 +114,8 @@ def broadcast_against(b: Rewrite, heads: Heads, others: Mapping[int, Sequence[He
     targets: list[dict[int, Value]] = []  # one for each Expand
     for axis, sources in others.items():
         for source in sources:
-            if (wider := dims.broadcast(shape[axis], source.shape[axis])) != shape[axis]:
-                shape[axis] = wider
+            if b.proofs(op).widens(source.shape[axis], shape[axis]):
+                shape[axis] = dims.broadcast(shape[axis], source.shape[axis])
                 if not targets or axis in targets[-1]:
                     targets.append({})
                 targets[-1][axis] = size_of(b, source, axis)

@@ -9,7 +9,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
 from tracefold.rules.heads import HEADS_FIRST, UNMOVED, Heads, broadcast_against, heads_of
-from tracefold.rules.patterns import both_orders, unscaled
+from tracefold.rules.patterns import both_orders, reader_of, unscaled, without_growth
 from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import Op, UnknownError, known
@@ -68,28 +68,55 @@ def _table(op: Op, b: Rewrite, table: Value, size: Dim) -> Heads:
     return Heads(table, tuple(range(op.rank(table) - 4, op.rank(table))), shape)
 
 
-def _cache(op: Op, b: Rewrite, table: Heads, x: Value) -> Value:
-    """Return the first half of a table as [batch, length, size / 2], for the input x of a RotaryEmbedding."""
-    [size], length_axis = known(dims.static(table.shape[3:])), len(b.shape(x)) - 2
-    half = b.slice(table.value, [(-1, 0, size // 2, 1)])
-    if op.rank(table.value) == 4:
-        half = b.with_axes("Squeeze", half, [1])
-    return b.Expand(half, b.Concat(b.Shape(x, end=1), b.Shape(x, start=length_axis, end=-1), [1], axis=0))
+def _caches(op: Op, b: Rewrite, tables: list[Heads], x: Value) -> list[Value]:
+    """Return the first half of each table as [batch, length, size / 2], for the input x of a RotaryEmbedding."""
+    batch, length, size = b.shape(x)[0], b.shape(x)[-2], known(dims.static(tables[0].shape[3:]))[0] // 2
+    halves = [b.slice(_without_head_axis(op, b, table), [(-1, 0, size, 1)]) for table in tables]
+    if all(b.shape(half) == (batch, length, size) for half in halves):
+        return halves
+    rows = [b.Shape(x, end=2)] if len(b.shape(x)) == 3 else [b.Shape(x, end=1), b.Shape(x, start=2, end=3)]
+    target = b.Concat(*rows, [1], axis=0)
+    return [b.Expand(half, target) for half in halves]
 
 
-@rule("Add", exact=False)
+def _without_head_axis(op: Op, b: Rewrite, table: Heads) -> Value:
+    if op.rank(table.value) < 4:
+        return table.value
+    view = b.find(table.value, traits.VIEWS)
+    if view and view.rank() < 4 and dims.padded(view.shape(), 3) == (table.shape[0], *table.shape[2:]):
+        return view[0]
+    return b.with_axes("Squeeze", table.value, [1])
+
+
+def _turns_others(b: Rewrite, sin: Value) -> bool:
+    """Return whether a table serves another rotation too, fused already or not, as it does for queries and keys."""
+    products = [node for node in sin.readers() if node.op_type == "Mul"]
+    rotations = [node for node in products if any(b.find(factor, "Concat") for factor in node.inputs)]
+    view = b.find(sin, traits.VIEWS)
+    readers = [*sin.readers(), *(view[0].readers() if view else ())]
+    return len(rotations) > 1 or any(node.op_type in ("Slice", "Squeeze") for node in readers)
+
+
+@rule("Neg", exact=False, late=True)
 def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
     """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), with --opset 23"""
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
-    value, cos, sin = _rotation(op, b)
+    total = op
+    for op_type in ("Concat", "Mul", "Add"):
+        total = known(reader_of(b, total, op_type))
+    value, cos, sin = _rotation(total, b)
     x = heads_of(op, b, value)
     tables = [_table(op, b, table, x.shape[3]) for table in (cos, sin)]
     sizes = dims.static(x.shape[1::2]) if x.perm == HEADS_FIRST else None
     if sizes is None:
         x = Heads(value, UNMOVED, x.shape)
-    operand = broadcast_against(b, x, {0: tables, 2: tables}, is_flat=sizes is not None)
-    caches = [_cache(op, b, table, operand) for table in tables]
+    operand = broadcast_against(op, b, x, {0: tables, 2: tables}, is_flat=sizes is not None)
+    unshared = len(b.nodes)
+    caches = _caches(op, b, tables, operand)
+    paid_by_others = (len(b.nodes) - unshared) / 2 if _turns_others(b, sin) else 0
     if sizes is None:
-        return b.RotaryEmbedding(operand, *caches)
-    rotated = b.RotaryEmbedding(operand, *caches, num_heads=sizes[0])
-    return b.Transpose(b.Reshape(rotated, [0, 0, *sizes]), perm=HEADS_FIRST)
+        result = b.RotaryEmbedding(operand, *caches)
+    else:
+        rotated = b.RotaryEmbedding(operand, *caches, num_heads=sizes[0])
+        result = b.Transpose(b.Reshape(rotated, [0, 0, *sizes]), perm=HEADS_FIRST)
+    return without_growth(b, {total.out: result}, paid_by_others)

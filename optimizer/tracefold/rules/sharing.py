@@ -8,10 +8,11 @@ from tracefold.ir import traits
 from tracefold.ir.attributes import attribute_key
 from tracefold.ir.edit import move_initializer
 from tracefold.ir.graph import Graph, Node, Value
-from tracefold.rewrite.budget import name_bytes
+from tracefold.rewrite.budget import SLACK, name_bytes
 from tracefold.rewrite.duplicates import NodeIndex
 from tracefold.rewrite.rule import GraphRule
 from tracefold.rewrite.workspace import Workspace
+from tracefold.shapes.facts import FLOATS, known
 from tracefold.weights.weight import Weight
 
 
@@ -61,6 +62,34 @@ class DuplicateWeight(GraphRule):
             if first is not None:
                 alike[first.digest()] = alike.pop(None)
         return weight.digest()
+
+
+class TiedTable(GraphRule):
+    """Store a table once if a product reads a transposed copy of it. Runtimes transpose it as they load the model."""
+
+    name = "tied_table"
+
+    def __init__(self, work: Workspace) -> None:
+        super().__init__(work)
+        self._tables: dict[tuple[int, ...], dict[Value, None]] = {}  # by the dims of their transposes
+
+    def visit(self, node: Node) -> bool:
+        work, b = self.work, self.work.build
+        if node.op_type not in ("Gather", "MatMul", "Gemm") or work.settings.pool or not (op := b.view(node)):
+            return False
+        stored = op[0] if op.type == "Gather" else op[1]
+        weight = op.constant_of(stored)
+        if weight is None or weight.dtype not in FLOATS or len(weight.dims) != 2 or weight.nbytes <= SLACK:
+            return False
+        if op.type == "Gather":
+            self._tables.setdefault(weight.dims[::-1], {})[stored] = None
+            return False
+        for table in self._tables.get(weight.dims, ()):
+            is_in_reach = work.holds(table) and work.queue.encloses(table.graph, node.graph)
+            if is_in_reach and table is not stored and weight.is_transpose_of(known(table.weight)):
+                product = b.again(op, op[0], b.Transpose(table, perm=[1, 0]), op.get(2))
+                return work.replace(self.name, {op.out: product})
+        return False
 
 
 class SharedSize(GraphRule):

@@ -236,6 +236,8 @@ class ShapeAnalysis:
     def infer(self, node: Node) -> bool:
         """Infer a node's outputs from its inputs. Return whether anything about them changed."""
         results = self._outputs(node)
+        if node.op_type == "Reshape" and node.graph in self._nonzero and (op := self.op(node)):
+            results = [self._with_nonzero_targets(op, facts) for facts in results]
         changed = False
         for index, value in enumerate(node.outputs):
             facts = results[index] if index < len(results) else _NOTHING
@@ -251,12 +253,27 @@ class ShapeAnalysis:
             self._note_nonzero(op)
         return changed
 
+    def _with_nonzero_targets(self, reshape: Op, facts: Facts) -> Facts:
+        """Give a Reshape's result the sizes that it asks for, where those cannot be the 0 that copies a size."""
+        target = self[reshape[1]].values if reshape.get(1) else None
+        if target is None or facts.shape is None or len(target) != len(facts.shape):
+            return facts
+        nonzero, shape = self._nonzero[reshape.node.graph], list(facts.shape)
+        for axis, asked in enumerate(target):
+            if isinstance(asked, Sym) and asked in nonzero:
+                shape[axis] = asked
+        return facts._replace(shape=tuple(shape))
+
     def _note_nonzero(self, reshape: Op) -> None:
         """Record the sizes beside a Reshape's -1, which cannot be worked out if one of them is 0."""
         target, shape = self[reshape[1]].values if reshape.get(1) else None, self[reshape.out].shape
         if target and shape and -1 in target and not reshape.attr("allowzero"):
             sizes = (size for size, asked in zip(shape, target, strict=False) if asked != -1)
             self._nonzero.setdefault(reshape.node.graph, set()).update(sizes)
+
+    def inherit_nonzero(self, branch: Graph, graph: Graph) -> None:
+        """Note that a graph always takes a branch, and so fails at the sizes where that does."""
+        self._nonzero.setdefault(graph, set()).update(self._nonzero.get(branch, ()))
 
     def nonzero_sizes(self, graph: Graph) -> set[Dim]:
         """Return sizes for which a graph fails at 0, or did so before it was rewritten."""

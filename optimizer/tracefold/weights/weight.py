@@ -17,6 +17,7 @@ from tracefold.weights.datatypes import DataType
 from tracefold.weights.spans import Payload, Span, Spill, Transposed
 
 _SPILLED = 1 << 16  # An array of this many bytes or more goes to a temporary file.
+_STRIP = 2048  # columns that are compared at a time
 _OWN_SAMPLE = 256  # A tensor of up to this many bytes is its own sample.
 _SAMPLE = 32  # bytes from the middle of a larger one
 
@@ -164,6 +165,20 @@ class Weight:
         if width not in (1, 2, 4, 8):
             return None
         return Weight(self.dtype, self.dims[::-1], Transposed(self.payload, self.dims[0], int(width)))
+
+    def is_transpose_of(self, other: Weight) -> bool:
+        """Return whether this matrix of floats has the bits of another's transpose. It reads a strip at a time."""
+        if (self.dtype, self.dims) != (other.dtype, other.dims[::-1]):
+            return False
+        (rows, columns), width = self.dims, self.dtype.bitwidth // 8
+        ours, theirs = (raw if isinstance(raw, Span) else bytes(spans.read(raw)) for raw in (self.raw(), other.raw()))
+        for start in range(0, columns, _STRIP):
+            count = min(_STRIP, columns - start)
+            strip = np.frombuffer(spans.read(theirs, start * rows * width, count * rows * width), f"u{width}")
+            for row, expected in enumerate(strip.reshape(count, rows).T):
+                if bytes(spans.read(ours, (row * columns + start) * width, count * width)) != expected.tobytes():
+                    return False
+        return True
 
     def to_proto(self) -> onnx.TensorProto:
         proto = onnx.TensorProto()

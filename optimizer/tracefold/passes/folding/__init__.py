@@ -1,14 +1,17 @@
 """Folding: computes what constants alone decide, and applies the rewrite rules."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from tracefold.events import Change
 from tracefold.limits import GIB, KIB
-from tracefold.options import OptionGroup, Patterns, check_range, option, parse_size
+from tracefold.options import OptionGroup, Patterns, check_range, listed, option, parse_size
 from tracefold.options.training import StepOptions
 from tracefold.options.values import comma_lists
+from tracefold.passes.keep_float32 import KeepFloat32Options
+from tracefold.passes.last_token import LastTokenOptions
 from tracefold.program.passes import Pass
 
 
@@ -44,13 +47,17 @@ class NotFolded(Change):
     is_detail = True
 
 
-def fold(options: FoldOptions, training: StepOptions) -> Iterator[Pass]:
+def fold(
+    options: FoldOptions, training: StepOptions, last: LastTokenOptions, keep: KeepFloat32Options
+) -> Iterator[Pass]:
+    if keep.keep_float32 and last.last_token:  # Its globs name single layers.
+        options = replace(options, skip_rule=(*listed(options.skip_rule), "merge_products"))
     if options.fold:
-        yield fold_pass(options, for_gradients=training.train)
+        yield fold_pass(options, for_gradients=training.train, for_generation=last.last_token)
 
 
-def fold_pass(options: FoldOptions, for_gradients: bool) -> Pass:
+def fold_pass(options: FoldOptions, for_gradients: bool, for_generation: bool = False) -> Pass:
     from tracefold.passes.folding.rewriting import chosen_rules, fold_constants
 
-    run = partial(fold_constants, rules=chosen_rules(options, for_gradients), options=options)
+    run = partial(fold_constants, rules=chosen_rules(options, for_gradients, for_generation), options=options)
     return Pass("ConstantFoldingPass", run, keeps_shapes=True, log_tag="ConstFoldPass")

@@ -11,10 +11,11 @@ from tracefold.program.program import Program
 from tracefold.rewrite.disabled import DisabledRewrites
 
 # The ops of opset 23 that IREE lacks. TVM has only RMSNormalization.
-_RULE_THAT_WRITES = {
-    "Attention": "fuse_attention",
-    "RMSNormalization": "fuse_rms_norm",
-    "RotaryEmbedding": "fuse_rotary_embedding",
+_OP_WRITTEN_BY = {
+    "fuse_attention": "Attention",
+    "fuse_cached_attention": "Attention",
+    "fuse_rms_norm": "RMSNormalization",
+    "fuse_rotary_embedding": "RotaryEmbedding",
 }
 
 
@@ -24,12 +25,16 @@ def withhold_new_ops(program: Program) -> list[Event]:
         return []
     present = {node.op_type for root in program.model.roots() for node in all_nodes(root) if not node.domain}
     if "Attention" in present or "RotaryEmbedding" in present:
-        return []
-    return disable_rules_for(program, _RULE_THAT_WRITES.keys() - present)
+        return _disable(program, {"fuse_cached_attention"})  # It trusts an axis name, which no default may.
+    return disable_rules_for(program, set(_OP_WRITTEN_BY.values()) - present)
 
 
 def disable_rules_for(program: Program, ops: Set[str]) -> list[Event]:
     """Switch off the rules that would write these ops."""
-    disabled, rules = program.analysis(DisabledRewrites), {rule for op, rule in _RULE_THAT_WRITES.items() if op in ops}
+    return _disable(program, {rule for rule, op in _OP_WRITTEN_BY.items() if op in ops})
+
+
+def _disable(program: Program, rules: Set[str]) -> list[Event]:
+    disabled = program.analysis(DisabledRewrites)
     program.keep(replace(disabled, rules=disabled.rules | rules))
     return []

@@ -41,13 +41,16 @@ def rewrite_of(program: Program, options: FoldOptions) -> ModelRewrite:
     return ModelRewrite(program.model, settings, program.numbering, program.analysis(RewriteRecord))
 
 
-def chosen_rules(options: FoldOptions, for_gradients: bool) -> RuleSet:
+def chosen_rules(options: FoldOptions, for_gradients: bool, for_generation: bool = False) -> RuleSet:
     """Return the standard rules without those of --skip-rule. Gradients need attention to stay in its parts."""
-    rules, skipped = tracefold.rules.STANDARD_RULES, {name.replace("-", "_") for name in listed(options.skip_rule)}
+    rules = tracefold.rules.STANDARD_RULES + tracefold.rules.GENERATION_RULES
+    skipped = {name.replace("-", "_") for name in listed(options.skip_rule)}
     if unknown := sorted(skipped.difference(rules.names())):
         raise OptionError(f"--skip-rule {unknown[0]!r} names no rule", hint=suggest(unknown[0], rules.names()))
     if for_gradients:
         skipped.update(tracefold.rules.ATTENTION_RULES.names())
+    if not for_generation:
+        skipped.update(tracefold.rules.GENERATION_RULES.names())
     return rules.without(skipped)
 
 

@@ -47,7 +47,12 @@ def attention(op: Op) -> list[Sizes]:
     query = op.shape(0)
     width = _attention_width(op)
     per_head = [query[0], None, None, None]
-    return [[*query[:-1], width], per_head, per_head, per_head]
+    if op.get(4) is None:
+        return [[*query[:-1], width], per_head, per_head, per_head]
+    presents: list[Sizes] = [
+        [query[0], heads, length + op.shape(1)[-2], size] for _, heads, length, size in (op.shape(4), op.shape(5))
+    ]
+    return [[*query[:-1], width], *presents, per_head]
 
 
 def _attention_width(op: Op) -> Dim | None:
