@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-float16 bench-weights \
+	bench-float16 bench-weights bench-decoders \
 	bench-opsets bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
 
 demo: $(VENV)/installed
@@ -54,6 +54,9 @@ bench-sizes bench-portability: bench-%: build/corpus/complete build/families/com
 bench-float16 bench-runtime bench-promotion bench-training bench-recipes bench-backends bench-weights: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
 
+bench-decoders: build/corpus/complete build/decoders/smollm2.onnx
+	$(BENCH)/bin/python benchmarks/decoders.py build/decoders build/corpus
+
 bench-opsets: build/families/complete
 	$(BENCH)/bin/python benchmarks/opsets.py build/families
 
@@ -75,6 +78,9 @@ clean:
 build/corpus/complete: | $(BENCH)/installed
 	$(BENCH)/bin/python benchmarks/corpus.py build/corpus
 	touch $@
+
+build/decoders/smollm2.onnx: | $(BENCH)/installed
+	$(BENCH)/bin/python benchmarks/decoder_exports.py build/decoders smollm2
 
 build/families/complete: | $(BENCH)/installed
 	$(BENCH)/bin/python benchmarks/exports.py build/families

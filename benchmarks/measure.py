@@ -57,16 +57,21 @@ def median(runs: Sequence[Usage]) -> Usage:
     )
 
 
-def in_turn(work: Mapping[str, Callable[[], object]], rounds: int, repeats: int = 1) -> dict[str, float]:
+def in_turn(
+    work: Mapping[str, Callable[[], object]],
+    rounds: int,
+    repeats: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Return the median seconds of one call of each function. They take turns, so that all meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(rounds):
         for name, function in work.items():
             function()  # Warm the caches that the others have emptied.
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 function()
-            times[name].append((time.perf_counter() - start) / repeats)
+            times[name].append((clock() - start) / repeats)
     return {name: statistics.median(values) for name, values in times.items()}
 
 

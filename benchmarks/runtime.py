@@ -1,5 +1,7 @@
 """How fast optimized models run in onnxruntime, with all its optimizations on, beside their originals.
 
+Times are CPU time on one thread, which varies far less than the clock does.
+
 Usage: runtime.py CORPUS [MODEL...]
 """
 
@@ -7,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -25,7 +28,7 @@ def load(path: Path, fused: Path) -> tuple[Any, Counter[str]]:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.optimized_model_filepath = str(fused)
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads = 1
     session = ort.InferenceSession(str(path), options)
     nodes = onnx.load(fused).graph.node
     return session, Counter(node.op_type for node in nodes if node.domain or "Normalization" in node.op_type)
@@ -36,7 +39,8 @@ def row(source: Path) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
         tracefold.optimize(source, target := Path(folder, "out.onnx"), verify=False)
         (old, fused_before), (new, fused_after) = (load(path, Path(folder, "fused.onnx")) for path in (source, target))
-    times = in_turn({"old": partial(old.run, None, feed), "new": partial(new.run, None, feed)}, rounds=21, repeats=2)
+    runs = {"old": partial(old.run, None, feed), "new": partial(new.run, None, feed)}
+    times = in_turn(runs, rounds=21, clock=time.process_time)
     lost = ", ".join(f"{count} {op}" for op, count in (fused_before - fused_after).items()) or "none"
     return [source.stem, *(f"{t * 1000:.1f}" for t in times.values()), f"{times['new'] / times['old']:.2f}", lost]
 

@@ -1,6 +1,7 @@
 """Decoders with a key/value cache: their attention, their masks, and the last token."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -193,15 +194,16 @@ def test_siblings_stay_apart_by_default_and_for_globs_that_name_them():
     assert weights(result)["a"].dtype == np.float32
 
 
-@pytest.mark.parametrize("options", [{}, {"base": mlp()}, {"fold_feeds": True}], ids=["promote", "base", "fold feeds"])
-def test_fine_tunes_share_a_program_for_the_last_token(tmp_path, options):
-    tuned = [save(changed(mlp(), a=low_rank((32, 48), 2, seed)), tmp_path / f"{seed}.onnx") for seed in (1, 2)]
-    tracefold.optimize_many(tuned, tmp_path / "out", last_token=True, promote=True, **options)
-    report = json.loads((tmp_path / "out/report.json").read_text())
+@pytest.mark.parametrize("flags", [[], ["--base", "base.onnx"], ["--fold-feeds"]], ids=str)
+def test_fine_tunes_share_a_program_for_the_last_token(cli, flags):
+    save(mlp(), "base.onnx")
+    tuned = [save(changed(mlp(), a=low_rank((32, 48), 2, seed)), f"{seed}.onnx") for seed in (1, 2)]
+    cli("optimize", *tuned, "-o", "out", "--last-token", "--promote", "--verify", *flags)
+    report = json.loads(Path("out/report.json").read_text())
     assert report["compiles"]["after"] == 1
     for path, entry in zip(tuned, report["models"], strict=True):
         given = {"x": floats(2, 5, 32), "shift": floats(2, 1, 32)}
-        got = run(tmp_path / "out" / entry["output"], given | tracefold.load_feeds(tmp_path / "out" / entry["feeds"]))
+        got = run(f"out/{entry['output']}", given | tracefold.load_feeds(f"out/{entry['feeds']}"))
         assert_same(run(path, given)[0][:, -1:], got[0], 1e-4)
 
 
