@@ -9,6 +9,7 @@ from support import entry, floats, parse, save
 from tracefold.runtime import sandbox
 from tracefold.storage.reader import read_model
 from tracefold.verify import rewritten
+from tracefold.verify.isolated import tracing
 from tracefold.verify.request import Request
 
 ALONE = "compared alone, on made-up activations"
@@ -216,3 +217,10 @@ def test_a_model_that_onnxruntime_cannot_load_is_not_verified_rather_than_wrong(
     graph = "(double[N,4,9] x) => (double[N,4,9] y) { i = Identity(x) y = Conv(i, k) }"
     model = parse(graph, k=floats(4, 4, 1).astype(np.float64))
     assert entry(tracefold.optimize(model))["verified"] == "not verified"
+
+
+def test_a_size_that_the_user_names_is_run_even_if_it_is_too_large_to_trace(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_BYTES", 10_000)
+    model = parse("(float[N,8] x) => (float[N,8] y) { t = Tanh(x) m = MatMul(t, w) y = Identity(m) }", w=W)
+    result = entry(tracefold.optimize(model, test_dim={"N": [5000]}))
+    assert (result["notes"], "to 5000" in result["verification"]) == ([], True)

@@ -67,6 +67,10 @@ class Trial:
     def is_generated(self) -> bool:
         return bool(self._maker.required) and not self._exploration.is_only_given
 
+    @property
+    def has_left_out_requests(self) -> bool:
+        return bool(self._exploration.unchecked)
+
     def why_none_ran(self) -> str:
         advice = " on generated inputs (pass --inputs)" if self.is_generated else ""
         reason = self.errors[0] if self.errors else "no sizes fit together"

@@ -28,8 +28,8 @@ from tracefold.verify.regions import RegionFindings, RegionRuns, least_scale
 from tracefold.verify.request import Request
 from tracefold.verify.tally import EXTREME_SLACK, tolerance_for
 
-_BUDGET = Budget(base=5e9, per_byte=40, first_runs=1)
-_COPIES = 6  # A value that is really computed is also sent, hashed and kept.
+_LEAST_WORK, _WORK_PER_BYTE, _MOST_WORK = 2e9, 40, 2e10  # The last also bounds the memory.
+_COPIES = 12  # A value that is really computed is also sent, hashed and kept.
 # These treat all rows or pixels alike, and use every weight for each of them.
 _AFFINE = traits.names("Add BatchNormalization Conv Div MatMul Mul Sub")
 _SELECTING = traits.names("Gather Slice Split Where")
@@ -62,8 +62,11 @@ class IsolatedRegions(RegionRuns):
     def run(self) -> RegionFindings:
         with sandbox.pieces(self._weight_bytes) as self._pieces:
             self._tracer = Tracer(self._outline, self._pieces, self._memo)
-            self.trial.explore(_BUDGET, self._run_probe)
+            work = min(_LEAST_WORK + _WORK_PER_BYTE * self._weight_bytes, _MOST_WORK)
+            self.trial.explore(Budget(base=work, per_byte=0, first_runs=1), self._run_probe)
             self.trial.explore_empty()
+        if self.trial.has_left_out_requests:
+            raise UnprovedError("it was not traced at a size that the user named")
         if self.tally.finish() or self._magnitudes is None or self._untried:
             raise UnprovedError("its regions did not all agree alone")
         return self.findings
@@ -184,6 +187,8 @@ class IsolatedRegions(RegionRuns):
             counted(len(self._diff.pairs), "changed region"),
             counted(self._diff.identical_nodes, "node"),
         )
+        if not self._diff.pairs:
+            return f"{regions}; {identical} identical and not run"
         return f"{regions} compared alone, on made-up activations; {identical} identical and not run"
 
 
