@@ -83,11 +83,14 @@ def test_attention_takes_the_cache_through_its_own_past_and_present():
     assert left["Expand"] <= 4  # the two tables of the rotation, and the mask of each layer
 
 
-def test_a_cache_that_the_mask_is_cut_to_keeps_its_concat():
-    cut = "end1 = Shape<start=2, end=3>(present_k1) total1 = Mul(end1, end1) mask1 = Slice(mask, nought, total1, rest)"
-    body = BODY.replace("masked1 = Add(scores1, mask)", f"nought = Sub(one, one) {cut} masked1 = Add(scores1, mask1)")
-    result = folded(decoder(body), FEEDS, rtol=1e-5, opset=23).model
-    assert [len(node.output) for node in attentions(result)] == [3, 1]
+@pytest.mark.parametrize(
+    ("end", "outputs"),
+    [("end = Shape<start=2, end=3>(present_k1)", 3), ("count = Size(present_k1) end = Unsqueeze(count, nought)", 1)],
+)
+def test_a_mask_may_be_cut_to_a_size_of_the_cache(end, outputs):
+    cut = f"nought = Sub(one, one) {end} mask1 = Slice(mask, nought, end, rest) masked1 = Add(scores1, mask1)"
+    result = folded(decoder(BODY.replace("masked1 = Add(scores1, mask)", cut)), FEEDS, rtol=1e-5, opset=23).model
+    assert [len(node.output) for node in attentions(result)] == [3, outputs]
 
 
 def test_keys_and_values_that_are_declared_with_two_lengths_may_have_them():

@@ -292,7 +292,7 @@ miss(
         y = Transpose<perm=[1,2,0]>(a) }""",
 )
 row("transposes_around", "Relu Mul", X + "{ a = Transpose(x) b = Relu(a) c = Mul(b, k) y = Transpose(c) }", k=2.0)
-miss("transposes_around", X + "{ a = Transpose(x) b = Mul(a, k) y = Transpose(b) }", k=(4, 1))
+row("transposes_around", "Mul", X + "{ a = Transpose(x) b = Mul(a, k) y = Transpose(b) }", k=(4, 1))
 miss("transposes_around", X + "{ a = Transpose(x) b = Softmax(a) y = Transpose(b) }")
 HEADS = (
     "(float[N,2,3,4] x) => (float[?,?,?,?] y) { a = Reshape(x, s) b = Transpose<perm=[0,2,1]>(a) y = Reshape(b, t) }"
@@ -586,6 +586,23 @@ row("fuse_hard_swish", "HardSwish", X + "{ g = HardSigmoid<alpha=0.16666667>(x) 
 miss("fuse_hard_swish", X + "{ g = HardSigmoid(x) y = Mul(g, x) }")
 row("min_max_to_clip", "Clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=-1.0, high=0.5)
 miss("min_max_to_clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=1.0, high=0.5)
+
+# Scales, products and layouts
+row("scale_chain", "Mul", X + "{ a = Mul(c, x) y = Div(a, d) }", c=(4,), d=3.0)
+miss("scale_chain", X + "{ a = Mul(x, c) y = Mul(a, d) }", c=1e-30, d=2e-30)
+miss("scale_chain", X + "{ a = Div(c, x) y = Mul(a, d) }", c=2.0, d=3.0)
+NORMED = IMAGE + "{ n = BatchNormalization(x, s, b, m, v) a = Mul(n, c) y = Sub(a, d) }"
+NORM = {"s": (4,), "b": [1.0, 2, 3, 4], "m": [0.5, 0, 1, 2], "v": [1.0, 2, 1, 3], "d": 2.0}
+row("scaled_batch_norm", "BatchNormalization", NORMED, c=(4, 1, 1), **NORM)
+miss("scaled_batch_norm", NORMED, c=(5,), **NORM)
+row("einsum_to_matmul", "MatMul", X3 + '{ y = Einsum<equation="bij,jk->bik">(x, w) }', w=(4, 3))
+row("einsum_to_matmul", "MatMul", X3 + '{ y = Einsum<equation="bij,bjk->bik">(x, w) }', w=(1, 4, 3))
+miss("einsum_to_matmul", X3 + '{ y = Einsum<equation="bij,kj->bik">(x, w) }', w=(4, 4))
+miss("einsum_to_matmul", X3 + '{ y = Einsum<equation="bij,jk->bik">(x, w) }', w=(1, 3))
+CHANNELS_LAST = """{ r = Sin(x) a = Transpose<perm=[0,2,3,1]>(x) b = Transpose<perm=%s>(r)
+    s = Mul(a, c) t = Add(s, b) y = Transpose<perm=[0,3,1,2]>(t) }"""
+row("transposes_around", "Sin Mul Add", IMAGE + CHANNELS_LAST % "[0,2,3,1]", c=(4,))
+miss("transposes_around", IMAGE + CHANNELS_LAST % "[0,3,2,1]", c=(4,))
 
 # Tables
 TABLE = np.arange(400, dtype=np.float32).reshape(100, 4)

@@ -186,6 +186,13 @@ def _with_batch_of(b: Rewrite, new: Heads, pasts: Sequence[Heads]) -> list[Value
     return [b.Reshape(past.value, targets[count, size]) for past, (count, size) in zip(pasts, sizes, strict=True)]
 
 
+def _cache_lengths(b: Rewrite, present: Heads, past: Heads, new: Heads) -> dict[Value, Value]:
+    """Return a sum of two lengths in place of each Shape that reads the cache's length, as a mask's Slice does."""
+    sizes = (node.outputs[0] for node in present.value.readers() if node.op_type == "Shape")
+    lengths = [value for value in sizes if b.shapes[value].values == (present.shape[2],)]
+    return {value: b.Add(size_of(b, past, 2), size_of(b, new, 2)) for value in lengths}
+
+
 @rule("Softmax", exact=False, late=True)
 def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
     """Attention to Concat(past, k) and Concat(past, v) -> Attention with its own past and present, with --opset 23"""
@@ -207,6 +214,8 @@ def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
     if all(reader in going for value in old_presents for reader in value.readers()):
         return without_growth(b, replacement | dict(zip(old_presents, presents, strict=True)))
     b.discard()  # Another node reads the cache, and may need it before the Attention has run.
+    if lengths_read := _cache_lengths(b, whole.keys, past_keys, keys):
+        return lengths_read  # The rule is tried again.
     mask = _mask(op, b, whole)
     [result] = _attention(b, whole, [laid_out(b, whole.queries, is_flat=False), *old_presents, mask and mask.value])
     return without_growth(b, _replacement(b, whole, result))

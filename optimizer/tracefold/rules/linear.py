@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from tracefold.ir.attributes import attrs
@@ -85,3 +87,14 @@ def flattened_matmul(op: Op, b: Rewrite) -> Result:
         return b.MatMul(x, product[1])
     require(product.rank(2) <= 1)
     return b.Add(b.MatMul(x, product[1]), product[2])
+
+
+@rule("Einsum", exact=False)
+def einsum_to_matmul(op: Op, b: Rewrite) -> Result:
+    """Einsum(a, b) that spells out a matrix product, such as bij,bjk->bik or bij,jk->bik -> MatMul(a, b)"""
+    terms = re.fullmatch(r"([a-zA-Z]{2,}),([a-zA-Z]{2,})->([a-zA-Z]{2,})", op.attr("equation").replace(" ", ""))
+    left, right, result = known(terms).groups()
+    require(result == left[:-1] + right[-1] and right[:-1] in (left[-1], left[:-2] + left[-1]))
+    require(len(set(left + right[-1])) == len(left) + 1 and (op.rank(0), op.rank(1)) == (len(left), len(right)))
+    require(op.shape(0)[-1] == op.shape(1)[-2])  # Einsum would broadcast these too.
+    return b.MatMul(op[0], op[1])

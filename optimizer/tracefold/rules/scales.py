@@ -91,3 +91,36 @@ def scaled_matmul(op: Op, b: Rewrite) -> Result:
     scale = _factor(op, constant)
     result = b.MatMul(product[0], _times(_own_array(op, product[1]), scale))
     return result if bias is None else b.Add(result, _times(_own_array(op, bias), scale))
+
+
+@rule("Mul Div", exact=False)
+def scale_chain(op: Op, b: Rewrite) -> Result:
+    """(x * c) * d, with constants -> x * (c * d), and likewise for Div"""
+    operand, second = with_constant(op)
+    inner = b.source(operand, ("Mul", "Div"), reader=op)
+    x, first = with_constant(inner)
+    require(op.dtype() in (DataType.FLOAT, DataType.DOUBLE) and not _ends_gelu(b, inner) and not _ends_gelu(b, op))
+    require(dims.broadcast_shapes(op.shape(first), op.shape(second)) in (op.shape(first), op.shape(second)))
+    require(max(op.weight(first).nbytes, op.weight(second).nbytes) <= SLACK)
+    factors = [_factor(each, value).reshape(op.dims(value)) for each, value in ((inner, first), (op, second))]
+    with np.errstate(all="ignore"):
+        product = np.asarray(factors[0] * factors[1], op.dtype().numpy())
+    require(np.isfinite(product).all() and (np.abs(product) >= np.finfo(product.dtype).smallest_normal).all())
+    return b.Mul(x, product)
+
+
+@rule("Add Sub Mul Div", exact=False, on_weights=True)
+def scaled_batch_norm(op: Op, b: Rewrite) -> Result:
+    """BatchNormalization(x) * c or + c, with a constant for each channel -> BatchNormalization(x)"""
+    operand, constant = with_constant(op)
+    norm = b.source(operand, "BatchNormalization", reader=op)
+    require(len(norm.node.outputs) == 1 and not norm.attr("training_mode") and op.shape(op.out) == norm.shape())
+    shape = dims.padded(op.shape(constant), norm.rank())
+    require(norm.rank() > 1 and norm.rank(1) == 1 and dims.product(shape) == shape[1])
+    scale, bias = _own_array(op, norm[1]), _own_array(op, norm[2])
+    if op.type in ("Mul", "Div"):
+        factor = _factor(op, constant)
+        return b.again(norm, norm[0], _times(scale, factor), _times(bias, factor), norm[3], norm[4])
+    shift = op.weight(constant).numpy().ravel().astype(bias.dtype)
+    require(np.isfinite(shift).all())
+    return b.again(norm, norm[0], norm[1], bias + shift if op.type == "Add" else bias - shift, norm[3], norm[4])

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracefold.ir.graph import Value
+from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
-from tracefold.rewrite.rule import Result, only, require, rule
+from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.layout_free import AT_ANY_POSITION
 from tracefold.shapes import dims
 from tracefold.shapes.arguments import permutation
 from tracefold.shapes.dims import Shape
-from tracefold.shapes.facts import Op
+from tracefold.shapes.facts import Op, known
 
 _ELEMENTWISE = AT_ANY_POSITION | {"Clip"}
 _LONGEST_CHAIN = 8
@@ -49,28 +50,27 @@ def transpose_chain(op: Op, b: Rewrite) -> Result:
     return _transpose(b, inner[0], perm)
 
 
-def _only_tensor_input(op: Op) -> int:
-    """Return the index of the one input that is no scalar."""
-    return only(index for index, value in enumerate(op.node.inputs) if value and op.facts_of(value).shape != ())
-
-
 @rule("Transpose", late=True, must_shrink=True)
 def transposes_around(op: Op, b: Rewrite) -> Result:
-    """Transpose(f(Transpose(x))) -> f(x) for exactly rounded elementwise nodes f, if the two cancel"""
-    chain: list[tuple[Op, int]] = []
-    reader, value = op, op[0]
-    while (inner := b.find(value, "Transpose")) is None:
-        require(len(chain) < _LONGEST_CHAIN)
-        step = b.source(value, _ELEMENTWISE, reader)
-        index = _only_tensor_input(step)
-        chain.append((step, index))
-        reader, value = step, step[index]
-    perm = _composed(inner, op)
-    require(chain and perm == sorted(perm))
-    result = inner[0]
-    for step, index in reversed(chain):
-        result = b.again(step, *step.node.inputs[:index], result, *step.node.inputs[index + 1 :])
-    return result
+    """Transpose(f(Transpose(x), Transpose(y))) -> f(x, y) for exactly rounded elementwise nodes f, if they cancel"""
+    require(b.find(op[0], _ELEMENTWISE))
+    return _in_layout_of(op, b, op[0], op, _LONGEST_CHAIN)
+
+
+def _in_layout_of(last: Op, b: Rewrite, value: Value, reader: Op, depth: int) -> Value:
+    """Return a value as a Transpose would lay it out, computed from before the Transposes that this one undoes."""
+    perm = permutation(last)
+    if last.facts_of(value).shape in ((), (1,)):
+        return value
+    if weight := last.constant_of(value):
+        require(weight.nbytes <= SLACK and len(weight.dims) <= len(perm))
+        return b.const(weight.numpy().reshape(known(dims.static(dims.padded(weight.dims, len(perm))))).transpose(perm))
+    if inner := b.find(value, "Transpose"):
+        require(_composed(inner, last) == sorted(perm))
+        return inner[0]
+    require(depth > 0)
+    step = b.source(value, _ELEMENTWISE, reader)
+    return b.again(step, *(each and _in_layout_of(last, b, each, step, depth - 1) for each in step.node.inputs))
 
 
 def _groups(fine: Shape, coarse: Shape) -> list[list[int]]:
