@@ -32,7 +32,7 @@ _OURS = [*TRACEFOLD, "optimize", "SOURCE", "-o", "TARGET"]
 _FLAGS = ("--opset 23", "--opset 23 --last-token", "--opset 23 --last-token --weights int8")
 COMMANDS = {
     **{f"`{flags}`": [*_OURS, *flags.split()] for flags in _FLAGS},
-    "onnxruntime's optimizer": [sys.executable, "-c", PEER, "SOURCE", "TARGET"],
+    "onnxruntime's optimizer": [sys.executable, "-I", "-c", PEER, "SOURCE", "TARGET"],
 }
 STEPS = {"next token at 32": (1, 32, 15), "at 1,000": (1, 1000, 15), "prompt of 128": (128, 0, 5)}  # new, past, rounds
 PROMPT, TOKENS = "The three most important inventions of the last century were", 24
@@ -40,7 +40,7 @@ PROMPT, TOKENS = "The three most important inventions of the last century were",
 
 def cpu_seconds(command: Sequence[str], source: Path, target: Path) -> float:
     paths, before = {"SOURCE": str(source), "TARGET": str(target)}, resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run([paths.get(word, word) for word in command], check=True, capture_output=True)
+    subprocess.run([paths.get(word, word) for word in command], check=True, stdout=subprocess.DEVNULL)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 

@@ -85,7 +85,9 @@ def merge_products(op: Op, b: Rewrite) -> Result:
     matrices = [each.weight(1) for each in siblings]
     depth, widths = only({matrix.dims[0] for matrix in matrices}), [matrix.dims[1] for matrix in matrices]
     merged = b.model.spill.add(_side_by_side([matrix.numpy() for matrix in matrices]))
-    product = b.MatMul(op[0], b.const(Weight(DataType.FLOAT, (depth, sum(widths)), merged)))
+    matrix = b.const(Weight(DataType.FLOAT, (depth, sum(widths)), merged))
+    matrix.name = b.model.fresh_name(f"{op[1].name}.merged")
+    product = b.MatMul(op[0], matrix)
     return dict(zip((each.out for each in siblings), b.split(product, op.rank() - 1, widths), strict=True))
 
 
