@@ -79,7 +79,7 @@ def test_a_baked_branch_keeps_the_names_of_the_outputs(outputs, verify):
         then_branch = t () => ({outputs}) {{ {second} = Constant<value = float[2] {{1, 2}}>() {first} = Relu(x) }},
         else_branch = e () => (float[N] a, float[M] b) {{ a = Neg(x) b = Tanh(x) }}> }}"""
     result = tracefold.optimize(parse(text), bake={"c": True}, verify=verify).model
-    assert (names(result.graph.output), ops(result)) == (["y", "kept"], counts("Relu"))
+    assert (names(result.graph.output), ops(result)) == (["y", "kept"], counts("Relu Identity"))
     assert_same([np.float32([0, 3]), np.float32([1, 2])], run(result, {"x": np.float32([-3, 3])}))
 
 

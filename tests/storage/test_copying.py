@@ -26,7 +26,7 @@ def large(path="m.onnx", **options):
 def test_a_transposed_weight_is_the_same_from_a_file_and_from_memory(dtype, shape):
     array = np.random.default_rng(0).integers(-8, 8, shape).astype(dtype)
     name = np.dtype(dtype).name.replace("float32", "float")
-    model = parse(f"() => ({name}[?,?] t) {{ t = Transpose(w) }}", 21, w=array)
+    model = parse(f"() => ({name}[{shape[1]},{shape[0]}] t) {{ t = Transpose(w) }}", 21, w=array)
     from_file = tracefold.optimize(save(model, "m.onnx"), "out.onnx", verify=False)
     assert weights("out.onnx")["t"].tobytes() == weights(from_file.model)["t"].tobytes() == array.T.tobytes()
     assert entry(from_file)["program"] == entry(tracefold.optimize(model, verify=False))["program"]

@@ -34,8 +34,15 @@ def _times(array: Array, scale: Array) -> Array:
     return product
 
 
+def _numbers(op: Op, constant: Value) -> Array:
+    """Return a constant of floats as a float64 vector."""
+    weight = op.weight(constant)
+    require(weight.dtype in (DataType.FLOAT, DataType.DOUBLE))
+    return weight.numpy().astype(np.float64).ravel()
+
+
 def _factor(op: Op, constant: Value) -> Array:
-    numbers = op.weight(constant).numpy().astype(np.float64).ravel()
+    numbers = _numbers(op, constant)
     require(numbers.all())
     return numbers if op.type == "Mul" else 1 / numbers
 
@@ -69,7 +76,7 @@ def fuse_into_next_conv(op: Op, b: Rewrite) -> Result:
         return b.again(op, x, _times(_own_array(op, op[1]), by_input(_factor(before, constant))), op.get(2))
     window, weight = arguments.window(op), op.weight(1)
     require(window.auto_pad in ("NOTSET", "VALID") and not any(window.before + window.after))
-    shift = op.weight(constant).numpy().astype(np.float64).ravel() * (1 if before.type == "Add" else -1)
+    shift = _numbers(op, constant) * (1 if before.type == "Add" else -1)
     require(weight.dtype in (DataType.FLOAT, DataType.DOUBLE) and np.abs(shift).max() <= _LARGEST_SHIFT)
     bias = (weight.numpy() * by_input(shift)).reshape(count, -1).sum(1)
     if op.get(2) is not None:
