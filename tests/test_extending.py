@@ -10,10 +10,9 @@ import pytest
 
 import tracefold
 from support import ROOT, entry, floats, folded, ops, parse, run, use_rules
-from tracefold import pipeline
+from tracefold import backends, pipeline
 from tracefold.autodiff import registry
 from tracefold.autodiff.gradients import indexing
-from tracefold.cache.sessions import SessionCache
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rules import STANDARD_RULES, elementwise
 from tracefold_cli.flags import declared_flags
@@ -78,10 +77,11 @@ def test_the_gradient(monkeypatch):
     np.testing.assert_allclose(gradient, ((x * result.state["w"] - target[..., [0, 3]]) * x / 2).ravel(), rtol=1e-5)
 
 
-def test_the_backend():
-    cache, x = SessionCache(4, example("# backends/reference.py").Reference()), floats(2)
+def test_the_backend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tracefold.backends.iree", example("# backends/reference.py"))
+    monkeypatch.setitem(backends._CLASSES, "iree", "Reference")  # It takes a name that the options know.
+    cache, x = tracefold.TraceCache(backend="iree"), floats(2)
     for scale in (2, 3, 4):
         model = parse(f"(float[2] x) => (float[2] y) <float k = {{{scale}}}> {{ y = Mul(x, k) }}")
-        bound, _ = cache.bind(model, promoting=True)
-        np.testing.assert_array_equal(bound.run({"x": x}), [x * scale])
+        np.testing.assert_array_equal(cache.run(model, {"x": x}), [x * scale])
     assert cache.compiles == 2
