@@ -284,6 +284,13 @@ def test_the_result_loads_in_a_default_session(knows_the_pattern, monkeypatch):
         assert in_float16(result) == [True, True] or not knows_the_pattern
 
 
+def test_the_mask_of_an_attention_node_does_not_reach_the_layers_after_it():
+    text = """(float[1,2,64] x, bool[2,2] mask) => (float[1,2,64] y) { t = Tanh(x) bias = Where(mask, zero, lowest)
+        a = Attention<q_num_heads=2, kv_num_heads=2>(t, t, t, bias) y = MatMul(a, w) }"""
+    model = parse(text, 23, w=W, zero=0.0, lowest=np.finfo(np.float32).min)
+    assert in_float16(halved(model, {"x": X[None], "mask": np.tri(2, dtype=bool)})) == [True]
+
+
 def test_attention_is_a_mean_however_long():
     text = """(float[N,64] x) => (float[N,64] y) { t = Tanh(x) q = MatMul(t, w) k = Tanh(q) s = Gemm<transB=1>(q, k)
         a = Softmax(s) n = IsNaN(a) p = Where(n, zero, a) y = MatMul(p, k) }"""

@@ -72,6 +72,9 @@ class Growth:
         op, operands = node.op_type, reads(node)
         if op in _BOUNDED or not operands or self._is_clamp(node):
             return 0
+        if op == "Attention":  # Its mask only chooses among the values, however large it is.
+            query, key, value, _, past_key, past_value = (self._of(node, index) for index in range(6))
+            return max(query + max(key, past_key), value, past_value)
         if op in _TAKES_INDICES:
             operands = operands[:1]
         if op not in _LIMITING and any(value in self._huge for value in operands):
@@ -88,6 +91,11 @@ class Growth:
             return degrees[0] * float(exponent.numpy().max()) if exponent else math.inf
         powers = {"Sqrt": 0.5, "ReduceSumSquare": 2, "Exp": math.inf, "ReduceProd": math.inf}
         return max(degrees) * powers[op] if op in powers and max(degrees) > 0 else max(degrees)
+
+    def _of(self, node: Node, index: int) -> float:
+        """Return the degree of an input that may be left out."""
+        value = node.inputs[index] if index < len(node.inputs) else None
+        return self.degrees[value] if value else 0
 
     def _is_clamp(self, node: Node) -> bool:
         """Return whether a node is a Clip between two constants of ordinary size, such as ReLU6."""
