@@ -590,6 +590,9 @@ miss("min_max_to_clip", X + "{ m = Max(x, low) y = Min(high, m) }", low=1.0, hig
 # Scales, products and layouts
 row("scale_chain", "Mul", X + "{ a = Mul(c, x) y = Div(a, d) }", c=(4,), d=3.0)
 miss("scale_chain", X + "{ a = Mul(x, c) y = Mul(a, d) }", c=1e-30, d=2e-30)
+miss("scale_chain", X + "{ a = Mul(x, c) s = Div(a, d) n = Neg(s) y = Floor(n) }", c=7.0, d=3.0)
+miss("scale_chain", X + "{ a = Div(x, c) s = Mul(a, d) i = Cast<to=7>(s) y = Cast<to=1>(i) }", c=7.0, d=3.0)
+miss("scale_chain", X + "{ a = Div(x, c) s = Mul(a, d) l = Less(s, d) y = Where(l, x, c) }", c=7.0, d=3.0)
 miss("scale_chain", X + "{ a = Div(c, x) y = Mul(a, d) }", c=2.0, d=3.0)
 NORMED = IMAGE + "{ n = BatchNormalization(x, s, b, m, v) a = Mul(n, c) y = Sub(a, d) }"
 NORM = {"s": (4,), "b": [1.0, 2, 3, 4], "m": [0.5, 0, 1, 2], "v": [1.0, 2, 1, 3], "d": 2.0}

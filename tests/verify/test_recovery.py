@@ -112,7 +112,7 @@ def test_only_the_sensitive_structure_gives_up_its_fusions(cli, report):
 def test_a_tolerance_that_the_user_set_is_final(cli, flag):
     assert "pass --skip-rule fuse_channelwise." in cli("optimize", chaotic("m.onnx"), flag, 1e-3, status=3).stderr
     assert not os.path.exists("m.opt.onnx")
-    cli("optimize", "m.onnx", flag, 1e-3, "--skip-rule", "fuse_channelwise", "--skip-rule", "scale_chain")
+    cli("optimize", "m.onnx", flag, 1e-3, "--skip-rule", "fuse_channelwise")
 
 
 def test_a_wrong_rule_is_told_from_one_that_rounds(add_rule):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import SLACK
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, require, rule
 from tracefold.rules.patterns import unscaled, with_constant
 from tracefold.shapes import arguments, dims
-from tracefold.shapes.facts import Op
+from tracefold.shapes.facts import FLOATS, Op
 from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
 _LARGEST_SHIFT = 16  # A larger one is likely to centre its input, and the sum would then cancel its own digits.
+_STEPS = traits.names("Ceil Cos Floor Mod Round Sign Sin Tan")
+_MOST_FOLLOWED = 32
 
 
 def _own_array(op: Op, value: Value) -> Array:
@@ -55,6 +58,24 @@ def _ends_gelu(b: Rewrite, op: Op) -> bool:
         return False
     gates = [gate for factor in gated.inputs if (gate := b.find(factor, "Add"))]
     return any(b.find(term, ("Erf", "Tanh")) for gate in gates for term in gate.inputs)
+
+
+def _may_reach_step(b: Rewrite, value: Value) -> bool:
+    """Return whether a value may be rounded or compared before the next layer, as a size or a position is.
+
+    Such values often lie exactly on a step, where the last bit decides.
+    """
+    reached = [value]
+    for each in reached:
+        leaves_subgraph = each.is_graph_output and each.graph is not b.model.graph
+        if leaves_subgraph or b.shapes[each].dtype not in FLOATS or len(reached) > _MOST_FOLLOWED:
+            return True
+        for node in each.readers():
+            if node.op_type in _STEPS or node.subgraphs:
+                return True
+            if node.op_type not in traits.PRODUCTS | traits.NORMALIZATIONS | {"Shape"}:
+                reached += [output for output in node.outputs if output not in reached]
+    return False
 
 
 @rule("Conv", exact=False, on_weights=True, late=True)
@@ -108,7 +129,7 @@ def scale_chain(op: Op, b: Rewrite) -> Result:
     x, first = with_constant(inner)
     require(op.dtype() in (DataType.FLOAT, DataType.DOUBLE) and not _ends_gelu(b, inner) and not _ends_gelu(b, op))
     require(dims.broadcast_shapes(op.shape(first), op.shape(second)) in (op.shape(first), op.shape(second)))
-    require(max(op.weight(first).nbytes, op.weight(second).nbytes) <= SLACK)
+    require(max(op.weight(first).nbytes, op.weight(second).nbytes) <= SLACK and not _may_reach_step(b, op.out))
     factors = [_factor(each, value).reshape(op.dims(value)) for each, value in ((inner, first), (op, second))]
     with np.errstate(all="ignore"):
         product = np.asarray(factors[0] * factors[1], op.dtype().numpy())
