@@ -8,7 +8,7 @@ from calls import changed
 from support import entry, floats, parse, save
 from tracefold.runtime import sandbox
 from tracefold.storage.reader import read_model
-from tracefold.verify import rewritten
+from tracefold.verify import diff, rewritten
 from tracefold.verify.isolated import tracing
 from tracefold.verify.request import Request
 
@@ -224,3 +224,17 @@ def test_a_size_that_the_user_names_is_run_even_if_it_is_too_large_to_trace(monk
     model = parse("(float[N,8] x) => (float[N,8] y) { t = Tanh(x) m = MatMul(t, w) y = Identity(m) }", w=W)
     result = entry(tracefold.optimize(model, test_dim={"N": [5000]}))
     assert (result["notes"], "to 5000" in result["verification"]) == ([], True)
+
+
+@pytest.mark.parametrize("wrong_at", [None, (0, 0), (3, 20_001), (7, 39_999)])
+def test_a_table_that_is_stored_once_is_compared_by_its_bytes(monkeypatch, wrong_at):
+    monkeypatch.setattr(diff, "_BYTES_AT_ONCE", 300_000)
+    table = floats(40_000, 8)
+    head = table.T.copy()
+    if wrong_at:
+        head[wrong_at] += 10
+    once = "t = Transpose(table) y = MatMul(h, t)"
+    verdict = check("y = MatMul(h, head)", once, table=table, head=head).verdict()
+    assert (verdict.status, "0 changed regions" in verdict.detail) == (
+        ("failed", False) if wrong_at else ("passed", True)
+    )

@@ -25,9 +25,12 @@ from tracefold.ir.model import Model, all_values
 from tracefold.ir.query import constant, is_identity, reads
 from tracefold.limits import MIB
 from tracefold.shapes.facts import PLAIN
+from tracefold.weights import spans
+from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
 _ROWS_AT_ONCE = 64  # of a matrix that is read across; so many stay in the cache
+_BYTES_AT_ONCE = 32 * MIB  # of each of two matrices that are compared
 
 
 class Pair(NamedTuple):
@@ -48,10 +51,28 @@ def _gives(model: Model, node: Node, weight: Weight) -> bool:
     source = constant(model, node.inputs[0])
     if source is None or (source.dtype, source.dims[::-1]) != (weight.dtype, weight.dims) or len(weight.dims) != 2:
         return False
-    bits = f"u{weight.dtype.bitwidth // 8}"
-    before, after = source.numpy().view(bits), weight.numpy().view(bits)
-    blocks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(before), _ROWS_AT_ONCE))
-    return all(np.array_equal(before[rows].T, after[:, rows]) for rows in blocks)
+    wide, tall = sorted((source, weight), key=lambda matrix: matrix.dims[0])
+    step = max(1, _BYTES_AT_ONCE * tall.dims[0] // max(tall.nbytes, 1))
+    bands = (range(tall.dims[0])[start : start + step] for start in range(0, tall.dims[0], step))
+    across = range(wide.dims[0])
+    return all(_is_transpose(_block(tall, band, across), _block(wide, across, band)) for band in bands)
+
+
+def _block(matrix: Weight, rows: range, columns: range) -> Array:
+    """Return the bits of a part of a matrix. From a file, only that part is read."""
+    payload, length, width = matrix.raw(), matrix.dims[1], matrix.dtype.bitwidth // 8
+    if not isinstance(payload, spans.Span):
+        return matrix.numpy().view(f"u{width}")[rows.start : rows.stop, columns.start : columns.stop]
+    if len(columns) == length:
+        data = payload.read(rows.start * length * width, len(rows) * length * width)
+    else:
+        data = b"".join(payload.read((row * length + columns.start) * width, len(columns) * width) for row in rows)
+    return np.frombuffer(data, f"u{width}").reshape(len(rows), len(columns))
+
+
+def _is_transpose(first: Array, second: Array) -> bool:
+    blocks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(first), _ROWS_AT_ONCE))
+    return all(np.array_equal(first[rows].T, second[:, rows]) for rows in blocks)
 
 
 def unique_names(model: Model) -> set[str]:
@@ -166,6 +187,9 @@ class Diff:
         counterpart = self._counterparts.get(node)
         if counterpart is None and not node.subgraphs and self._means_the_same(node):
             counterpart = self._nodes.get(_node_key(node, inputs)) or self._guessed_counterpart(node, inputs)
+        if counterpart is None and (stored := self._stored_form(node)):
+            self._mapped[node.outputs[0]] = stored
+            return
         if counterpart is None:
             self._copy(node)
             return
@@ -173,6 +197,14 @@ class Diff:
         for old, new in zip(counterpart.inputs, inputs, strict=True):
             self._pair(old, new)
         self._mapped.update(zip(node.outputs, map(self.first_of, counterpart.outputs), strict=True))
+
+    def _stored_form(self, node: Node) -> Value | None:
+        """Return the original's matrix that a Transpose of a constant gives, as when a tied table is stored once."""
+        source = constant(self._result, node.inputs[0]) if node.op_type == "Transpose" else None
+        if source is None or source.nbytes <= MIB or node.outputs[0].name in self._named:
+            return None
+        stored = ((value, value.weight) for value in self._constants.values())
+        return next((value for value, weight in stored if weight and _gives(self._result, node, weight)), None)
 
     def _means_the_same(self, node: Node) -> bool:
         """Return whether both models' opsets have the same version of a node's op."""
