@@ -110,6 +110,25 @@ def test_heads_that_a_reshape_counts_are_not_worth_padding(kv_heads):
     assert ops(folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model)["Pad"] == 0
 
 
+@pytest.mark.parametrize(("layers", "fused"), [(1, 0), (6, 6)])
+def test_layers_share_the_cost_of_their_guards(layers, fused):
+    heads = "p{0}{1} = MatMul(x{1}, w{0}) r{0}{1} = Reshape(p{0}{1}, split) {0}{1} = Transpose<perm={2}>(r{0}{1}) "
+    nodes = " ".join(
+        f"""{heads.format("q", i, [0, 2, 1, 3])} {heads.format("k", i, [0, 2, 3, 1])}
+        {heads.format("v", i, [0, 2, 1, 3])}
+        s{i} = MatMul(q{i}, k{i}) d{i} = Div(s{i}, root) a{i} = Add(d{i}, mask) w{i} = Softmax(a{i})
+        o{i} = MatMul(w{i}, v{i}) b{i} = Transpose<perm=[0,2,1,3]>(o{i}) x{i + 1} = Reshape(b{i}, flat)"""
+        for i in range(layers)
+    )
+    text = f"""(float[N,L,8] x0) => (float[N,L,8] x{layers}) {{
+        m = ReduceMax(x0, last) t = Transpose<perm=[0,2,1]>(m) c = Less(t, zero) u = Unsqueeze(c, one)
+        mask = Where(u, lowest, zero) {nodes} }}"""
+    sizes = {"split": [0, 0, 4, 2], "flat": [0, 0, 8], "last": [-1], "one": [1]}
+    model = parse(text, 23, wq=(8, 8), wk=(8, 8), wv=(8, 8), root=2**0.5, zero=0.0, lowest=LOWEST, **sizes)
+    result = folded(model, [{"x0": floats(2, 3, 8) / 4}], rtol=1e-4).model
+    assert (ops(result)["Attention"], len(result.graph.node) <= len(model.graph.node)) == (fused, True)
+
+
 def test_the_number_of_heads_may_change_with_the_inputs():
     feeds = [{"x": floats(1, 6, 8), "mask": floats(1, length)} for length in (6, 3, 12)]
     folded(with_length_of_mask(4), feeds, rtol=1e-5)

@@ -221,11 +221,11 @@ def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
     return without_growth(b, _replacement(b, whole, result))
 
 
-def _has_like_layer(op: Op, b: Rewrite, queries: Value) -> bool:
-    """Return whether another layer has the same sizes, so that what is computed of those and the mask serves both."""
+def _like_layers(op: Op, b: Rewrite, queries: Value) -> int:
+    """Return how many other layers have the same sizes, so that what is computed of those serves them too."""
     shapes = {"Softmax": op.shape(), "Attention": b.shapes[queries].shape}
     others = (b.view(node) for node in known(op.node.graph) if node.op_type in shapes and node is not op.node)
-    return any(other and other.facts_of(other[0]).shape == shapes[other.type] for other in others)
+    return sum(other.facts_of(other[0]).shape == shapes[other.type] for other in others if other)
 
 
 @rule("Softmax", exact=False, late=True)
@@ -250,5 +250,6 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
         axes = list(range(len(b.shape(result)) - 1))
         result = b.Slice(result, [0] * len(axes), b.Shape(operands[0], end=-1), axes)
     for_sizes = sum(b.shapes[node.outputs[0]].dtype == DataType.INT64 for node in b.nodes[for_mask:])
-    paid_by_others = (for_mask + for_sizes) / 2 if _has_like_layer(op, b, padded[0]) else 0
-    return without_growth(b, _replacement(b, match, result), paid_by_others)
+    shared = for_sizes + (for_mask if all(term.use_count > 1 for term in match.terms) else 0)
+    others = _like_layers(op, b, padded[0])
+    return without_growth(b, _replacement(b, match, result), shared * others / (others + 1))
