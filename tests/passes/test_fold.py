@@ -66,7 +66,7 @@ def test_a_function_is_inlined_with_its_attributes_and_defaults():
     body = """Scale <k: float = 3.0> (v, unused) => (w) { c = Constant<value_float: float = @k>() r = Sqrt(c)
         w = Mul(v, r) }"""
     graph = "(float[2] x) => (float[2] y) { a = local.Scale<k=4.0>(x) y = local.Scale(a) }"
-    result = folded(parse(graph + FUNCTION + body, domains=["local"]))
+    result = folded(parse(graph + FUNCTION + body, domains=["local"]), skip_rule="scale_chain")
     assert (ops(result.model), len(result.model.functions)) == (counts("Mul*2"), 0)
     assert entry(result)["rules"]["inline_function"] == 2
 
@@ -106,7 +106,7 @@ def test_many_constant_nodes_share_one_session(monkeypatch):
     monkeypatch.setattr(sandbox, "session", lambda *a, **k: opened.append(None) or session(*a, **k))
     nodes = " ".join(f"e{i} = Erf(c{i}) v{i + 1} = Mul(v{i}, e{i})" for i in range(100))
     model = parse(f"(float[2] v0) => (float[2] v100) {{ {nodes} }}", **{f"c{i}": (2,) for i in range(100)})
-    assert ops(tracefold.optimize(model, verify=False).model) == counts("Mul*100")
+    assert ops(tracefold.optimize(model, verify=False, skip_rule="scale_chain").model) == counts("Mul*100")
     assert len(opened) == 1
 
 

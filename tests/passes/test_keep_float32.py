@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import tracefold
-from support import floats, parse, weights
+from support import counts, floats, ops, parse, weights
 
 
 def two_layers():
     text = """(float[N,64] x) => (float[N,64] y) {
-        p = MatMul(x, w) h = Add(p, b) r = Relu(h) y = Einsum<equation="ij,jk->ik">(r, v) }"""
+        p = MatMul(x, w) h = Add(p, b) r = Relu(h) y = Einsum<equation="ij,kj->ik">(r, v) }"""
     model = parse(text, w=floats(64, 64) / 8, b=(64,), v=floats(64, 64, seed=1) / 8)
     for node, name in zip(
         model.graph.node, ["/body/fc/MatMul", "/body/fc/Add", "/act/Relu", "/head/Einsum"], strict=True
@@ -20,6 +20,12 @@ def two_layers():
 def test_a_layer_is_named_in_many_ways_even_if_folding_fuses_it(pattern):
     stored = weights(tracefold.optimize(two_layers(), float16=True, keep_float32=pattern, verify=False).model)
     assert (stored["w"].dtype, stored["v"].dtype) == (np.float32, np.float16)
+
+
+def test_an_op_type_names_a_layer_that_folding_gives_another_op():
+    model = parse('(float[N,64] x) => (float[N,64] y) { y = Einsum<equation="ij,jk->ik">(x, w) }', w=floats(64, 64) / 8)
+    result = tracefold.optimize(model, float16=True, keep_float32="Einsum", verify=False).model
+    assert (ops(result), weights(result)["w"].dtype) == (counts("MatMul"), np.float32)
 
 
 def test_a_pattern_must_match():

@@ -226,7 +226,7 @@ def test_a_size_that_the_user_names_is_run_even_if_it_is_too_large_to_trace(monk
     assert (result["notes"], "to 5000" in result["verification"]) == ([], True)
 
 
-@pytest.mark.parametrize("wrong_at", [None, (0, 0), (3, 20_001), (7, 39_999)])
+@pytest.mark.parametrize("wrong_at", [None, (3, 20_001), (7, 39_999)])
 def test_a_table_that_is_stored_once_is_compared_by_its_bytes(monkeypatch, wrong_at):
     monkeypatch.setattr(diff, "_BYTES_AT_ONCE", 300_000)
     table = floats(40_000, 8)

@@ -149,6 +149,6 @@ def scaled_batch_norm(op: Op, b: Rewrite) -> Result:
     if op.type in ("Mul", "Div"):
         factor = _factor(op, constant)
         return b.again(norm, norm[0], _times(scale, factor), _times(bias, factor), norm[3], norm[4])
-    shift = op.weight(constant).numpy().ravel().astype(bias.dtype)
+    shift = _numbers(op, constant).astype(bias.dtype)
     require(np.isfinite(shift).all())
     return b.again(norm, norm[0], norm[1], bias + shift if op.type == "Add" else bias - shift, norm[3], norm[4])
