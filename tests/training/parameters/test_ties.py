@@ -175,3 +175,12 @@ def test_a_resumed_run_takes_its_ties_from_the_checkpoint():
     tracefold.train(model, data, checkpoint="c.npz", **ties)
     resumed = tracefold.train(model, data, checkpoint="c.npz", resume=True, epochs=2, verify=False)
     assert resumed.model == tracefold.train(model, data, epochs=2, **ties).model
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("node_clone", 1), ("/layer/Identity", 1), ("Identity", 2)])
+def test_a_clone_in_the_models_code_is_no_weight_of_its_own(name, parameters):
+    nodes = "a = Identity(w) b = Identity(w) h = MatMul(x, a) t = Tanh(h) y = MatMul(t, b)"
+    model = parse(f"(float[N,4] x) => (float[N,4] y) {{ {nodes} }}", w=(4, 4))
+    for index, node in enumerate(model.graph.node[:2]):
+        node.name = f"{name}_{index}"
+    assert len(tracefold.optimize(model, train=True, optimizer="none").state) == parameters

@@ -88,6 +88,7 @@ def insert_constants(
     for value in sorted(constants, key=numbering.value, reverse=True):
         if any(matches(name, keep_tied) for name in alias_names(value)):
             continue
+        _bypass_traced_identities(shapes.model, value)
         for alias in _separate_aliases(shapes.model, value, order, copies):
             readers = sorted(set(content_readers(alias)), key=order.__getitem__)
             if len(readers) > 1 and not _are_separate_slices(shapes, alias, readers):
@@ -96,6 +97,19 @@ def insert_constants(
     for each in copies:
         numbering.value(each.value)
     return copies
+
+
+def _bypass_traced_identities(model: Model, value: Value) -> None:
+    """Remove the Identities that stand for a call in the model's code, such as a clone.
+
+    They make no weight of their own. PyTorch names such a node `node_clone` or `/module/Identity`, and one
+    that stands for an equal weight `Identity_0`.
+    """
+    for alias in aliases(value)[1:]:
+        node = present(alias.producer)
+        if node.name.startswith(("node_", "/")) and not (alias.is_graph_output or alias in model.pinned):
+            alias.redirect_to(present(node.inputs[0]))
+            remove_node(node)
 
 
 def _separate_aliases(model: Model, value: Value, order: Mapping[Node, int], copies: list[Copy]) -> list[Value]:
