@@ -32,6 +32,8 @@ UNARY = names(
     "HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh "
     "Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
 )
+# These can turn a change in the last bit of a float into a large one.
+SENSITIVE = names("Ceil Cos Floor Mod Round Sign Sin Tan")
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 BROADCASTING = COMPARISONS | names(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"

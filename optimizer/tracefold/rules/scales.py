@@ -16,7 +16,6 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
 _LARGEST_SHIFT = 16  # A larger one is likely to centre its input, and the sum would then cancel its own digits.
-_STEPS = traits.names("Ceil Cos Floor Mod Round Sign Sin Tan")
 _MOST_FOLLOWED = 32
 
 
@@ -71,7 +70,7 @@ def _may_reach_step(b: Rewrite, value: Value) -> bool:
         if leaves_subgraph or b.shapes[each].dtype not in FLOATS or len(reached) > _MOST_FOLLOWED:
             return True
         for node in each.readers():
-            if node.op_type in _STEPS or node.subgraphs:
+            if node.op_type in traits.SENSITIVE or node.subgraphs:
                 return True
             if node.op_type not in traits.PRODUCTS | traits.NORMALIZATIONS | {"Shape"}:
                 reached += [output for output in node.outputs if output not in reached]

@@ -12,9 +12,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
 from tracefold.weights.datatypes import DataType
 
-_AMPLIFIERS = traits.QUANTIZERS | traits.names(
-    "ArgMax ArgMin Ceil Cos Floor Mod NonMaxSuppression Round Sign Sin Tan TopK"
-)
+_AMPLIFIERS = traits.QUANTIZERS | traits.SENSITIVE | traits.names("ArgMax ArgMin NonMaxSuppression TopK")
 
 
 def first_amplifier(shapes: ShapeAnalysis, changed: Iterable[Value], stored: Iterable[Value]) -> Node | None:
