@@ -160,6 +160,11 @@ class Destination(Staging):
         """Stage a training step and its state, and return the step as it lies there."""
         self._claim_side_file(files.step, files)
         self._add_arrays(state, files.state, files, "npz")
+        if self._feeds_format == "safetensors":
+            require_storable(files.safetensors_state, state, "safetensors")
+            self._add_arrays(state, files.safetensors_state, files, "safetensors")
+        elif self._feeds_format == "adapter":
+            self.notes.append("--feeds-format adapter does not apply to the state of a step, but safetensors does")
         return self._write_model(lazy, files.step)
 
     def _write_model(self, lazy: LazyProto, final: Path) -> ModelFile:

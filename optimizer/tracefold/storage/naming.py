@@ -44,8 +44,12 @@ class SideFiles:
     def state(self) -> Path:
         return Path(f"{self.stem}.state.npz")
 
+    @cached_property
+    def safetensors_state(self) -> Path:
+        return Path(f"{self.stem}.state.safetensors")
+
     def __iter__(self) -> Iterator[Path]:
-        return iter([*self.all_feeds, self.step, self.state])
+        return iter([*self.all_feeds, self.step, self.state, self.safetensors_state])
 
 
 class Stems:

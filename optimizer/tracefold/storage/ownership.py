@@ -84,7 +84,8 @@ class Ownership:
         of_folder = self.listing(self._folder / FOLDER_REPORT) or {}
         if canonical(path) in of_folder and not self._is_folder and canonical(self._output) not in of_folder:
             return f"belongs to a model of {self._folder / FOLDER_REPORT}"
-        is_listed = any(canonical(path) in (self.listing(report) or {}) for report in self._reports)
+        listed = files.state if path == files.safetensors_state else path  # A report names only one state.
+        is_listed = any(canonical(listed) in (self.listing(report) or {}) for report in self._reports)
         for namesake in (Path(f"{files.stem}.onnx"), files.stem):
             if identity(namesake) == identity(self._output) or (model := self._model(namesake)) is None:
                 continue

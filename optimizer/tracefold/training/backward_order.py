@@ -42,6 +42,8 @@ def find_backward_order(program: Program, options: TrainingOptions) -> list[Chan
     dropped = _drop_unreachable_parameters(model, plan, shapes.semantics)
     if not plan.parameters:
         hint = "Freeze less." if options.freeze else "Name the constants to train with --trainable."
+        if output.producer is not None and output.producer.domain == "ai.onnx.ml":
+            hint = "Ops such as LinearClassifier hold their numbers as attributes, which cannot be trained."
         raise TracefoldError(f"no parameter reaches the output {output.name!r}", file=model.label, hint=hint)
     nodes, view = list(model.graph), program.analysis(TrainingView)
     view.parameters = plan.parameters

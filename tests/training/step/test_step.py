@@ -344,3 +344,13 @@ def test_a_step_with_a_wrong_loss_is_not_written(monkeypatch):
     with pytest.raises(tracefold.CheckError, match="the training step gives a loss of"):
         linear(output="m.onnx")
     assert os.listdir() == ["m.report.json"]
+
+
+def test_the_state_is_also_written_as_safetensors(cli):
+    model = save(parse("(float[N,3] x) => (float[N,2] y) { y = MatMul(x, w) }", w=(3, 2)), "m.onnx")
+    command = ["optimize", model, "--train", "--optimizer", "adam", "-o", "./", "--feeds-format"]
+    for _ in range(2):  # The second run replaces the files of the first.
+        cli(*command, "safetensors")
+    np.testing.assert_equal(tracefold.load_feeds("m.state.safetensors"), tracefold.load_feeds("m.state.npz"))
+    warnings = cli(*command, "adapter").stderr
+    assert "does not apply to the state" in warnings and "m.state.safetensors is not from this run" in warnings

@@ -122,3 +122,22 @@ def test_features_that_depend_on_their_batch_are_not_kept(monkeypatch):
     model = parse("(float[N,100] x) => (float[N,100] y) { p = MatMul(x, w) y = Softmax<axis=0>(p) }", w=(100, 100))
     monkeypatch.setattr("tracefold.training.trainer.FeatureCache", None)
     tracefold.train(model, {"x": floats(9, 100), "target": np.arange(9) % 3}, head=3, trainable="head.*")
+
+
+def test_a_tuned_classifier_is_trained_again():
+    data = {"input_ids": TOKENS, "attention_mask": MASK, "target": np.arange(3)}
+    settings = {"head": 3, "pool": "mean"}
+    first = tracefold.train(encoder(), data, **settings).model
+    again = tracefold.train(first, data, **settings)
+    replaced, pooling = again.report["notes"]
+    assert "starts a new one" in replaced and "--pool has no effect" in pooling
+    assert ops(again.model) == ops(first)
+
+
+@pytest.mark.parametrize(("options", "warns"), [({}, 1), ({"trainable": "head.*"}, 0), ({"freeze": "head.*"}, 0)])
+def test_lora_says_that_an_earlier_head_stays_frozen(options, warns):
+    data = {"x": floats(4, 100), "target": np.arange(4) % 3}
+    first = tracefold.train(wide(), data, head=3, lora=2).model
+    report = tracefold.train(first, data, lora=2, loss="cross-entropy", **options).report
+    assert sum("--trainable 'head.*'" in note for note in report["notes"]) == warns
+    assert ("head.weight" in report["parameters"]) == ("trainable" in options)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from tracefold.autodiff import flow
-from tracefold.errors import TracefoldError, suggest
 from tracefold.events import Event, Note
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model
@@ -19,9 +18,9 @@ from tracefold.passes.ties.insertion import (
 )
 from tracefold.program.program import Program
 from tracefold.program.training_view import TrainingView
-from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
 from tracefold.training.parameters.names import WeightNames
+from tracefold.training.parameters.output import chosen_output
 from tracefold.training.parameters.weights import float_constants, weights_among
 from tracefold.training.plan import TrainingPlan
 from tracefold.training.tuning import head
@@ -38,6 +37,10 @@ class FrozenBeforeQuantized(Note):
     )
 
 
+class HeadFrozen(Note):
+    template = "--lora leaves the head that the model has as it is; add --trainable 'head.*' to train it too"
+
+
 class FedNotTrained(Note):
     names: list[str]
     template = "{names} differs between the models and is fed, so it is not trained"
@@ -50,6 +53,10 @@ def plan_training(program: Program, options: TrainingOptions) -> Iterator[Event]
     program.keep(TrainingView())
     if frozen:
         yield FrozenBeforeQuantized(len(frozen))
+    if options.lora is not None and not matches(head.WEIGHT, listed(options.freeze)):
+        untrained = set(float_constants(program.model, plan.output(program.model))).difference(plan.parameters)
+        if any(value.name == head.WEIGHT for value in untrained):
+            yield HeadFrozen()
     fed = {name: binding.values[0] for name, binding in program.bindings.items()}
     if tables := [name for name, weight in fed.items() if weight.dtype in FLOATS and weight.size > 1]:
         yield FedNotTrained(tables)
@@ -62,8 +69,8 @@ def parameters_of(model: Model, options: TrainingOptions) -> list[Value]:
 
 def _chosen(model: Model, options: TrainingOptions) -> tuple[TrainingPlan, set[Value]]:
     """Return a new plan, and the weights that it leaves out as no gradient reaches them."""
-    index, trainable = _output_index(model, None if options.head else options.output_name), listed(options.trainable)
-    constants = float_constants(model, model.graph.outputs[index])
+    output, trainable = chosen_output(model, None if options.head else options.output_name), listed(options.trainable)
+    index, constants = model.graph.outputs.index(output), float_constants(model, output)
     weights = weights_among(model, constants)
     chosen, frozen = set(weights), set[Value]()
     if trainable:
@@ -107,16 +114,3 @@ def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: l
             hits.intersection_update(weights)
         chosen |= hits
     return chosen
-
-
-def _output_index(model: Model, wanted: str | None) -> int:
-    names = [value.name for value in model.graph.outputs]
-    if not wanted:
-        wanted = next(iter(names), "")
-    if wanted not in names:
-        raise TracefoldError(f"it has no output {wanted!r}", file=model.label, hint=suggest(wanted, names))
-    index = names.index(wanted)
-    if ShapeAnalysis(model).declared(model.graph.outputs[index]).dtype not in FLOATS:
-        hint = f"Pick a float output with --output-name; the outputs are {', '.join(map(repr, names[:8]))}."
-        raise TracefoldError(f"the output {wanted!r} is not a float tensor", file=model.label, hint=hint)
-    return index

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tracefold.errors import TracefoldError
+from tracefold.errors import TracefoldError, present
 from tracefold.ir import traits
+from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
+from tracefold.ir.query import before_identities
 from tracefold.options.training import Loss
 from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.shapes.builder import Builder
 from tracefold.shapes.dims import product
 from tracefold.shapes.facts import Op, UnknownError, normal_axis
+from tracefold.training.tuning.layers import sigmoid_of_two_classes
 
 OutputKind = Literal["logits", "probabilities"]  # Log-probabilities are logits too.
 _APPLIED_BY_LOSS = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
@@ -25,6 +29,8 @@ def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputKind:
     """Take the final activation out of a model with one output, as the loss applies it. Return what the output held."""
     if loss not in _APPLIED_BY_LOSS:
         return "logits"
+    if loss == "cross-entropy" and _expose_two_classes(model):
+        return "probabilities"
     chain = _final_nodes(model.graph.outputs[0])
     if not chain:
         return "logits"
@@ -46,6 +52,22 @@ def expose_logits(model: Model, loss: Loss, class_axis: int) -> OutputKind:
     if logarithms or activation.op_type == "LogSoftmax":
         return "logits"
     return "probabilities"
+
+
+def _expose_two_classes(model: Model) -> bool:
+    """Replace a final [1 - Sigmoid(z), Sigmoid(z)] by the logits [0, z]. Return whether the model ends so."""
+    concat = before_identities(model.graph.outputs[0]).producer
+    sigmoid = sigmoid_of_two_classes(concat)
+    if concat is None or sigmoid is None:
+        return False
+    b, z = Builder(ShapeAnalysis(model).infer_all()), present(sigmoid.inputs[0])
+    shape = b.shapes[z].shape  # It is unknown after a Scaler. The step's check would then show a wrong loss.
+    if (shape is not None and shape[1:] != (1,)) or attr(concat, "axis") not in (1, -1):
+        return False
+    concat.replace_input(0, b.Mul(z, 0))
+    concat.replace_input(1, z)
+    b.move_before(concat)
+    return True
 
 
 def _final_nodes(output: Value) -> list[Node]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracefold.errors import TracefoldError, suggest
-from tracefold.events import Changed
+from tracefold.errors import TracefoldError, present, suggest
+from tracefold.events import Changed, Event, Note
 from tracefold.ir.edit import remove_dead
 from tracefold.ir.graph import Value
 from tracefold.ir.model import Model, all_values
@@ -27,12 +27,29 @@ from tracefold.weights.datatypes import DataType
 WEIGHT, BIAS, OUTPUT = "head.weight", "head.bias", "logits"
 
 
-def put_head_on(program: Program, options: TrainingOptions) -> list[Changed]:
+class HeadReplaced(Note):
+    template = (
+        "the model has a head of that size, and --head starts a new one; "
+        "to train the old one further, leave out --head and --pool"
+    )
+
+
+class PoolingKept(Note):
+    template = "--pool has no effect, as the model keeps the pooling of its earlier head"
+
+
+def put_head_on(program: Program, options: TrainingOptions) -> list[Event]:
     model, b = program.model, Builder(program.shapes())
-    features = _features(b, options)
+    features, earlier = _features(b, options), model.graph.initializers.get(WEIGHT)
+    notes: list[Note] = []
+    if earlier is not None and present(earlier.weight).dims == (options.head, b.shape(features)[-1]):
+        notes.append(HeadReplaced())
+    is_pooled = earlier is not None and options.head_at is None and len(b.shape(features)) == 2
     if b.shapes[features].dtype != DataType.FLOAT:
         features = b.Cast(features, to=DataType.FLOAT)
-    if options.pool is not None:
+    if options.pool is not None and is_pooled:
+        notes.append(PoolingKept())
+    elif options.pool is not None:
         features = pooled(b, features, options.pool)
     _free_names(model)
     logits = _linear(b, _as_rows(b, features), options)
@@ -40,7 +57,7 @@ def put_head_on(program: Program, options: TrainingOptions) -> list[Changed]:
     logits.rename(OUTPUT)
     sizes = b.shapes.as_declared(b.shape(logits))
     model.graph.set_outputs([model.declare(logits, DataType.FLOAT, sizes)])
-    return [Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
+    return [*notes, Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
 
 
 def check_head(comparison: Comparison) -> Verdict:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracefold.autodiff.flow import data_inputs
+from tracefold.errors import present
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.order import ancestors
@@ -10,7 +11,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.facts import FLOATS
 
 _PASSING = traits.KEEPS_ORDER | traits.QUANTIZATION | {"Cast", "Dropout"}
-_ACTIVATIONS = traits.names("Softmax LogSoftmax Sigmoid Log ArgMax")
+_ACTIVATIONS = traits.names("Softmax LogSoftmax Sigmoid Log ArgMax ZipMap")
 _PRODUCTS = traits.MATRIX_PRODUCTS | traits.names("MatMulInteger QLinearMatMul QGemm MatMulNBits DynamicQuantizeMatMul")
 
 
@@ -34,12 +35,28 @@ def behind_final_layer(shapes: ShapeAnalysis, output: Value) -> Value | None:
 
 
 def _passed_operand(node: Node) -> Value | None:
+    if node.op_type == "ArrayFeatureExtractor" and is_stored(node.inputs[0]):  # It looks up the name of a class.
+        return node.inputs[1]
+    if sigmoid := sigmoid_of_two_classes(node):
+        return sigmoid.inputs[0]
     if node.op_type in _PASSING | _ACTIVATIONS:
         return node.inputs[0]
     computed = [value for value in node.inputs if not is_stored(value)] if node.op_type in ("Add", "Mul") else []
     if node.op_type == "Mul":  # Only the scaling of a product of integers counts.
         return next((value for value in computed if value and _is_integer_product(value)), None)
     return computed[0] if len(computed) == 1 else None
+
+
+def sigmoid_of_two_classes(node: Node | None) -> Node | None:
+    """Return the Sigmoid that gives p, if a node is the Concat of 1 - p and p that ends a binary classifier."""
+    if node is None or node.op_type != "Concat" or len(node.inputs) != 2:
+        return None
+    rest, sigmoid = (present(value).producer for value in node.inputs)
+    if rest is None or sigmoid is None or (rest.op_type, sigmoid.op_type) != ("Sub", "Sigmoid"):
+        return None
+    one = present(rest.inputs[0]).weight
+    is_rest = rest.inputs[1] is node.inputs[1] and one is not None and one.size == 1 and one.numpy() == 1
+    return sigmoid if is_rest else None
 
 
 def _is_integer_product(value: Value) -> bool:
