@@ -11,7 +11,7 @@ import pytest
 
 import tracefold
 from support import floats, nodes_of, parse, session
-from tracefold.autodiff.registry import LOWERINGS, NODE_RULES, RULES
+from tracefold.autodiff.registry import LOWERINGS, NODE_RULES, RULES, rule_name
 
 END = 2**63 - 1
 SPECS = []
@@ -300,6 +300,124 @@ spec("y = RotaryEmbedding(a, c, s)", 23, a=(1, 2, 3, 4), c=(1, 3, 2), s=(1, 3, 2
 spec("y = SoftmaxCrossEntropyLoss<ignore_index=1>(x, t)", x=(4, 3), t=[0, 2, 1, 2])
 spec("y = NegativeLogLikelihoodLoss(x, t)", x=(4, 3), t=[0, 2, 1, 2])
 
+ORT = "com.microsoft"
+NORM = {"x": (2, 3, 4), "k": (2, 3, 4), "g": (4,)}
+spec("y = SimplifiedLayerNormalization<axis=1, epsilon=0.1>(x, g)", x=(2, 3, 4), g=(3, 4))
+spec("n, i = SimplifiedLayerNormalization(x, g) y = Add(n, i)", 14, x=(2, 3, 4), g=(4,))
+spec("n, m, i = LayerNormalization(x, g) y = Sum(n, m, i)", x=(2, 3, 4), g=(4,))
+spec("y = LayerNormalization(x, g, b)", 12, x=(2, 3, 4), g=(4,), b=(4,))
+for name, biases in [
+    ("SkipLayerNormalization", {"b": (4,), "c": (4,)}),
+    ("SkipSimplifiedLayerNormalization", {"c": (4,)}),
+]:
+    spec(f"y = {ORT}.{name}<epsilon=0.3>(x, k, g)", 14, **NORM | {"k": (3, 4)})
+    spec(f'n, "", "", s = {ORT}.{name}(x, k, g, {", ".join(biases)}) y = Mul(n, s)', **NORM, **biases)
+    spec(f"n, m, i, s = {ORT}.{name}(x, k, g) y = Sum(n, m, i)", **NORM)
+EMBEDDING = {"t": np.int32([[1, 2, 1], [0, 3, 3]]), "m": np.int32([[1, 1, 0], [1, 0, 0]]), "w": (4, 4), "p": (3, 4)}
+spec(f'y, n = {ORT}.EmbedLayerNormalization(t, "", w, p, "", g, b)', g=(4,), b=(4,), **EMBEDDING)
+spec(
+    f"""e, n, s = {ORT}.EmbedLayerNormalization(t, m, w, p, u, g, b, m, at)
+        o = {ORT}.Attention<num_heads=2>(e, v, c, n) y = Add(o, s)""",
+    **EMBEDDING,
+    u=(2, 4),
+    g=(4,),
+    b=(4,),
+    at=np.int32([[2, 0, 1]]),
+    v=floats(4, 12) / 3,
+    c=floats(12),
+)
+for node in ["Gelu(x)", "FastGelu(x)", "QuickGelu(x)", "QuickGelu<alpha=1.0>(x)"]:
+    spec(f"y = {ORT}.{node}", x=(2, 3))
+for name in ["BiasGelu", "FastGelu"]:
+    spec(f"y = {ORT}.{name}(x, b)", x=(2, 3), b=(3,))
+spec(f"y = {ORT}.FusedMatMul<transA=1, transB=1, alpha=0.5>(x, w)", x=(2, 3, 2), w=(4, 3))
+
+TABLES = {"c": floats(9, 8), "s": floats(9, 8, seed=1)}
+for settings, shape, at in [
+    ("interleaved=0", (2, 2, 32), [[0, 1], [5, 3]]),
+    ("interleaved=1", (1, 2, 2, 16), [3]),
+    ("num_heads=2, rotary_embedding_dim=16", (1, 2, 36), [[4, 1]]),
+]:
+    spec(f"y = {ORT}.RotaryEmbedding<{settings}>(a, at, c, s)", a=shape, at=at, **TABLES)
+GROUPED = {"a": (2, 3, 32), "k": (2, 3, 16), "v": (2, 3, 16)}
+PROMPT = {"p": floats(2, 2, 0, 8), "q": floats(2, 2, 0, 8), "n": np.int32([2, 0]), "t": np.int32(3)}
+LATER = {"p": floats(2, 2, 6, 8), "q": floats(2, 2, 6, 8, seed=1), "n": np.int32([2, 4]), "t": np.int32(5)}
+GQA = f"y, o, u = {ORT}.GroupQueryAttention"
+for settings in ["scale=0.2", "softcap=0.7", "local_window_size=2"]:
+    spec(f"{GQA}<num_heads=4, kv_num_heads=2, {settings}>(a, k, v, p, q, n, t)", **GROUPED, **PROMPT)
+spec(f'{GQA}<num_heads=4, kv_num_heads=2>(a, "", "", p, q, n, t)', a=(2, 1, 64), **LATER)
+for shape, cache, bias in [((2, 3, 64), PROMPT, (1, 4, 3, 3)), ((2, 1, 64), LATER, (2, 1, 1, 5))]:
+    nodes = f'{GQA}<num_heads=4, kv_num_heads=2, softcap=2.0>(a, "", "", p, q, n, t, "", "", "", m)'
+    spec(nodes, a=shape, m=floats(*bias), **cache)
+for settings, at in [("rotary_interleaved=0", '""'), ("rotary_interleaved=1", '""'), ("scale=0.3", "at")]:
+    for past in (0, 2):
+        cache = {"p": floats(1, 1, past, 16), "q": floats(1, 1, past, 16), "n": np.int32([past + 1])}
+        nodes = f'{GQA}<num_heads=1, kv_num_heads=1, do_rotary=1, {settings}>(a, "", "", p, q, n, t, c, s, {at})'
+        spec(nodes, a=(1, 2, 48), t=np.int32(past + 2), at=[[5, 2]], **cache, **TABLES)
+BATCH = {"p": floats(2, 1, 0, 16), "q": floats(2, 1, 0, 16), "n": np.int32([1, 1]), "t": np.int32(2)}
+spec(nodes, a=(2, 2, 48), at=[[5, 2], [1, 7]], **BATCH, **TABLES)
+HEADS = {"a": (2, 2, 4), "k": (2, 2, 4), "v": (2, 2, 4)}
+MHA = f"{ORT}.MultiHeadAttention"
+for mask in [[1, 2], [[1, 0], [1, 1]], [[[1, 0], [1, 1]], [[0, 1], [1, 1]]]]:
+    spec(f"y = {MHA}<num_heads=2>(a, k, v, b, m, e)", b=(12,), m=np.int32(mask), e=(1, 2, 2, 2), **HEADS)
+    nodes = f"y = {ORT}.Attention<num_heads=2, unidirectional=1, scale=0.3, mask_filter_value=-1.0>(a, w, b, m)"
+    spec(nodes, a=(2, 2, 3), w=(3, 12), b=(12,), m=np.int32(mask))
+spec(f"y = {MHA}<num_heads=2>(a, k, v)", a=(1, 2, 4), k=(1, 2, 3, 2), v=(1, 2, 3, 2))
+spec(
+    f'y, o, u = {MHA}<num_heads=2, unidirectional=1>(a, k, v, "", "", "", p, q)',
+    p=(2, 2, 1, 2),
+    q=(2, 2, 1, 2),
+    **HEADS,
+)
+spec(f"y = {ORT}.Attention<num_heads=2, qkv_hidden_sizes=[2,2,4]>(a, w, b)", a=(1, 3, 2), w=(2, 8), b=(8,))
+nodes = f'y, o = {ORT}.Attention<num_heads=2, unidirectional=1, scale=0.2>(a, w, b, "", p)'
+spec(nodes, a=(1, 2, 3), w=(3, 12), b=(12,), p=(2, 1, 2, 3, 2))
+
+
+def branches(first, second, name="t"):
+    """Return an If on a condition that is true where x has three rows."""
+    condition = f"{name}n = Shape<end=1>(ones) {name}c = Equal({name}n, three)"
+    return condition, f"If<then_branch = a () => {first}, else_branch = b () => {second}>({name}c)"
+
+
+for rows in (2, 3):
+    test, node = branches("(float[] p) { m = MatMul(x, w) p = Tanh(m) }", "(float[] q) { q = Mul(x, v) }")
+    spec(f"{test} y = {node}", x=(rows, 2), w=(2, 2), v=(2,), three=[3])
+    nested = branches(f"(float[] r) {{ r = {node} }}", f"(float[] s) {{ u = {node} s = Mish(u) }}", "o")
+    spec(f"{test} {nested[0]} i = {nested[1]} y = Add(i, x)", x=(rows, 2), w=(2, 2), v=(2,), three=[3])
+    test, node = branches(
+        "(float[] p, int64[] i, float[] e) { p = Identity(x) i = Shape(x) e = Det(w) }",
+        f"(float[] q, int64[] j, float[] f) {{ q = {ORT}.BiasGelu(x, v) j = Shape(q) f = Det(w) }}",
+    )
+    spec(f"{test} h, n, unused = {node} y = Reshape(h, n)", x=(rows, 2), w=floats(2, 2), v=(2,), three=[3])
+
+
+def loop(outputs, body, start="h", count="n", carried="float[] s", condition="on"):
+    signature = f"(int64 i, bool c, {carried}) => (bool d, {outputs})"
+    return f"Loop<body = b {signature} {{ d = Identity(c) {body} }}>({count}, {condition}, {start})"
+
+
+STEP = "r = Gather(x, i) m = MatMul(s, w) u = Add(m, r) t = Tanh(u)"
+LOOPED = {"x": (3, 2), "w": (2, 2), "h": (2,), "on": True}
+ROWS = "z = Shape<end=1>(ones) k = Squeeze(z) n = Sub(k, fewer)"
+spec(f"y = {loop('float[] t', STEP)}", n=3, **LOOPED)
+spec(f"y = {loop('float[] t', STEP, condition=chr(34) * 2)}", 13, n=2, **LOOPED)
+for fewer in (0, 2, 3):  # With 3, it makes no trip.
+    spec(f"{ROWS} y = {loop('float[] t', STEP)}", fewer=fewer, **LOOPED)
+spec(f"{ROWS} l, e = {loop('float[] t, float[] o', STEP + ' o = Mish(t)')} y = Mul(e, l)", fewer=1, **LOOPED)
+for join in ["axis=0", "axis=1, new_axis=1"]:
+    node = loop(
+        "seq(float[]) g, float[] t", f"{STEP} g = SequenceInsert(f, t)", "none, h", carried="seq(float[]) f, float[] s"
+    )
+    spec(f"{ROWS} none = SequenceEmpty() e, l = {node} y = ConcatFromSequence<{join}>(e)", fewer=0, **LOOPED)
+node = loop("float[] t", "r = SequenceAt(rows, i) u = Mul(s, r) t = Sin(u)")
+spec(f"rows = SplitToSequence<keepdims=0>(x) y = {node}", n=3, x=(3, 2), h=(2,), on=True)
+INNER = """Loop<body = e (int64 j, bool f, float[] v) => (bool g, float[] o) { g = Identity(f) odd = Equal(j, one)
+    o = If<then_branch = a () => (float[] p) { p = MatMul(v, w) },
+           else_branch = b () => (float[] q) { q = Sin(v) }>(odd)
+    }>(i, on, s)"""
+spec(f"y = {loop('float[] t', f'l = {INNER} r = Gather(x, i) t = Add(l, r)')}", n=3, one=1, **LOOPED)
+
 
 def build(nodes, opset, operands):
     """Return the model with its parameters as inputs, the same with initializers, their values, and the feed."""
@@ -316,7 +434,9 @@ def build(nodes, opset, operands):
         axes = ",".join(f"n{axis}" for axis in range(feed["ones"].ndim))
         # Reshaping to the input's shape hides the parameter's own sizes.
         inputs, nodes = f"float[{axes}] ones", f"sizes = Shape(ones) x = Reshape(x0, sizes) {nodes}"
-    model = parse(f"({inputs}) => (float[] y) {{ {nodes} }}", opset, **constants, **parameters)
+    model = parse(
+        f"({inputs}) => (float[] y) {{ {nodes} }}", opset, domains=[ORT] * (ORT in nodes), **constants, **parameters
+    )
     free = onnx.ModelProto()
     free.CopyFrom(model)
     free.graph.input.extend(onnx.helper.make_tensor_value_info(name, 1, a.shape) for name, a in parameters.items())
@@ -389,9 +509,9 @@ def test_the_scans_of_a_step_read_no_outer_values_but_constants():
 
 
 def test_the_table_covers_every_rule():
-    covered = {node.op_type for case in SPECS for node in nodes_of(build(*case.values)[1].graph)}
+    covered = {rule_name(node) for case in SPECS for node in nodes_of(build(*case.values)[1].graph)}
     no_kernel_yet = {"Expm1", "Log1p"}
-    quantized = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "MatMulNBits"}
+    quantized = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", f"{ORT}.MatMulNBits"}
     covered |= quantized  # These are not differences of the loss. The tests of LoRA compare them with a float model's.
     assert {*RULES, *NODE_RULES, *LOWERINGS} - covered - no_kernel_yet == {"CastLike"}  # It folds to Cast first.
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from tracefold.autodiff import flow
 from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.errors import NoGradientError, attributed_to
-from tracefold.autodiff.registry import NODE_RULES, RULES, has_rule
+from tracefold.autodiff.registry import NODE_RULES, RULES, has_rule, rule_name
 from tracefold.autodiff.singularities import is_singular
 from tracefold.ir.graph import Node, Value
 
@@ -55,13 +55,13 @@ def _differentiate(
     b: GradientBuilder, node: Node, incoming: Sequence[Value | None], varying: Collection[Value]
 ) -> list[tuple[Value, Value]]:
     """Return the node's varying inputs, each with a term of its gradient."""
-    op = b.shapes.contrib_op(node) if node.op_type == "MatMulNBits" else b.shapes.op(node)
-    if op is None or not has_rule(op.type):
+    op, name = b.shapes.op(node) or b.shapes.contrib_op(node), rule_name(node)
+    if op is None or not has_rule(name):
         raise NoGradientError("tracefold has no rule for that op")
     operands = [value for value in dict.fromkeys(flow.data_inputs(node)) if value in varying]
-    if op.type in NODE_RULES:
-        return list(NODE_RULES[op.type](op, b, incoming, operands))
-    rule, covered = RULES[op.type]
+    if name in NODE_RULES:
+        return list(NODE_RULES[name](op, b, incoming, operands))
+    rule, covered = RULES[name]
     if incoming[0] is None or any(incoming[1:]):
         raise NoGradientError("only its first output has one")
     results = []

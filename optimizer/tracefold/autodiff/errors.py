@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tracefold.ir.graph import Node
+from tracefold.ir.query import describe
 from tracefold.shapes.facts import UnknownError
 
 
@@ -23,6 +24,7 @@ def attributed_to(node: Node) -> Iterator[None]:
     try:
         yield
     except NoGradientError as error:
-        raise NoGradientError(str(error), node) from error
+        place = "" if error.node is None else f"{describe(error.node)} inside it has none, as "
+        raise NoGradientError(f"{place}{error}", node) from error
     except (UnknownError, ValueError) as error:
         raise NoGradientError("its shapes or arguments are not known ahead of time", node) from error

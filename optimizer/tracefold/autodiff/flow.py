@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from tracefold.ir import traits
-from tracefold.ir.graph import Node, Value
+from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.query import reads
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.weights.datatypes import DataType
@@ -41,6 +41,11 @@ def varying_values(shapes: ShapeAnalysis, nodes: Iterable[Node], sources: Iterab
         if not varying.isdisjoint(data_inputs(node)):
             varying.update(value for value in node.outputs if carries_gradient(shapes, value))
     return varying
+
+
+def varying_on_entry(shapes: ShapeAnalysis, subgraph: Graph, outer: Iterable[Value]) -> list[Value]:
+    """Return the values that may vary as a subgraph starts: the `outer` ones that do, and its own float inputs."""
+    return [*outer, *(value for value in subgraph.inputs if carries_gradient(shapes, value))]
 
 
 def backward_order(nodes: Sequence[Node], varying: Collection[Value], ends: Iterable[Value]) -> list[Node]:

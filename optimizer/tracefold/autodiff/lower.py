@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from tracefold.autodiff import flow
 from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.errors import attributed_to
-from tracefold.autodiff.registry import LOWERINGS, has_rule
-from tracefold.ir.graph import Value
+from tracefold.autodiff.registry import LOWERINGS, has_rule, rule_name
+from tracefold.ir.graph import Graph, Node, Value
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.bodies import build_body, function_body
 from tracefold.shapes.facts import Op
@@ -19,22 +19,34 @@ def lower(shapes: ShapeAnalysis, parameters: Collection[Value], labels: dict[str
 
     `labels` maps the names of values to the label of the node that they came from.
     """
-    graph = shapes.model.graph
+    return _lower_graph(shapes, shapes.model.graph, parameters, labels)
+
+
+def _lower_graph(shapes: ShapeAnalysis, graph: Graph, sources: Collection[Value], labels: dict[str, str]) -> bool:
     nodes, changed = list(graph), False
-    for node in flow.backward_order(nodes, flow.varying_values(shapes, nodes, parameters), graph.outputs):
-        op = shapes.op(node)
-        if op is None or (has_rule(op.type) and op.type not in LOWERINGS):
-            continue
-        b = GradientBuilder(shapes)
+    varying = flow.varying_values(shapes, nodes, sources)
+    for node in flow.backward_order(nodes, varying, graph.outputs):
         with attributed_to(node):
-            results = LOWERINGS.get(op.type, _function_body)(op, b)
-        if results is None:
-            b.discard()
-            continue
-        _label_new_values(b, labels.get(op.out.name, op.type), labels)
-        b.substitute(node, results)
-        changed = True
+            if _lower_node(shapes, node, labels):
+                changed = True
+                continue
+            for inner in node.subgraphs:
+                changed |= _lower_graph(shapes, inner, flow.varying_on_entry(shapes, inner, varying), labels)
     return changed
+
+
+def _lower_node(shapes: ShapeAnalysis, node: Node, labels: dict[str, str]) -> bool:
+    name, op = rule_name(node), shapes.op(node) or shapes.contrib_op(node)
+    if op is None or (name not in LOWERINGS and (has_rule(name) or node.domain)):
+        return False
+    b = GradientBuilder(shapes)
+    results = LOWERINGS.get(name, _function_body)(op, b)
+    if results is None:
+        b.discard()
+        return False
+    _label_new_values(b, labels.get(op.out.name, op.type), labels)
+    b.substitute(node, results)
+    return True
 
 
 def _label_new_values(b: GradientBuilder, label: str, labels: dict[str, str]) -> None:

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from tracefold.autodiff.builder import GradientBuilder
 from tracefold.ir import traits
-from tracefold.ir.graph import Value
+from tracefold.ir.graph import Node, Value
+from tracefold.shapes.contrib import DOMAIN
 from tracefold.shapes.facts import Op
 
 # (op, builder, gradient of the output, index of an input) -> gradient of that input, or None where it is zero
@@ -35,5 +36,14 @@ def gradient(ops: str | Iterable[str], inputs: Sequence[int] = (0,)) -> Callable
     return register
 
 
-def has_rule(op_type: str) -> bool:
-    return op_type in RULES or op_type in NODE_RULES
+def contrib(ops: str) -> list[str]:
+    """Return the names under which rules for onnxruntime's own ops are registered."""
+    return [f"{DOMAIN}.{name}" for name in ops.split()]
+
+
+def rule_name(node: Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def has_rule(name: str) -> bool:
+    return name in RULES or name in NODE_RULES

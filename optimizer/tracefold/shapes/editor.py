@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracefold.ir.clone import Cloner
 from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Graph, Node, Value
+from tracefold.ir.model import all_nodes
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import UnknownError, known
 from tracefold.weights.datatypes import DataType
 
 
 class Editor(Builder):
-    """A `Builder` with helpers for run-time sizes, Scan bodies and replacing a node."""
+    """A `Builder` with helpers for run-time sizes, subgraphs and replacing a node."""
 
     def dtype(self, value: Value) -> DataType:
         dtype = self.shapes[value].dtype
@@ -57,6 +59,18 @@ class Editor(Builder):
             old.redirect_to(new)
             take_over(self.model, old, new)
         remove_node(node)
+
+    def copy_of(self, subgraph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """Build a subgraph's nodes on other inputs, and return their outputs."""
+        copies: dict[Value, Value | None] = dict(zip(subgraph.inputs, inputs, strict=True))
+        nodes, constants = Cloner(self.model, copies).contents(subgraph)
+        self.nodes += nodes
+        self.constants += constants
+        for node in all_nodes(nodes):
+            self.shapes.adopt(node)
+        for node in all_nodes(nodes):
+            self.shapes.infer(node)
+        return [copies.get(value) or value for value in subgraph.outputs]
 
     def body_input(self, like: Value, drop_first_axis: bool = False) -> Value:
         """Return an input for a Scan's body: a state like `like`, or one of its rows."""

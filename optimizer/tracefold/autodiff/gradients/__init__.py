@@ -2,10 +2,14 @@
 
 from tracefold.autodiff.gradients import (  # noqa: F401
     activations,
+    branches,
     convolution,
     elementwise,
+    fused,
+    fused_attention,
     indexing,
     layout,
+    loop,
     normalization,
     pooling,
     products,

@@ -8,7 +8,8 @@ from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.errors import NoGradientError
 from tracefold.autodiff.registry import gradient, lowering
 from tracefold.ir.graph import Value
-from tracefold.shapes.facts import Op
+from tracefold.shapes.facts import Op, known
+from tracefold.weights.datatypes import DataType
 
 
 def _per_channel(op: Op, b: GradientBuilder, vector: Value) -> Value:
@@ -36,10 +37,32 @@ def _input_gradient(op: Op, b: GradientBuilder, g: Value, axes: list[int], centr
     return b.cast(b.Mul(result, factor), op[0])
 
 
-@gradient("LayerNormalization RMSNormalization", (0, 1, 2))
+def _last_axes(op: Op) -> list[int]:
+    axis = op.attr("axis", -1)
+    return list(range(axis, 0 if axis < 0 else op.rank()))
+
+
+def with_statistics(b: GradientBuilder, result: Value) -> list[Value]:
+    """Return a layer normalization's result, its mean if it subtracts one, and its inverse standard deviation."""
+    node = known(result.producer)
+    op = known(b.shapes.contrib_op(node))
+    axes, centre = _last_axes(op), op.type == "LayerNormalization"
+    means = [b.ReduceMean(b.widened(op[0]), axes)] if centre else []
+    _, factor = _normalized(op, b, axes, centre)
+    return [result, *(b.Cast(value, to=DataType.FLOAT.value) for value in (*means, factor))]
+
+
+@lowering("LayerNormalization SimplifiedLayerNormalization")
+def statistics_apart(op: Op, b: GradientBuilder) -> list[Value] | None:
+    """Compute the further outputs with other ops, if they are read."""
+    if not any(value.use_count for value in op.node.outputs[1:]):
+        return None
+    return with_statistics(b, b.again(op, *op.node.inputs))
+
+
+@gradient("LayerNormalization RMSNormalization SimplifiedLayerNormalization", (0, 1, 2))
 def layer_norm(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
-    axis, centre = op.attr("axis", -1), op.type == "LayerNormalization"
-    axes = list(range(axis, 0 if axis < 0 else op.rank()))
+    axes, centre = _last_axes(op), op.type == "LayerNormalization"
     if i == 0:
         return _input_gradient(op, b, b.Mul(g, op[1]), axes, centre)
     if i == 1:

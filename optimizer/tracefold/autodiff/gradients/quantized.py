@@ -8,7 +8,7 @@ import numpy as np
 
 from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.errors import NoGradientError
-from tracefold.autodiff.registry import gradient, node_gradient
+from tracefold.autodiff.registry import contrib, gradient, node_gradient
 from tracefold.ir.attributes import attrs, make_attribute
 from tracefold.ir.graph import Node, Value
 from tracefold.shapes.facts import Op
@@ -65,7 +65,7 @@ def integer_product(
     return [(op[0], b.MatMul(incoming[0], b.Transpose(matrix)))]
 
 
-@gradient("MatMulNBits")
+@gradient(contrib("MatMulNBits"))
 def packed_product(op: Op, b: GradientBuilder, g: Value, i: int) -> Value:
     """Multiply g by the transposed matrix, which the op itself unpacks as its product with an identity matrix."""
     _require_lora(b)

@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tracefold.autodiff.builder import GradientBuilder
-from tracefold.autodiff.engine import backpropagate
 from tracefold.autodiff.errors import NoGradientError
 from tracefold.autodiff.flow import carries_gradient
 from tracefold.autodiff.registry import node_gradient
-from tracefold.autodiff.singularities import is_singular
-from tracefold.ir.clone import Cloner
+from tracefold.autodiff.subgraphs import differentiate_copy
 from tracefold.ir.graph import Graph, Value
 from tracefold.ir.model import all_nodes
-from tracefold.shapes.facts import Op, known
+from tracefold.shapes.facts import Op
 
 
 @node_gradient("Scan")
@@ -89,7 +87,8 @@ class _BackwardScan:
         forward_inputs = [inner.body_input(value) for value in op.inputs[: self.state_count]]
         forward_inputs += [inner.body_input(value, drop_first_axis=True) for value in op.inputs[self.state_count :]]
         row_seeds = {index: inner.body_input(self.forward_body.outputs[index]) for index in self.output_gradients}
-        found = self._differentiate_step(inner, forward_inputs, state_seeds | row_seeds)
+        sources = [forward_inputs[index] for index in self.states + self.sequences] + self.outer_values
+        found = differentiate_copy(self.b, inner, self.forward_body, forward_inputs, state_seeds | row_seeds, sources)
 
         def gradient_of(value: Value) -> Value:
             if value in found:
@@ -101,18 +100,3 @@ class _BackwardScan:
         row_gradients = [gradient_of(forward_inputs[index]) for index in self.sequences]
         inputs = [*state_seeds.values(), *sums.values(), *forward_inputs, *row_seeds.values()]
         return inner.body(inputs, [*state_gradients, *next_sums, *row_gradients])
-
-    def _differentiate_step(
-        self, inner: GradientBuilder, inputs: list[Value], seeds: dict[int, Value]
-    ) -> dict[Value, Value]:
-        """Copy the forward body onto `inputs`, and backpropagate from `seeds`: its outputs' gradients, by index."""
-        copies: dict[Value, Value | None] = dict(zip(self.forward_body.inputs, inputs, strict=True))
-        nodes, constants = Cloner(inner.model, copies).contents(self.forward_body)
-        inner.constants += constants
-        for node in nodes:
-            inner.add(node)
-        seeded = [(known(copies[self.forward_body.outputs[index]]), seed) for index, seed in seeds.items()]
-        sources = [inputs[index] for index in self.states + self.sequences] + self.outer_values
-        # One step's gradient is the next one's seed, so a singular node in the body can make any seed infinite.
-        may_be_infinite = self.b.may_be_infinite or is_singular(inner.shapes, self.op.node)
-        return backpropagate(inner, nodes, seeded, sources, seeds_may_be_infinite=may_be_infinite)

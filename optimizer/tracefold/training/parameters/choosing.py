@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from tracefold.autodiff import flow
+from tracefold.autodiff import gradients as gradient_rules  # noqa: F401 - importing them registers them
+from tracefold.autodiff.registry import LOWERINGS, rule_name
 from tracefold.events import Event, Note
-from tracefold.ir.graph import Value
+from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
 from tracefold.ir.query import matches, require_matches
@@ -32,7 +34,7 @@ CANDIDATE = "float constant that reaches the loss"  # what errors say that a glo
 class FrozenBeforeQuantized(Note):
     weights: int
     template = (
-        "{weights:,} weights stay frozen, as quantized or fused layers follow them; "
+        "{weights:,} weights stay frozen, as quantized or custom layers follow them; "
         "--lora can train through quantized ones"
     )
 
@@ -78,7 +80,7 @@ def _chosen(model: Model, options: TrainingOptions) -> tuple[TrainingPlan, set[V
     if options.lora is not None:
         chosen = {*(chosen if trainable else ()), *(value for value in constants if _is_added(value, options))}
     elif options.head is not None and not trainable:
-        frozen = _before_quantized_layers(model, chosen)
+        frozen = _before_opaque_layers(model, chosen, options.legacy_run)
     return TrainingPlan(index, [value for value in constants if value in chosen and value not in frozen]), frozen
 
 
@@ -88,12 +90,19 @@ def _is_added(value: Value, options: TrainingOptions) -> bool:
     return is_of_head or (options.lora is not None and is_factor(value))
 
 
-def _before_quantized_layers(model: Model, weights: set[Value]) -> set[Value]:
+def _before_opaque_layers(model: Model, weights: set[Value], is_legacy: bool) -> set[Value]:
     """Return the weights that no gradient reaches. A new head should not need flags that say so."""
-    layers = [node for node in model.graph if node.domain or node.op_type in flow.QUANTIZED]
+    layers = [node for node in model.graph if _is_opaque(node, is_legacy)]
     operands = [value for node in layers for value in flow.data_inputs(node)]
     behind = ancestors(operands, inputs=flow.data_inputs)
     return weights.intersection([*operands, *(value for node in behind for value in flow.data_inputs(node))])
+
+
+def _is_opaque(node: Node, is_legacy: bool) -> bool:
+    """Return whether a node is quantized or unknown. The runs of old checkpoints trained through no fused op."""
+    if node.domain or node.op_type == "SimplifiedLayerNormalization":
+        return is_legacy or rule_name(node) not in LOWERINGS
+    return node.op_type in flow.QUANTIZED
 
 
 def _match_trainable(patterns: Sequence[str], constants: list[Value], weights: list[Value], label: str) -> set[Value]:

@@ -26,7 +26,7 @@ _PRODUCTS = traits.FLOAT_PRODUCTS | {"Einsum"}
 # Inputs where a float constant is a weight, whatever it holds.
 _WEIGHT_INPUTS = {
     **dict.fromkeys(_PRODUCTS | {"DeformConv"}, _EVERY_INPUT),
-    **dict.fromkeys([*traits.NORMALIZATIONS, "PRelu"], (1, 2)),
+    **dict.fromkeys([*traits.NORMALIZATIONS, "SimplifiedLayerNormalization", "PRelu"], (1, 2)),
     **dict.fromkeys(["Gather", "GatherElements", "GatherND"], (0,)),
     **dict.fromkeys(traits.RECURRENT, (1, 2, 3, 7)),
     "Attention": (0, 1, 2),

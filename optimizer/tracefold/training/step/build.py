@@ -16,7 +16,7 @@ from tracefold.autodiff.lower import lower
 from tracefold.errors import TracefoldError, present
 from tracefold.events import Event, Remark
 from tracefold.ir.edit import make_input, remove_dead
-from tracefold.ir.graph import Node, Value
+from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.semantics import OpSemantics
 from tracefold.ir.traits import PIECEWISE_CONSTANT, QUANTIZERS
@@ -159,7 +159,7 @@ def _add_backward(program: Program, has_constant_rate: bool) -> list[Event]:
     graph.set_outputs([])
     loss = interface.loss(output)
     interface.b.move_into(graph)
-    is_smooth = _is_smooth(forward.shapes, forward.parameters)
+    is_smooth = _is_smooth(forward.shapes, graph, forward.parameters)
     gradients, padding_rows = _gradients(interface.b, forward, loss)
     statistics = dict(zip(forward.statistic_inputs, next_statistics, strict=True))
     interface.finish(loss, gradients, statistics, has_constant_rate)
@@ -269,14 +269,16 @@ def _static_sizes(facts: Facts) -> tuple[int | None, ...] | None:
     return tuple(size if isinstance(size, int) else None for size in facts.shape)
 
 
-def _is_smooth(shapes: ShapeAnalysis, parameters: list[Value]) -> bool:
+def _is_smooth(shapes: ShapeAnalysis, graph: Graph, sources: list[Value]) -> bool:
     """Return whether no value that depends on the parameters is rounded, compared or picked by rank."""
-    nodes = list(shapes.model.graph)
-    varying = flow.varying_values(shapes, nodes, parameters)
+    nodes = list(graph)
+    varying = flow.varying_values(shapes, nodes, sources)
     for node in nodes:
         if not varying.isdisjoint(flow.data_inputs(node)):
             rounds = node.op_type in PIECEWISE_CONSTANT or node.op_type in QUANTIZERS or node.op_type == "Mod"
             if rounds or any(value.use_count and value not in varying for value in node.outputs):
+                return False
+            if not all(_is_smooth(shapes, sub, flow.varying_on_entry(shapes, sub, varying)) for sub in node.subgraphs):
                 return False
     return True
 
