@@ -6,13 +6,13 @@ the summary or the report.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 from tracefold.errors import some
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Event:
     """A frozen record. `template` words it from its fields, and shows a list by its first few items."""
 

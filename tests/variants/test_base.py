@@ -105,7 +105,7 @@ def test_a_dense_change_does_not_cost_the_others_their_factors(rebased):
 
 def test_another_model_is_said_not_to_fit(rebased):
     call = rebased(mlp(), [parse("(float[N] x) => (float[N] y) { y = Relu(x) }")])
-    assert call.entries[0]["reason"].startswith("it does not fit the base: it has 1 more Relu, 2 fewer MatMul")
+    assert call.entries[0]["reason"].startswith("it does not fit the base: 4 nodes (2 MatMul, 1 Add, 1 Tanh) were")
 
 
 def test_fine_tunes_with_a_new_head_still_use_the_base(rebased):

@@ -149,7 +149,7 @@ def test_one_program_is_right_or_fails_loudly(promoted, make, exported, others):
 def test_an_unrolled_loop_keeps_a_program_for_each_size(promoted):
     first, second = promoted(unrolled(2), unrolled(3))
     assert (first["dynamic_axes"], second["dynamic_axes"], second["compiled"]) == ({}, {}, True)
-    assert "1 more Gather" in second["reason"]
+    assert "@7_Gather and @8_Relu were added" in second["reason"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--fold-feeds"], ["--feeds-format", "safetensors"]])

@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from tracefold.fingerprint import outline
 from tracefold.fingerprint.outline import Constant, NodeOutline, Outline
 from tracefold.fingerprint.roles import shape_deciders
+from tracefold.fingerprint.wiring import Wiring, op_name
 from tracefold.ir.graph import Attr, Graph, Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.numbering import Numbering
@@ -47,6 +48,8 @@ class Fingerprint:
         self.attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
         self._wiring: list[object] = []  # the ops, and the tokens that they read
         self._others: list[object] = []  # functions, sparse tensors and training graphs
+        self._sparse: list[str] = []
+        self._parts: dict[str, object] = {}  # the same, by the words for them
         self._add_graph(model.graph)
         self._main_graph_constants = len(self.values)  # The later ones are inside functions.
         for identifier in sorted(model.functions):
@@ -55,8 +58,11 @@ class Fingerprint:
                 (name, self._encode_attribute(function.attributes[name])) for name in sorted(function.attributes)
             ]
             self._others.append([identifier, sorted(function.graph.opset_imports.items()), defaults])
+            self._parts[f"the opsets or defaults of the function {op_name(identifier)}"] = self._others[-1]
             self._add_graph(function.graph)
-        self._others += [self._message_digest(info) for info in model.header.training_info]
+        training = [self._message_digest(info) for info in model.header.training_info]
+        self._others += training
+        self._parts |= {"the training graphs": training, "the sparse tensors": self._sparse}
 
     def _add_graph(self, graph: Graph) -> None:
         for value in graph.inputs:
@@ -93,7 +99,8 @@ class Fingerprint:
                 sparse = onnx.SparseTensorProto()
                 sparse.CopyFrom(self.model.sparse[value])
                 sparse.values.name = sparse.indices.name = ""
-                self._others.append(self._message_digest(sparse))
+                self._sparse.append(self._message_digest(sparse))
+                self._others.append(self._sparse[-1])
         return self._tokens[value]
 
     def _encode_attribute(self, attribute: Attr) -> Any:
@@ -176,6 +183,8 @@ class Fingerprint:
             interface=self._interface,
             constants=constants,
             nodes=nodes,
+            vertices=Wiring(self.model, self.nodes, self.values, numbering).vertices,
+            parts={part: _hash(content) for part, content in self._parts.items()},
         )
 
 

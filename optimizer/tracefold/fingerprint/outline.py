@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 # The roles of a constant: it is free to be promoted, or `WHY_FIXED` says why not.
@@ -37,6 +37,17 @@ class NodeOutline(NamedTuple):
     attributes: dict[str, str]
 
 
+class Vertex(NamedTuple):
+    """Where a node is and what it reads. Inputs, outputs and functions are vertices too, with ops like `<input>`."""
+
+    op: str
+    name: str
+    module: str
+    scope: str  # its subgraph or function, in words
+    reads: dict[str, tuple[int, int]]  # port -> a vertex, and which of its outputs
+    constants: dict[str, int]  # port -> slot
+
+
 @dataclass
 class Outline:
     """A model's digests, interface, constants and nodes. The names of its fields are a stored format.
@@ -51,6 +62,9 @@ class Outline:
     interface: list[list[str]]  # "input" or "output", name, type
     constants: list[Constant]
     nodes: list[NodeOutline]
+    # A history may lack these two. The vertices are the nodes, then the interface, then the rest.
+    vertices: list[Vertex] = field(default_factory=list)
+    parts: dict[str, str] = field(default_factory=dict)  # the digests of what has no vertex, by its description
 
     def share_with(self, other: Outline) -> None:
         """Hold what is equal in the two only once, so that many models take little more memory than one."""
@@ -58,6 +72,8 @@ class Outline:
             return
         if self.nodes == other.nodes:
             self.nodes = other.nodes
+        if self.vertices == other.vertices:
+            self.vertices = other.vertices
         for slot, theirs in enumerate(other.constants):
             if self.constants[slot] == theirs:
                 self.constants[slot] = theirs
@@ -69,7 +85,11 @@ class Outline:
     @staticmethod
     def unpack(data: bytes) -> Outline:
         stored = json.loads(zlib.decompress(data))
-        outline = Outline(*(stored[_STORED_KEYS.get(field.name, field.name)] for field in fields(Outline)))
+        keys = {each.name: _STORED_KEYS.get(each.name, each.name) for each in fields(Outline)}
+        outline = Outline(**{name: stored[key] for name, key in keys.items() if key in stored})
         outline.constants = [Constant(*entry) for entry in outline.constants]
         outline.nodes = [NodeOutline(*entry) for entry in outline.nodes]
+        outline.vertices = [Vertex(*entry) for entry in outline.vertices]
+        for vertex in outline.vertices:
+            vertex.reads.update({port: (source, output) for port, (source, output) in vertex.reads.items()})
         return outline

@@ -1,13 +1,13 @@
-"""Tells how a model differs from an earlier one."""
+"""The kinds of difference between two models, and their words."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import field
 
 from tracefold.events import Note, Reason
-from tracefold.fingerprint.outline import FREE, WHY_FIXED, Constant, NodeOutline, Outline
+from tracefold.fingerprint.outline import FREE, WHY_FIXED, Constant
 
 _MOST_LISTED, _MOST_OPS = 4, 3
 
@@ -17,18 +17,16 @@ class FirstModel(Reason):
 
 
 class OtherOps(Reason):
-    """The graph is wired differently. The fields count the ops that it has more or fewer of."""
+    """The ops that a graph has more or fewer of. That is all that a history without wiring can tell."""
 
     more: dict[str, int]
     fewer: dict[str, int]
 
-    def compared_with(self, other: str) -> str:
+    def __str__(self) -> str:
         parts = [f"{count} more {op}" for op, count in self.more.items()]
         parts += [f"{count} fewer {op}" for op, count in self.fewer.items()]
-        return f"it has {', '.join(parts)} than {other}" if parts else f"it is wired differently from {other}"
-
-    def __str__(self) -> str:
-        return f"{FirstModel()}: {self.compared_with('the closest')}"
+        how = f"has {', '.join(parts)} than" if parts else "is wired differently from"
+        return f"{FirstModel()}: it {how} the closest"
 
 
 class CannotPromote(Note):
@@ -39,7 +37,80 @@ class CannotPromote(Note):
         return f"`{self.name}` {WHY_FIXED[self.role]}, so it cannot be promoted"
 
 
-class ConstantChanged(Reason):
+class Difference(Reason):
+    """One way in which a model differs from another, and where."""
+
+    module: str = field(default="", kw_only=True)
+    scope: str = field(default="", kw_only=True)  # the subgraph or the function
+
+    def what(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        text, places = self.what(), []
+        if self.module and f"`{self.module}." not in text:  # A weight's name may tell it already.
+            places.append(f"`{self.module}`")
+        if self.scope:
+            places.append(self.scope)
+        return text + "".join(f", in {place}" for place in places)
+
+
+class NodesReplaced(Difference):
+    """A connected region of nodes that only one of the models has."""
+
+    removed: list[str]
+    added: list[str]
+    name: str  # of the first of them
+
+    def what(self) -> str:
+        verb = "was" if len(self.removed or self.added) == 1 else "were"
+        if self.removed and self.added:
+            text = f"{_nodes(self.removed)} {verb} replaced by {_nodes(self.added)}"
+        else:
+            text = f"{_nodes(self.removed or self.added)} {verb} {'added' if self.added else 'removed'}"
+        return text if self.module or not self.name else f"{text}, at `{self.name}`"
+
+
+class NodesAdded(NodesReplaced):
+    """A region that only the later model has."""
+
+
+class NodesRemoved(NodesReplaced):
+    """A region that only the earlier model has."""
+
+
+def _nodes(labels: Sequence[str]) -> str:
+    if len(labels) < _MOST_OPS:
+        return " and ".join(labels)
+    counts = Counter(label.partition("_")[2] for label in labels)
+    parts = [f"{count:,} {op}" for op, count in counts.most_common(_MOST_OPS)]
+    return f"{len(labels):,} nodes ({', '.join(parts)}{', ...' if len(counts) > _MOST_OPS else ''})"
+
+
+class Rewired(Difference):
+    reader: str
+    before: str
+    after: str
+    template = "{reader} was {before} and is now {after}"
+
+
+class SharingChanged(Difference):
+    """Constants that one model stores once for several readers, while the other has several."""
+
+    names: list[str]
+    is_shared: bool  # in the later model
+
+    def what(self) -> str:
+        names = f"`{self.names[0]}`" + (f" and {len(self.names) - 1:,} more" if self.names[1:] else "")
+        return f"the readers of {names} {'had' if self.is_shared else 'now have'} separate constants"
+
+
+class PartChanged(Difference):
+    part: str
+    template = "{part} changed"
+
+
+class ConstantChanged(Difference):
     """A constant has other values. Only those of a scalar or a short shape are known."""
 
     name: str
@@ -48,14 +119,14 @@ class ConstantChanged(Reason):
     role: str
     is_input: bool
 
-    def __str__(self) -> str:
+    def what(self) -> str:
         changed = _changed(self.before, self.after)
         if self.role != FREE:
             return f"{CannotPromote(self.name, self.role)} (it {changed})"
         return f"`{self.name}` {changed}" + (" and is now an input" if self.is_input else "")
 
 
-class ConstantReshaped(Reason):
+class ConstantReshaped(Difference):
     name: str
     aspect: str  # "shape" or "type"
     before: str
@@ -63,14 +134,14 @@ class ConstantReshaped(Reason):
     template = "`{name}` changed {aspect} from {before} to {after}"
 
 
-class OpsetChanged(Reason):
+class OpsetChanged(Difference):
     domain: str
-    before: int | None
+    before: int
     after: int
     template = "opset {domain} changed from {before} to {after}"
 
 
-class AttributeChanged(Reason):
+class AttributeChanged(Difference):
     """An attribute has another value. Both texts are empty if only a digest of one was kept."""
 
     node: str
@@ -78,16 +149,16 @@ class AttributeChanged(Reason):
     before: str
     after: str
 
-    def __str__(self) -> str:
+    def what(self) -> str:
         return f"attribute `{self.name}` of {self.node} {_changed(self.before, self.after)}"
 
 
-class TreesChanged(Reason):
+class TreesChanged(Difference):
     node: str
     template = "the trees of {node} changed, and trees cannot be promoted"
 
 
-class InterfaceChanged(Reason):
+class InterfaceChanged(Difference):
     side: str  # "input" or "output"
     name: str
     before: str
@@ -95,11 +166,34 @@ class InterfaceChanged(Reason):
     template = "{side} `{name}` changed from {before} to {after}"
 
 
-class Renamed(Reason):
+class InterfaceAdded(Difference):
+    side: str
+    name: str
+    type: str
+    template = "{side} `{name}` ({type}) was added"
+
+
+class InterfaceRemoved(InterfaceAdded):
+    template = "{side} `{name}` ({type}) was removed"
+
+
+class Renamed(Difference):
     side: str
     before: str
     after: str
     template = "{side} `{before}` is now called `{after}`"
+
+
+def of_constants(before: Constant, after: Constant) -> Difference | None:
+    """Return how two constants differ, if they do."""
+    if before.dtype != after.dtype:
+        return ConstantReshaped(after.name, "type", before.dtype, after.dtype)
+    if before.dims != after.dims:
+        old, new = (str(constant.dims).replace(" ", "") for constant in (before, after))
+        return ConstantReshaped(after.name, "shape", old, new)
+    if before.digest != after.digest:
+        return ConstantChanged(after.name, before.preview, after.preview, after.role, is_input=False)
+    return None
 
 
 def _changed(before: str, after: str) -> str:
@@ -112,81 +206,3 @@ def sentence(reasons: Sequence[object]) -> str:
     if len(reasons) > _MOST_LISTED:
         text += f"; and {len(reasons) - _MOST_LISTED} more"
     return text
-
-
-class Distance(NamedTuple):
-    """How far two models are apart. Any with the same wiring sorts before all with another."""
-
-    is_wired_differently: bool
-    changes: int
-
-
-def differences(old: Outline, new: Outline, was_input: Container[int], is_input: Container[int]) -> list[Reason]:
-    """Return the changes that call for a compile. A new value of a constant that was an input already does not."""
-    if old.topology_hash != new.topology_hash:
-        before, after = _op_counts(old), _op_counts(new)
-        return [OtherOps(dict((after - before).most_common(_MOST_OPS)), dict((before - after).most_common(_MOST_OPS)))]
-    changes = list(_structure_changes(old, new))
-    for slot, (earlier, later) in enumerate(zip(old.constants, new.constants, strict=True)):
-        if change := _fixed_change(earlier, later):
-            changes.append(change)
-        elif earlier.digest != later.digest and old.structure == new.structure and slot not in was_input:
-            changes.append(ConstantChanged(later.name, earlier.preview, later.preview, FREE, slot in is_input))
-    if not changes and old.structure != new.structure:
-        return [FirstModel()]
-    return changes
-
-
-def _fixed_change(before: Constant, after: Constant) -> Reason | None:
-    """Return a change of a constant that promotion cannot absorb, if there is one."""
-    if before.dtype != after.dtype:
-        return ConstantReshaped(after.name, "type", before.dtype, after.dtype)
-    if before.dims != after.dims:
-        old, new = (str(constant.dims).replace(" ", "") for constant in (before, after))
-        return ConstantReshaped(after.name, "shape", old, new)
-    if before.digest != after.digest and after.role in WHY_FIXED:
-        return ConstantChanged(after.name, before.preview, after.preview, after.role, is_input=False)
-    return None
-
-
-def _structure_changes(old: Outline, new: Outline) -> Iterator[Reason]:
-    for domain, version in new.opsets.items():
-        if old.opsets.get(domain) != version:
-            yield OpsetChanged(domain or "ai.onnx", old.opsets.get(domain), version)
-    for before, after in zip(old.nodes, new.nodes, strict=True):
-        yield from _attribute_changes(before, after)
-    yield from _interface_changes(old, new)
-
-
-def _attribute_changes(before: NodeOutline, after: NodeOutline) -> Iterator[Reason]:
-    if after.op.startswith("TreeEnsemble") and before.attributes != after.attributes:
-        yield TreesChanged(after.label)
-        return
-    for name in sorted(before.attributes.keys() | after.attributes.keys()):
-        old, new = (node.attributes.get(name, "its default") for node in (before, after))
-        if old == new:
-            continue
-        if old.startswith("#") or new.startswith("#"):  # Only its digest was kept.
-            old = new = ""
-        yield AttributeChanged(after.label, name, old, new)
-
-
-def _interface_changes(old: Outline, new: Outline) -> Iterator[Reason]:
-    """Yield the changes of inputs and outputs. An output's new type is left out if a changed constant explains it."""
-    is_explained = any(_fixed_change(*pair) for pair in zip(old.constants, new.constants, strict=True))
-    for (side, old_name, old_type), (_, new_name, new_type) in zip(old.interface, new.interface, strict=True):
-        if old_name != new_name:
-            yield Renamed(side, old_name, new_name)
-        elif old_type != new_type and not (side == "output" and is_explained):
-            yield InterfaceChanged(side, new_name, old_type, new_type)
-
-
-def _op_counts(outline: Outline) -> Counter[str]:
-    return Counter(node.op for node in outline.nodes)
-
-
-def distance(old: Outline, new: Outline) -> Distance:
-    if old.topology_hash == new.topology_hash:
-        return Distance(is_wired_differently=False, changes=len(differences(old, new, (), ())))
-    before, after = _op_counts(old), _op_counts(new)
-    return Distance(is_wired_differently=True, changes=(after - before).total() + (before - after).total())

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from tracefold.errors import TracefoldError, suggest
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model, all_graphs, all_nodes
 from tracefold.weights.weight import Weight
+
+_SCOPES = "pkg.torch.onnx.name_scopes"  # "['', 'encoder', 'encoder.dense', 'linear']"
 
 
 def name_of(value: Value) -> str:
@@ -19,6 +23,20 @@ def describe(node: Node) -> str:
     if node.name:
         return f"the {node.op_type} node {node.name!r}"
     return f"the {node.op_type} node that gives {node.outputs[0].name!r}"
+
+
+def module_path(node: Node) -> str:
+    """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
+    if node.proto is not None and node.proto.metadata_props:
+        scopes = [entry.value for entry in node.proto.metadata_props if entry.key == _SCOPES]
+        with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+            return str(ast.literal_eval(scopes[0])[-2])
+    parts: list[str] = []
+    for scope in node.name.strip("/").split("/")[:-1]:
+        if parts and scope.startswith(f"{parts[-1]}."):  # A Sequential's items repeat its name: layer1/layer1.0
+            parts.pop()
+        parts.append(scope)
+    return ".".join(parts)
 
 
 def constant(model: Model, value: Value | None) -> Weight | None:

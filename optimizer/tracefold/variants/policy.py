@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tracefold.events import Event, Reason, events_of
 from tracefold.fingerprint import reasons
+from tracefold.fingerprint.compile_reasons import compile_reasons, distance
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.fingerprint.outline import FREE, Outline
 from tracefold.history.memory import History, StructureRecord
@@ -69,7 +70,7 @@ class Policy:
         if closest is None:
             return promoted, [reasons.FirstModel()]
         are_inputs = record.promoted if self.promotes_changes else ()
-        return promoted, reasons.differences(closest, outline, were_inputs, are_inputs)
+        return promoted, compile_reasons(closest, outline, were_inputs, are_inputs)
 
     def _trained_slots(self, variant: Variant) -> set[int]:
         if self.left_to_training is None:
@@ -94,7 +95,7 @@ class Policy:
 
 
 def _closest_relative(history: History, outline: Outline) -> Outline | None:
-    return min(history.relatives(outline), key=lambda other: reasons.distance(other, outline), default=None)
+    return min(history.relatives(outline), key=lambda other: distance(other, outline), default=None)
 
 
 def _changed_slots(old: Outline, new: Outline) -> set[int]:

@@ -6,16 +6,14 @@ and in the bias beside it.
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 
 from tracefold.ir import traits
 from tracefold.ir.graph import Node, Value
+from tracefold.ir.query import module_path
 from tracefold.passes.ties.insertion import aliases
 
-_SCOPES = "pkg.torch.onnx.name_scopes"  # "['', 'encoder', 'encoder.dense', 'linear']"
 _DOTTED_NAME = re.compile(r"(?P<module>[^/:]+?)\.(?P<leaf>[A-Za-z_]\w*)")
 
 
@@ -50,7 +48,7 @@ class WeightNames:
 
     def _modules(self, node: Node) -> list[str]:
         modules = [_module_of_bias(node)]
-        path = _module_path(node)
+        path = module_path(node)
         if path:
             prefix = self._prefixes.get(path.partition(".")[0], "")
             modules += [prefix + path, path]
@@ -65,31 +63,17 @@ class WeightNames:
         if dotted is None:
             return
         for node in weight.readers():
-            path = _module_path(node)
+            path = module_path(node)
             if path and f".{dotted['module']}".endswith(f".{path}"):
                 self._prefixes.setdefault(path.partition(".")[0], dotted["module"].removesuffix(path))
 
 
 def modules_of(nodes: Iterable[Node]) -> dict[Node, str]:
     """Return the module of each node, or "". PyTorch's older exporter calls the second call of `dense` `dense_1`."""
-    paths = {node: _module_path(node) for node in nodes}
+    paths = {node: module_path(node) for node in nodes}
     first_calls = set(paths.values())
     stems = {node: re.sub(r"_\d+$", "", path) for node, path in paths.items()}
     return {node: stems[node] if stems[node] in first_calls else path for node, path in paths.items()}
-
-
-def _module_path(node: Node) -> str:
-    """Return the module in which a node was traced, such as `encoder.layer.0.dense`."""
-    if node.proto is not None:
-        scopes = [entry.value for entry in node.proto.metadata_props if entry.key == _SCOPES]
-        with suppress(ValueError, SyntaxError, TypeError, LookupError):
-            return str(ast.literal_eval(scopes[0])[-2])
-    parts: list[str] = []
-    for scope in node.name.strip("/").split("/")[:-1]:
-        if parts and scope.startswith(f"{parts[-1]}."):  # A Sequential's items repeat its name: layer1/layer1.0
-            parts.pop()
-        parts.append(scope)
-    return ".".join(parts)
 
 
 def _uses(weight: Value) -> list[tuple[Node, int]]:

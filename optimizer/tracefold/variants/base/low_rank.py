@@ -15,7 +15,7 @@ _FIRST_RANK = 16
 _ROWS_AT_ONCE = 256  # of the residual, so that it is never whole in memory
 # The error that a row or a column may have, relative to its norm. One rounding leaves about 0.3 eps; in float32 and
 # float64 there is also that of the products that merged the factors, and of those that find them.
-_ALLOWED_EPS = {"float16": 0.5, "float32": 4.0, "float64": 16.0}
+ALLOWED_EPS = {"float16": 0.5, "float32": 4.0, "float64": 16.0}
 _FLOOR = 0.01  # A row or a column of zeros is judged as one with this share of the typical norm.
 
 
@@ -31,7 +31,7 @@ def highest_rank(dims: tuple[int, ...]) -> int:
 
 
 def can_be_factored(dtype: np.dtype[np.generic], dims: tuple[int, ...]) -> bool:
-    return dtype.name in _ALLOWED_EPS and len(dims) == 2 and highest_rank(dims) > 0
+    return dtype.name in ALLOWED_EPS and len(dims) == 2 and highest_rank(dims) > 0
 
 
 class BaseMatrix:
@@ -40,7 +40,7 @@ class BaseMatrix:
     def __init__(self, matrix: Array) -> None:
         self._dtype = matrix.dtype
         self._matrix = matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
-        self._allowed = _ALLOWED_EPS[matrix.dtype.name] * float(np.finfo(matrix.dtype).eps)
+        self._allowed = ALLOWED_EPS[matrix.dtype.name] * float(np.finfo(matrix.dtype).eps)
         self._squares = _squared_norms(self._matrix)
         self._highest_rank = highest_rank(matrix.shape)
 
@@ -56,7 +56,7 @@ class BaseMatrix:
 
     def _search(self, difference: Array, limits: list[Array]) -> Factors | None:
         """Try a thin sketch first, as most adapters have a low rank, and then ever wider ones."""
-        noise = _noise_level(difference.shape, math.sqrt(float(limits[0].sum()) / difference.size))
+        noise = noise_level(difference.shape, math.sqrt(float(limits[0].sum()) / difference.size))
         rank = min(_FIRST_RANK, self._highest_rank)
         while True:
             factors = _randomized_svd(difference, rank, noise)
@@ -78,7 +78,7 @@ def _squared_norms(matrix: Array) -> list[Array]:
     return [np.einsum(f"ij,ij->{axis}", matrix, matrix).astype(np.float64) for axis in "ij"]
 
 
-def _noise_level(dims: tuple[int, ...], element_error: float) -> float:
+def noise_level(dims: tuple[int, ...], element_error: float) -> float:
     """Return the largest singular value of a matrix of independent errors of that size."""
     return element_error * (math.sqrt(dims[0]) + math.sqrt(dims[1]))
 

@@ -10,6 +10,7 @@ from functools import partial
 from tracefold.errors import counted
 from tracefold.events import Note, Reason
 from tracefold.fingerprint import reasons
+from tracefold.fingerprint.compile_reasons import compile_reasons
 from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.history.memory import History
 from tracefold.program.passes import Pass
@@ -29,11 +30,8 @@ class BaseMismatch(Note, Reason):
     differences: list[Reason]
 
     def __str__(self) -> str:
-        match self.differences:
-            case [reasons.OtherOps() as ops]:
-                return f"it does not fit the base: {ops.compared_with('the base')}"
-            case [reasons.FirstModel()]:
-                return "it does not fit the base: it has another structure"
+        if self.differences == [reasons.FirstModel()]:
+            return "it does not fit the base: it has another structure"
         return f"it does not fit the base: {reasons.sentence(self.differences)}"
 
 
@@ -138,7 +136,7 @@ class _Group:
             return FullFineTune(len(changed), len(sizes))
         if self._layouts or any(map(_has_factors, self._changes.values())):
             return None
-        return BaseMismatch(reasons.differences(self._base.variant.outline, self._first.outline, (), ()))
+        return BaseMismatch(compile_reasons(self._base.variant.outline, self._first.outline, (), ()))
 
     def _join_layout(self, changes: Changes) -> DeltaLayout:
         layout = next((layout for layout in self._layouts if not layout.conflicts(changes)), None)
