@@ -11,7 +11,7 @@ LIBRARY = ROOT / "optimizer" / "tracefold"
 TIERS = {
     "front ends": ["__init__", "api", "cache", "lazy", "pipeline"],
     "compiler": ["compiler", "report"],
-    "features": ["passes", "training", "variants"],
+    "features": ["diffing", "passes", "training", "variants"],
     "engines": ["autodiff", "backends", "fingerprint", "history", "program", "rewrite", "rules", "runtime", "verify"],
     "core": ["errors", "events", "ir", "limits", "options", "runtime_import", "shapes", "storage", "weights"],
 }

@@ -44,7 +44,7 @@ report = own(
     "--report",
     type=PATH,
     metavar="FILE",
-    help="Where the report goes. A name that ends in .md gets Markdown.",
+    help="Where the report goes. A name that ends in .md gets Markdown, and one in .html a web page.",
     default_text="beside the output",
 )
 

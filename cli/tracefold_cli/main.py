@@ -11,6 +11,7 @@ import click
 import tracefold
 from tracefold.errors import brief
 from tracefold_cli import habits, startup, terminal
+from tracefold_cli.diff import diff
 from tracefold_cli.history import history
 from tracefold_cli.inspect import inspect
 from tracefold_cli.optimize import optimize
@@ -80,7 +81,7 @@ def cli() -> None:
     """
 
 
-for command in (optimize, inspect, verify, run, train, history):
+for command in (optimize, inspect, diff, verify, run, train, history):
     cli.add_command(command)
 
 

@@ -9,6 +9,7 @@ from tracefold.errors import CheckError, OptionError, TracefoldError
 if TYPE_CHECKING:
     from tracefold import lazy
     from tracefold.api.cache import TraceCache
+    from tracefold.api.diff import DiffResult, diff
     from tracefold.api.optimize import optimize
     from tracefold.api.result import Result
     from tracefold.api.train import TrainResult, train
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CheckError",
+    "DiffResult",
     "OptionError",
     "Result",
     "TraceCache",
     "TracefoldError",
     "TrainResult",
     "__version__",
+    "diff",
     "lazy",
     "load_feeds",
     "optimize",
@@ -33,6 +36,8 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())  # The library nev
 
 # These import onnx and numpy, which `tracefold --help` should not wait for.
 _HOMES = {
+    "DiffResult": "api.diff",
+    "diff": "api.diff",
     "Result": "api.result",
     "optimize": "api.optimize",
     "load_feeds": "storage.arrays",

@@ -28,7 +28,8 @@ def test_the_library_imports_neither_click_nor_rich():
 
 def test_the_public_api():
     names = (
-        "CheckError OptionError Result TraceCache TracefoldError TrainResult __version__ lazy load_feeds optimize train"
+        "CheckError DiffResult OptionError Result TraceCache TracefoldError TrainResult __version__ "
+        "diff lazy load_feeds optimize train"
     )
     assert tracefold.__all__ == names.split()
     assert tracefold.lazy.__all__ == ["Tensor", "cache", "compute", "no_promotion", "op", "using"]

@@ -96,8 +96,8 @@ def test_each_flag_that_promotes_uses_the_history_of_the_environment(cli, monkey
 def test_a_failed_gate_lists_its_reasons_in_markdown(cli):
     cli("optimize", save(BASE, "m.onnx"), "--max-compiles", 0, "--report", "r.md", status=3)
     assert (
-        "**Failed:** 1 compile, and --max-compiles is 0:\n\n- m.onnx: first model of this structure\n"
-        in Path("r.md").read_text()
+        "**Failed:** 1 compile, and --max-compiles is 0:\n\n"
+        "## What changed in m.onnx\n\n- first model of this structure\n" in Path("r.md").read_text()
     )
 
 

@@ -132,9 +132,9 @@ def optimize_models(
                 record(history, builds, report)
         if writer is not None and report.error is None:
             progress("Writing", len(builds), len(builds))
-            return Outcome(report, builds, writer.commit(report))
+            return Outcome(report, builds, writer.commit(report, builds))
         if writer is not None:
-            writer.commit_report_only(report)
+            writer.commit_report_only(report, builds)
         return Outcome(report, builds)
 
 

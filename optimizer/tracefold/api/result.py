@@ -62,7 +62,7 @@ class Result:
                 bytes=BeforeAfter(entry.bytes.before, staged.size),
                 notes=[*entry.notes, *(note for note in map(Remark, staged.notes) if note not in entry.notes)],
             )
-            return writer.commit(replace(self._report, models=[entry], training=entry.training))
+            return writer.commit(replace(self._report, models=[entry], training=entry.training), [self._build])
 
     def _require_unedited(self) -> None:
         """Refuse to go on if the caller has changed a member, since `save` writes only what was verified."""

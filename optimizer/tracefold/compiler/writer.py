@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tracefold.compiler.compiled import Compiled, OutputPaths, Staged
+from tracefold.compiler.compiled import Build, Compiled, OutputPaths, Staged
 from tracefold.options import PathLike
 from tracefold.program.variant import Variant
 from tracefold.report.listing import listed_files
@@ -67,9 +67,9 @@ class OutputWriter:
             seen.append(own)
         return f"{compiled.digest()}-{seen.index(own) + 1}" if seen.index(own) else compiled.digest()
 
-    def commit(self, report: OptimizeReport | TrainReport) -> list[Path]:
+    def commit(self, report: OptimizeReport | TrainReport, builds: Sequence[Build] = ()) -> list[Path]:
         """Put all that was staged in place, with the report. Return the files."""
-        return self.destination.deliver(render(report, self.destination.report))
+        return self.destination.deliver(render(report, self.destination.report, builds))
 
-    def commit_report_only(self, report: OptimizeReport) -> None:
-        self.destination.deliver_report(render(report, self.destination.report))
+    def commit_report_only(self, report: OptimizeReport, builds: Sequence[Build]) -> None:
+        self.destination.deliver_report(render(report, self.destination.report, builds))

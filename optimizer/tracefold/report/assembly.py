@@ -66,7 +66,8 @@ def make_report(builds: Sequence[Build], options: Options, history: StoredHistor
             first_sources[program] = build.variant.label
             entries.append(_entry(build, options, True, _why_it_compiles(build, options)))
     compiles = _count_compiles(builds, entries, options)
-    error = _failure(entries, compiles.after, options)
+    unverified = _failed_verification(entries, options)
+    error = unverified or _failed_gate(entries, compiles.after, options)
     if error is not None:
         entries = [with_paths(entry, OutputPaths()) for entry in entries]
     return OptimizeReport(
@@ -75,6 +76,7 @@ def make_report(builds: Sequence[Build], options: Options, history: StoredHistor
         training=entries[0].training,
         suggestions=suggestions(builds, options),
         error=error,
+        failed_check="verification" if unverified else "max_compiles" if error else None,
     )
 
 
@@ -183,13 +185,16 @@ def _training_entry(build: Build, options: Options) -> TrainingEntry:
     )
 
 
-def _failure(entries: Sequence[ModelEntry], compiles: int, options: Options) -> str | None:
-    """Return why the call has failed, if it has: a verification, or --max-compiles."""
+def _failed_verification(entries: Sequence[ModelEntry], options: Options) -> str | None:
     for entry in entries:
         if entry.verified == FAILED:
             return f"{entry.source}: verification failed: {entry.verification}"
         if entry.verified == NOT_VERIFIED and options[VerifyOptions].verify:
             return f"{entry.source}: not verified: {entry.verification}"
+    return None
+
+
+def _failed_gate(entries: Sequence[ModelEntry], compiles: int, options: Options) -> str | None:
     most = options[PromotionOptions].max_compiles
     if most is None or compiles <= most:
         return None

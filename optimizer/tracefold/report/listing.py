@@ -15,16 +15,20 @@ from tracefold.storage.ownership import Listing
 
 _File = tuple[str | None, int | None]  # a path relative to the report, and a model's size with its data
 _CELL = r"((?:[^|\\\n]|\\.)*)"
+_HTML_FILES = re.compile(r'<meta name="tracefold-files" content="([^"]*)">')
 _MODEL_ROW = re.compile(rf"^\| {_CELL} \| {_CELL} \| {_CELL} \| {_CELL} \| [\d,]+ → ([\d,]+) \|", re.MULTILINE)
 
 
 def listed_files(report: Path) -> Listing:
-    """Return the files that a report in JSON or Markdown lists, and None for any other file."""
+    """Return the files that a report in any format lists, and None for any other file."""
     if not report.is_file():
         return None
     try:
         text = report.read_text(encoding="utf-8")
-        files = _in_markdown(text) if text.startswith("# tracefold report") else _in_json(json.loads(text))
+        if listed := _HTML_FILES.search(text) if text.startswith("<!doctype html>") else None:
+            files = json.loads(html.unescape(listed[1]))
+        else:
+            files = _in_markdown(text) if text.startswith("# tracefold report") else _in_json(json.loads(text))
         return {canonical(report.parent / name): size for name, size in files if name}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, FileNotFoundError, PermissionError):
         return None

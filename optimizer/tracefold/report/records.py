@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from tracefold.events import Event, Reason, Suggestion
 from tracefold.passes.float16 import KeptFloat32
@@ -95,6 +95,7 @@ class OptimizeReport:
     training: TrainingEntry | None
     suggestions: Sequence[Suggestion]
     error: str | None
+    failed_check: Literal["verification", "max_compiles"] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Writes a report as JSON or as Markdown."""
+"""Writes a report as JSON, Markdown or HTML."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tracefold.compiler.compiled import Build
 from tracefold.errors import printable
 from tracefold.events import Event
 from tracefold.fingerprint.reasons import sentence
@@ -16,11 +17,16 @@ from tracefold.report import view
 from tracefold.report.records import BeforeAfter, ModelEntry, OptimizeReport, RunReport, TrainReport
 from tracefold.report.view import Block, Line, Table
 
+_MOST_REASONS = 40
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")  # An underscore inside a word is plain.
 
 
-def render(report: OptimizeReport | TrainReport, path: Path) -> str:
-    """Return the text of a report's file: Markdown if its name asks for that, and otherwise JSON."""
+def render(report: OptimizeReport | TrainReport, path: Path, builds: Sequence[Build] = ()) -> str:
+    """Return the text of a report's file: HTML or Markdown if its name asks for that, and otherwise JSON."""
+    if path.suffix.lower() in (".html", ".htm"):
+        from tracefold.report.html import pages
+
+        return pages.train_page(report) if isinstance(report, TrainReport) else pages.optimize_page(report, builds)
     if path.suffix.lower() not in (".md", ".markdown"):
         return json.dumps(as_json(report), indent=2, ensure_ascii=False) + "\n"
     paragraphs = _train_markdown(report) if isinstance(report, TrainReport) else _optimize_markdown(report)
@@ -46,11 +52,15 @@ def _model_json(model: ModelEntry, plain: dict[str, Any]) -> dict[str, Any]:
     return entry | {"events": _coded([*model.reasons, *(note for note in model.notes if note not in model.reasons)])}
 
 
+def coded(event: Event) -> dict[str, Any]:
+    return {"code": event.code, "message": str(event), **asdict(event)}  # type: ignore[call-overload]
+
+
 def _coded(events: Sequence[Event]) -> list[dict[str, Any]]:
-    return [{"code": event.code, "message": str(event), **asdict(event)} for event in events]  # type: ignore[call-overload]
+    return list(map(coded, events))
 
 
-def _escaped(value: object) -> str:
+def escaped(value: object) -> str:
     """Return text that Markdown shows as it is."""
     if value is None:
         return ""
@@ -60,27 +70,33 @@ def _escaped(value: object) -> str:
 
 def _markdown(block: Block) -> str:
     if isinstance(block, Line):
-        return _escaped(block.text)
+        return escaped(block.text)
     rows = [block.headings, ["---"] * len(block.headings), *block.rows]
-    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+    return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in rows)
 
 
 def _bullets(items: Iterable[object]) -> str:
-    return "\n".join(f"- {_escaped(item)}" for item in items)
+    return "\n".join(f"- {escaped(item)}" for item in items)
 
 
 def _optimize_markdown(report: OptimizeReport) -> Iterator[str]:
     yield f"# tracefold report (version {report.version})"
+    culprits = view.culprits(report)
     if report.error:
         failure, *causes = report.error.split("\n")
-        yield f"**Failed:** {_escaped(failure)}"
-        yield _bullets(map(str.strip, causes))
+        yield f"**Failed:** {escaped(failure)}"
+        yield from map(_what_changed, culprits) if culprits else [_bullets(map(str.strip, causes))]
     yield from map(_markdown, view.findings(report))
     headings = ["Source", "Output", "Feeds", "Nodes", "Bytes", "Compiled", "Reason", "Verification"]
     yield _markdown(Table(headings, list(map(_model_row, report.models))))
     for model in report.models:
-        if model.compiled or model.notes or len(report.models) == 1:
+        if model.notes or (not culprits and (model.compiled or len(report.models) == 1)):
             yield from _model_details(model)
+
+
+def _what_changed(model: ModelEntry) -> str:
+    rest = [f"and {len(model.reasons) - _MOST_REASONS:,} more"] if model.reasons[_MOST_REASONS:] else []
+    return f"## What changed in {escaped(model.source)}\n\n{_bullets([*model.reasons[:_MOST_REASONS], *rest])}"
 
 
 def _model_row(model: ModelEntry) -> list[object]:
@@ -94,7 +110,7 @@ def _change(pair: BeforeAfter[int]) -> str:
 
 
 def _model_details(model: ModelEntry) -> Iterator[str]:
-    yield f"## {_escaped(model.source)}"
+    yield f"## {escaped(model.source)}"
     lists = {"Program": [model.program], "Promoted": model.promoted, "Inserted": model.inserted}
     if model.training is not None:
         lists["Parameters"] = model.training.parameters

@@ -1,4 +1,4 @@
-"""What a report says to a reader, as lines and tables. The terminal and Markdown each render these."""
+"""What a report says to a reader, as lines and tables. The terminal, Markdown and HTML render these."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Table(NamedTuple):
 Block = Line | Table
 
 
-def first_few(names: Sequence[object]) -> str:
-    text = ", ".join(map(str, names[:_MOST_LISTED]))
-    return text + (f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else "")
+def first_few(names: Sequence[object], most: int = _MOST_LISTED) -> str:
+    text = ", ".join(map(str, names[:most]))
+    return text + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def warnings(report: OptimizeReport) -> Iterator[str]:
@@ -53,10 +53,17 @@ def warnings(report: OptimizeReport) -> Iterator[str]:
     return (f"{first_few(names)}: {text}" for text, names in sources.items())
 
 
+def culprits(report: OptimizeReport) -> list[ModelEntry]:
+    """Return the models whose compiles have failed --max-compiles, if that is why the call has failed."""
+    if report.failed_check != "max_compiles":
+        return []
+    return [model for model in report.models if model.compiled][:_MODELS_ALWAYS_SHOWN]
+
+
 def overview(report: OptimizeReport) -> Iterator[Block]:
     """Yield a table of one model's changed ops, or of the models."""
     if len(report.models) == 1:
-        yield _changed_ops(report.models[0])
+        yield changed_ops(report.models[0])
         return
     shown = [model for index, model in enumerate(report.models) if model.compiled or index < _MODELS_ALWAYS_SHOWN]
     yield Table(["model", "program", "nodes", "size", "compiles", "reason"], list(map(_model_row, shown)))
@@ -64,23 +71,23 @@ def overview(report: OptimizeReport) -> Iterator[Block]:
         yield Line(f"and {len(report.models) - len(shown):,} more that need no compile")
 
 
-def _changed_ops(model: ModelEntry) -> Table:
+def changed_ops(model: ModelEntry) -> Table:
     before, after = model.ops.before, model.ops.after
     changed = [op for op in before | after if before.get(op) != after.get(op)]
     changed.sort(key=lambda op: -before.get(op, 0))
     rows = [[op, f"{before.get(op, 0):,}", f"{after.get(op, 0):,}"] for op in changed]
     rows.append(["all nodes", f"{model.nodes.before:,}", f"{model.nodes.after:,}"])
-    rows.append(["size", _size(model.bytes.before), _size(model.bytes.after)])
+    rows.append(["size", size_text(model.bytes.before), size_text(model.bytes.after)])
     return Table(["op", "before", "after"], rows, numeric=("before", "after"), totals=2)
 
 
 def _model_row(model: ModelEntry) -> list[str]:
     nodes = f"{model.nodes.before:,} -> {model.nodes.after:,}"
-    size = f"{_size(model.bytes.before)} -> {_size(model.bytes.after)}"
+    size = f"{size_text(model.bytes.before)} -> {size_text(model.bytes.after)}"
     return [model.source, model.program[:8], nodes, size, "yes" if model.compiled else "no", sentence(model.reasons)]
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     if count < 1000:
         return f"{count:.0f} B"
     for unit, size in (("kB", 1e3), ("MB", 1e6)):

@@ -125,12 +125,14 @@ class Workspace:
             return False
         self.budget.growth += growth
         self.record.add(site)
+        self.record.add_region(site, going.nodes, build.nodes, plan, self.shapes.text)
         if self.record.origins is not None:
             self.record.origins |= self._origins(plan, going)
-        self.is_editing = True
+        self.is_editing, made = True, build.constants
         self._insert(plan)
         self._redirect(plan, renamed)
         self._remove(going)
+        self.record.computed.update((value.name, rule) for value in made)
         self.is_editing = False
         return True
 
@@ -170,7 +172,9 @@ class Workspace:
             return False
         self.budget.growth -= going.bytes
         if rule is not None and going.nodes:
-            self.record.add(Site.of(rule, next(iter(going.nodes)).outputs[0]))
+            site = Site.of(rule, next(iter(going.nodes)).outputs[0])
+            self.record.add(site)
+            self.record.add_region(site, going.nodes, (), {}, self.shapes.text)
         self._remove(going)
         return bool(going.nodes)
 

@@ -24,6 +24,7 @@ from tracefold.shapes.equalities import Equalities
 from tracefold.shapes.facts import TRACKED, Facts, Op, UnknownError, facts_of_weight, known
 from tracefold.shapes.fallback import Declared, OutputType, fits, infer_with_onnx, read_type
 from tracefold.shapes.rules import RULES
+from tracefold.shapes.text import dtype_text, facts_text
 from tracefold.shapes.values import infer_values
 from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
@@ -166,6 +167,14 @@ class ShapeAnalysis:
         if shape is None:
             return None
         return [size if isinstance(size, int) else self.axis_name(size) for size in shape]
+
+    def text(self, value: Value) -> str:
+        """Return a value's type and shape for a reader, as far as they have been inferred. It infers nothing."""
+        facts = self._facts.get(value, _NOTHING)
+        if facts.container is not None or facts.shape is None:
+            return facts_text(facts).removeprefix("?")
+        sizes = ("?" if size is None else str(size) for size in self.as_declared(facts.shape) or ())
+        return f"{dtype_text(facts.dtype)}[{','.join(sizes)}]"
 
     def _leaf(self, value: Value) -> Facts:
         """Return the facts of a value that is not inferred from others."""

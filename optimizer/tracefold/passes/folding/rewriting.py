@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx
 
@@ -14,9 +15,10 @@ from tracefold.passes.folding import FoldOptions, NotFolded
 from tracefold.program.program import Program
 from tracefold.rewrite.disabled import DisabledRewrites
 from tracefold.rewrite.folding import fold
-from tracefold.rewrite.record import RewriteRecord
+from tracefold.rewrite.record import Folded, RewriteRecord
 from tracefold.rewrite.rule import RuleSet
 from tracefold.rewrite.workspace import ModelRewrite, Settings
+from tracefold.shapes.sketch import weight_text
 from tracefold.storage.contents import op_counts
 
 
@@ -30,8 +32,13 @@ def fold_constants(program: Program, rules: RuleSet, options: FoldOptions) -> It
     for node, reason in record.not_folded.items():
         if node.graph is not None:
             yield NotFolded(program.numbering.label(node), reason)
-    record.hits.clear()
-    record.not_folded.clear()
+    for (rule, ops), count in record.region_counts.items():
+        yield replace(record.regions[rule][ops], count=count)
+    for name, value in program.model.graph.initializers.items():
+        if name in record.computed and value.weight is not None:
+            yield Folded(name, weight_text(value.weight), record.computed[name])
+    for table in (record.hits, record.not_folded, record.region_counts, record.computed):
+        table.clear()
 
 
 def rewrite_of(program: Program, options: FoldOptions) -> ModelRewrite:

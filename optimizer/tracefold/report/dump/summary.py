@@ -12,6 +12,7 @@ from tracefold.shapes.text import type_text
 from tracefold.storage.annotations import annotation_bytes
 from tracefold.storage.contents import op_counts
 from tracefold.storage.encode import encode
+from tracefold.weights.weight import Weight
 
 _MOST_WEIGHTS, _MOST_DEFAULTS = 5, 8
 
@@ -35,17 +36,27 @@ def _interface(model: Model, values: Sequence[Value]) -> list[tuple[str, str]]:
     return [(value.name, type_text(model.declared[value].type)) for value in values]
 
 
-def _bytes(model: Model) -> Iterator[str]:
+def weights_by_size(model: Model) -> list[tuple[str, Weight]]:
     weights = [(value.name, value.weight) for root in model.roots() for value in all_values(root) if value.weight]
+    return sorted(weights, key=lambda each: -each[1].stored_bytes)
+
+
+def byte_parts(model: Model) -> Counter[str]:
+    """Return how many of a model's bytes are weights of each type, annotations, and the graph."""
     lazy, parts = encode(model), Counter[str]()
-    for _, weight in weights:
+    for _, weight in weights_by_size(model):
         parts[f"{weight.dtype.name.lower()} weights"] += weight.stored_bytes
     parts["doc strings and metadata"] = annotation_bytes(lazy.proto)
-    total = lazy.size()
-    parts["graph"] = total - parts.total()
+    parts["graph"] = lazy.size() - parts.total()
+    return parts
+
+
+def _bytes(model: Model) -> Iterator[str]:
+    parts = byte_parts(model)
+    total = parts.total()
     rows = [(part, f"{size:,} ({size / total:.0%})") for part, size in parts.most_common() if size > 0]
     yield from _section(f"bytes ({total:,})", rows)
-    largest = sorted(weights, key=lambda each: -each[1].stored_bytes)[:_MOST_WEIGHTS]
+    largest = weights_by_size(model)[:_MOST_WEIGHTS]
     rows = [(name, f"{weight.stored_bytes:,} {list(weight.dims)}") for name, weight in largest]
     yield from _section("largest weights", rows)
 

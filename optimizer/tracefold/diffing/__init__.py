@@ -1,0 +1,1 @@
+"""What `tracefold diff` adds to the differences of two outlines: shapes, sketches, and how far weights have moved."""
