@@ -23,7 +23,8 @@ test-all: $(VENV)/installed-dev
 
 # Exports twelve model families with PyTorch, and checks folding and gradients against them.
 test-exports: $(BENCH)/installed
-	$(BENCH)/bin/python -m pytest tests/exports/test_families.py tests/exports/test_openvino.py tests/exports/test_ties.py
+	$(BENCH)/bin/python -m pytest tests/exports/test_families.py tests/exports/test_openvino.py tests/exports/test_ties.py \
+		tests/exports/test_peft.py
 
 # Runs the tests with each dependency at the lowest version that pyproject.toml allows.
 test-lowest:

@@ -22,6 +22,7 @@ from tracefold.training.checkpoint import Checkpoint
 from tracefold.training.data.loading import TrainingData
 from tracefold.training.step.optimizers import RESIDUAL
 from tracefold.training.step.training_step import Step
+from tracefold.training.tuning.lora import FIRST, SECOND
 
 # These options are not among a checkpoint's settings, as the names of its state show what they chose.
 _SELECTION_OPTIONS = ("trainable", "freeze", "lora_target")
@@ -67,6 +68,9 @@ class StartingPoint:
         """Return a run's flags, with the checkpoint's choices for those that the user left out."""
         if not self.resume or self.earlier is None:
             return dict(flags)
+        if flags.get("lora") and not flags.get("lora_target"):  # Earlier releases gave factors to fewer weights.
+            factors = [name for name in self.earlier.parameters or () if name.endswith((FIRST, SECOND))]
+            flags = {**flags, "lora_target": sorted({name.rpartition(".")[0] for name in factors})}
         choices = self.earlier.choices
         if choices is None:  # Those releases copied every shared parameter by default, and none with --lora.
             shifts = self.earlier.settings.get("--shift-labels", False)

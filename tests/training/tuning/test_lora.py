@@ -144,3 +144,55 @@ def test_the_transposed_copy_of_a_table_gets_no_factors_and_stays():
     model = parse(text, table=floats(6, 4), w=(4, 4), head=floats(6, 4).T)
     result = tracefold.train(model, {"ids": np.arange(6), "target": floats(6, 6)}, lora=1)
     assert (result.report["parameters"], ops(result.model)) == (["w.lora_a", "w.lora_b"], ops(model))
+
+
+CONVOLUTIONS = {
+    "strides": ("Conv<strides=[2,1], pads=[1,0,1,1]>", (16, 8, 3, 2)),
+    "1D": ('Conv<auto_pad="SAME_UPPER", strides=[2]>', (16, 8, 3)),
+    "groups": ("Conv<group=2, dilations=[2,1]>", (16, 4, 3, 3)),
+    "depthwise": ("Conv<group=8>", (16, 1, 3, 3)),
+    "transposed": ("ConvTranspose<strides=[2]>", (8, 16, 3)),
+}
+
+
+def convolution(layer, dims):
+    """Return a model and data for it."""
+    x, sizes = floats(32, 8, *[6] * len(dims[2:])), ",".join(["6"] * len(dims[2:]))
+    text = f"(float[N,8,{sizes}] x) => (float[N,16,{sizes.replace('6', '?')}] y) {{ c = {layer}(x, w, b) y = Tanh(c) }}"
+    model = parse(text, w=floats(*dims) / 8, b=(16,))
+    return model, {"x": x, "target": np.zeros_like(run(model, {"x": x})[0])}
+
+
+@pytest.mark.parametrize(("layer", "dims"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+def test_a_kernel_changes_by_a_low_rank_and_is_fed_as_factors(layer, dims, cli):
+    model, data = convolution(layer, dims)
+    base, x = save(model, "base.onnx"), {"x": data["x"]}
+    result = tracefold.train(base, data, "tuned.onnx", validation=data, lora_alpha=4, **SETTINGS)
+    assert (sorted(result.report["parameters"]), ops(result.model)) == (["w.lora_a", "w.lora_b"], ops(model))
+    change = weights(result.model)["w"] - weights(model)["w"]
+    assert np.linalg.matrix_rank(change.reshape(dims[0], -1), 1e-5) == 2
+    loss = np.mean(run("tuned.onnx", x)[0] ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
+    assert loss < 0.99 * np.mean(run(model, x)[0] ** 2)
+    cli("optimize", "tuned.onnx", "--base", base, "--feeds-format", "adapter", "--verify", "-o", "served.onnx")
+    feeds = tracefold.load_feeds("served.onnx_adapter")
+    assert sorted(feeds) == ["w.lora_a", "w.lora_b"]
+    assert_same(run("tuned.onnx", x), run("served.onnx", x | feeds), 1e-4)
+    assert_same(run(model, x), run("served.onnx", x), 1e-4)
+
+
+def test_a_quantized_kernel_keeps_its_factors():
+    text = "(float[N,8,6] x) => (float[N,32,3] y) { k = DequantizeLinear(w, s) y = Conv(x, k) }"
+    model = parse(text, w=INTEGERS.astype(np.int8).reshape(32, 8, 4), s=1 / 32)
+    data = {"x": floats(32, 8, 6), "target": floats(32, 32, 3)}
+    result = tracefold.train(model, data, validation=data, **SETTINGS)
+    assert {"w", "w.lora_a", "w.lora_b"} <= set(weights(result.model))
+    loss = np.mean((run(result.model, {"x": data["x"]})[0] - data["target"]) ** 2)
+    assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
+
+
+def test_a_resumed_run_gives_factors_to_the_weights_that_had_them():
+    settings = SETTINGS | {"checkpoint": "run.npz"}
+    tracefold.train(net(), DATA, lora_target="w2", **settings)
+    result = tracefold.train(net(), DATA, resume=True, **settings | {"epochs": 6})
+    assert result.report["parameters"] == ["w2.lora_a", "w2.lora_b"]

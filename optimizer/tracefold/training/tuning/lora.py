@@ -1,4 +1,4 @@
-"""Puts two low-rank factors beside each matrix for --lora, and merges them into it after training."""
+"""Puts two low-rank factors beside each matrix and kernel for --lora, and merges them into it after training."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tracefold.events import Changed, Event, Note
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import Model
+from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.numbering import Numbering
 from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
@@ -30,7 +30,14 @@ from tracefold.training.parameters.ties import tied_readers
 from tracefold.training.parameters.weights import weights_among
 from tracefold.training.tuning import head
 from tracefold.training.tuning.layers import scaled_product
-from tracefold.variants.base.products import Product, add_beside, change_of, products
+from tracefold.variants.base.products import (
+    Product,
+    add_beside,
+    add_factors,
+    is_matrix_or_kernel,
+    matrix_dims,
+    products,
+)
 from tracefold.weights.weight import Weight
 
 FIRST, SECOND = ".lora_a", ".lora_b"
@@ -42,7 +49,7 @@ class QuantizedFactorsKept(Note):
 
 
 class _Layer(NamedTuple):
-    """A stored matrix, with the shape in which it is multiplied by."""
+    """A stored matrix or kernel, with the shape in which it is multiplied by."""
 
     matrix: Value
     dims: tuple[int, ...]
@@ -88,22 +95,23 @@ def _stored_tensors(model: Model) -> list[Value]:
 
 def _float_matrices(model: Model) -> list[Value]:
     floats = [value for value in _stored_tensors(model) if present(value.weight).dtype in FLOATS & PLAIN]
-    return [value for value in weights_among(model, floats) if len(present(value.weight).dims) == 2]
+    weights = weights_among(model, floats)
+    return [value for value in weights if is_matrix_or_kernel(present(value.weight).dims, _float_products(value))]
 
 
 def _layers(model: Model) -> Iterator[_Layer]:
     """Yield the matrices that can get factors. A tied embedding is left out, as a merge would change its table."""
-    graph, weights = model.graph, set(_float_matrices(model))
+    weights = set(_float_matrices(model))
     for matrix in _stored_tensors(model):
         dims = present(matrix.weight).dims
         found = _float_products(matrix) if matrix in weights else _quantized_products(matrix)
-        if not found or matrix.name == head.WEIGHT or any(each.node.graph is not graph for each in found):
+        if not found or matrix.name == head.WEIGHT:
             continue
         node = found[0].node
         if node.op_type == "MatMulNBits":
             yield _Layer(matrix, (attr(node, "K"), attr(node, "N")), found)
-        elif len(dims) == 2 and len({each.is_transposed for each in found}) == 1:
-            yield _Layer(matrix, dims[::-1] if found[0].is_transposed else dims, found)
+        elif is_matrix_or_kernel(dims, found) and len({each.is_transposed for each in found}) == 1:
+            yield _Layer(matrix, matrix_dims(dims)[:: -1 if found[0].is_transposed else 1], found)
 
 
 def _float_products(matrix: Value) -> list[Product]:
@@ -133,7 +141,7 @@ def _floats_around(node: Node) -> tuple[Value, Value] | None:
 def _targeted(layers: list[_Layer], options: TrainingOptions, label: str) -> list[_Layer]:
     if not layers:
         hint = "Train it without --lora; --trainable can narrow what is trained."
-        raise TracefoldError("--lora found no matrix that only MatMul or Gemm nodes read", file=label, hint=hint)
+        raise TracefoldError("--lora found no weight that only products or convolutions read", file=label, hint=hint)
     patterns = listed(options.lora_target)
     if not patterns:
         return layers
@@ -165,13 +173,14 @@ def _add_factors(b: Builder, layer: _Layer, options: TrainingOptions) -> None:
     dtype = b.shapes[like].dtype.numpy() if b.shapes[like].dtype else np.float32
     first, second = (b.const(array, dtype) for array in arrays)
     first.name, second.name = b.model.fresh_name(name + FIRST), b.model.fresh_name(name + SECOND)
+    b.move_into(b.model.graph)  # There every subgraph can read them.
     for product in layer.products:
         scaled = second if options.lora_scale == 1 else b.Mul(second, options.lora_scale)
         if product.node.op_type == "MatMulInteger":
             given, result = present(_floats_around(product.node))
             add_beside(b, result, b.MatMul(b.MatMul(given, first), scaled))
         else:
-            add_beside(b, product.node.outputs[0], change_of(b, product, first, scaled))
+            add_factors(b, product, first, scaled, present(layer.matrix.weight).dims)
 
 
 def is_factor(value: Value) -> bool:
@@ -180,7 +189,7 @@ def is_factor(value: Value) -> bool:
 
 def merge_adapters(model: Model, scale: float) -> list[Note]:
     """Add the product of its factors to each float matrix. Return notes on those that stay."""
-    stored = {value.name: value for node in model.graph for value in node.inputs if value and value.weight}
+    stored = {value.name: value for node in all_nodes(model.graph) for value in node.inputs if value and value.weight}
     stored |= model.graph.initializers
     kept = []
     for name in [name.removesuffix(FIRST) for name in stored if name.endswith(FIRST)]:
@@ -191,7 +200,7 @@ def merge_adapters(model: Model, scale: float) -> list[Note]:
             continue
         change = scale * (present(first.weight).numpy().astype(np.float64) @ present(second.weight).numpy())
         old = present(matrix.weight).numpy()
-        merged = old + (change.T if found[0].is_transposed else change)
+        merged = old + (change.T if found[0].is_transposed else change).reshape(old.shape)
         matrix.weight = Weight.from_array(merged.astype(old.dtype), model.spill)
         for product in found:
             _remove_sum(model, product.node.outputs[0])

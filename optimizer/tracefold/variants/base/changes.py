@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from tracefold.ir.graph import Value
 from tracefold.variants.base.low_rank import BaseMatrix, Factors, can_be_factored
-from tracefold.variants.base.products import are_all_transposed, products
+from tracefold.variants.base.products import are_all_transposed, is_matrix_or_kernel, matrix_dims, products
 from tracefold.weights.spans import spill_for_model
 from tracefold.weights.weight import Weight
 
@@ -36,10 +36,12 @@ def find_changes(
         for slot, original in counterparts.items():
             value = values[slot]
             differing = [index for index, weights in enumerate(models) if weights[slot].digest() != original.digest()]
-            readers = products(value) if differing and can_be_factored(original.dtype.numpy(), original.dims) else None
-            matrix = BaseMatrix(original.numpy()) if readers else None
+            readers = products(value) if differing and len(original.dims) > 1 else None
+            dims = matrix_dims(original.dims) if readers and is_matrix_or_kernel(original.dims, readers) else ()
+            is_factored = bool(dims) and can_be_factored(original.dtype.numpy(), dims)
+            matrix = BaseMatrix(original.numpy().reshape(dims)) if is_factored else None
             for index in differing:
-                factors = matrix.factors_of(models[index][slot].numpy()) if matrix else None
+                factors = matrix.factors_of(models[index][slot].numpy().reshape(dims)) if matrix else None
                 if factors is None or readers is None:
                     found[index][slot] = Change(value.name, None)
                     continue

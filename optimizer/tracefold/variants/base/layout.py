@@ -18,7 +18,7 @@ from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import known
 from tracefold.variants.base.changes import Change, Changes
-from tracefold.variants.base.products import add_factors, are_all_transposed, products, rename_spellings
+from tracefold.variants.base.products import add_factors, are_all_transposed, matrix_dims, products, rename_spellings
 from tracefold.variants.promoting import promote_slots
 from tracefold.weights.weight import Weight
 
@@ -114,7 +114,7 @@ def _add_factor_inputs(b: Builder, matrix: Value, names: tuple[str, str], rank: 
     """Add a matrix's factors as inputs. Return zeros for them, of rank 1 if the rank is dynamic."""
     model, weight, readers = b.model, known(matrix.weight), known(products(matrix))
     is_transposed = are_all_transposed(readers)
-    rows, columns = weight.dims[::-1] if is_transposed else weight.dims
+    rows, columns = matrix_dims(weight.dims)[:: -1 if is_transposed else 1]
     first = model.declare(Value(model.fresh_name(names[0])), weight.dtype, [rows, rank])
     second = model.declare(Value(model.fresh_name(names[1])), weight.dtype, [rank, columns])
     model.graph.add_input(first)
@@ -122,9 +122,9 @@ def _add_factor_inputs(b: Builder, matrix: Value, names: tuple[str, str], rank: 
     rename_spellings(model, matrix)
     for product in readers:
         if product.is_transposed == is_transposed:
-            add_factors(b, product, first, second)
+            add_factors(b, product, first, second, weight.dims)
         else:
-            add_factors(b, product, b.Transpose(second), b.Transpose(first))
+            add_factors(b, product, b.Transpose(second), b.Transpose(first), weight.dims)
     width = rank if isinstance(rank, int) else 1
     shapes = {first.name: (rows, width), second.name: (width, columns)}
     return {name: Weight.from_array(np.zeros(shape, weight.dtype.numpy())) for name, shape in shapes.items()}

@@ -1,16 +1,22 @@
-"""The nodes that multiply by a matrix, and how to add a low-rank change to each without touching the matrix."""
+"""The nodes that multiply by a matrix, and how to add a low-rank change to each without touching the matrix.
+
+A convolution counts as a product with the transpose of its kernel, of which all axes but the first are joined.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracefold.ir import traits
-from tracefold.ir.attributes import attr
+from tracefold.ir.attributes import attr, attrs
 from tracefold.ir.edit import take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.shapes.builder import Builder
+
+CONVOLUTIONS = traits.names("Conv ConvTranspose")
 
 
 class Spelling(NamedTuple):
@@ -24,6 +30,11 @@ class Product(NamedTuple):
     node: Node
     side: int  # the index of the matrix among its inputs
     is_transposed: bool  # whether the product is with the transpose of the matrix as it is stored
+
+
+def matrix_dims(dims: Sequence[int]) -> tuple[int, int]:
+    """Return the rows and columns of a matrix, or of a kernel that is taken for one."""
+    return dims[0], math.prod(dims[1:])
 
 
 def spellings(constant: Value) -> list[Spelling]:
@@ -48,13 +59,18 @@ def products(matrix: Value, may_be_input: bool = False) -> list[Product] | None:
     for node, index, is_transposed in _uses(names):
         if not _is_product(node, index):
             return None
-        if node.op_type == "Gemm" and attr(node, ("transA", "transB")[index], 0):
+        if node.op_type in CONVOLUTIONS or (node.op_type == "Gemm" and attr(node, ("transA", "transB")[index], 0)):
             is_transposed = not is_transposed
         found.append(Product(node, index, is_transposed))
+    is_mixed = len({product.node.op_type in CONVOLUTIONS for product in found}) > 1
     is_squared = len({product.node for product in found}) < len(found)
-    if not found or is_squared:
+    if not found or is_mixed or is_squared:
         return None
     return found
+
+
+def is_matrix_or_kernel(dims: Sequence[int], found: Sequence[Product]) -> bool:
+    return len(dims) == 2 or any(product.node.op_type in CONVOLUTIONS for product in found)
 
 
 def are_all_transposed(found: Sequence[Product]) -> bool:
@@ -77,7 +93,7 @@ def _is_product(node: Node, index: int) -> bool:
     if node.op_type == "Gather":
         return index == 0 and attr(node, "axis", 0) in (0, -2)
     if node.op_type not in ("MatMul", "Gemm"):
-        return False
+        return node.op_type in CONVOLUTIONS and index == 1
     return index == 1 or (index == 0 and not _is_stored(node.inputs[1]))
 
 
@@ -87,9 +103,14 @@ def _is_stored(value: Value | None) -> bool:
     return value is not None and value.weight is not None
 
 
-def add_factors(b: Builder, product: Product, first: Value, second: Value) -> None:
-    """Make a product give what it would if `first @ second` were added to the matrix that it multiplies by."""
-    add_beside(b, product.node.outputs[0], change_of(b, product, first, second))
+def add_factors(b: Builder, product: Product, first: Value, second: Value, dims: Sequence[int]) -> None:
+    """Make a product give what it would if `first @ second` were added to its matrix, which is stored with `dims`."""
+    node = product.node
+    if node.op_type in CONVOLUTIONS:
+        change = _change_of_convolution(b, node, first, second, dims)
+    else:
+        change = _change_of_product(b, product, first, second)
+    add_beside(b, node.outputs[0], change)
 
 
 def add_beside(b: Builder, old: Value, change: Value) -> None:
@@ -104,7 +125,15 @@ def add_beside(b: Builder, old: Value, change: Value) -> None:
     b.move_after(old.producer)
 
 
-def change_of(b: Builder, product: Product, first: Value, second: Value) -> Value:
+def _change_of_convolution(b: Builder, node: Node, first: Value, second: Value, dims: Sequence[int]) -> Value:
+    """As in PEFT, convolve down to as many channels as the rank, and mix those. Groups get the kernel's change."""
+    is_plain = node.op_type == "Conv" and attr(node, "group", 1) == 1
+    kernel = b.Reshape(b.Transpose(first if is_plain else b.MatMul(first, second)), [-1, *dims[1:]])
+    change = b.op(node.op_type, node.inputs[0], kernel, **attrs(node))
+    return b.Conv(change, b.Reshape(b.Transpose(second), [dims[0], -1] + [1] * len(dims[2:]))) if is_plain else change
+
+
+def _change_of_product(b: Builder, product: Product, first: Value, second: Value) -> Value:
     node = product.node
     other = node.inputs[1 - product.side]
     if node.op_type == "Gather":
