@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tracefold.rewrite.rule import AnyRule, OpRule
 from tracefold.rules import GENERATION_RULES, STANDARD_RULES
 from tracefold_cli.command import Command
 from tracefold_cli.flags import Flag
@@ -56,13 +55,12 @@ def rules_page() -> Iterator[str]:
         "`--skip-rule NAME` switches a rule off, and the report counts how often each applied. ≈ marks a rule that\n"
         "[changes rounding](guarantees.md#the-results). A fill is a tensor of one repeated value."
     )
-    yield table(["Name", "Rewrite"], map(rule_row, RULES.rules))
+    yield table(["Name", "Rewrite"], (rule_row(*each) for each in RULES.summaries().items()))
 
 
-def rule_row(rule: AnyRule) -> tuple[str, ...]:
-    rewrite = first_paragraph(rule.apply.__doc__ if isinstance(rule, OpRule) else rule.__doc__)
-    mark = " ≈" if rule.name in RULES.inexact_names() else ""
-    return f"`{rule.name}`{mark}", rewrite.removesuffix(".").replace("->", "→").replace("*", r"\*")
+def rule_row(name: str, summary: str) -> tuple[str, ...]:
+    mark = " ≈" if name in RULES.inexact_names() else ""
+    return f"`{name}`{mark}", summary.removesuffix(".").replace("*", r"\*")
 
 
 def first_paragraph(docstring: str | None) -> str:

@@ -298,6 +298,14 @@ def test_changes_that_look_the_same_are_told_once():
     ]
 
 
+def test_shapes_that_change_alike_are_told_once():
+    text = X + "<int64[2] k = {4, 1}, int64[2] l = {4, 1}> { a = Reshape(x, k) b = Reshape(x, l) y = Add(a, b) }"
+    assert tracefold.diff(model(text), model(text.replace("{4", "{6"))).render().splitlines()[1:] == [
+        "`k` decides a shape, so it cannot be promoted (it changed from [4, 1] to [6, 1])",
+        "  and 1 more like it, in l",
+    ]
+
+
 def test_a_failed_gate_leads_with_the_same_findings(cli):
     old, new = save(layers(TWELVE), "old.onnx"), save(layers(TWELVE, swapped=[7], seed=1), "new.onnx")
     flags = ["--history", "ci.db", "--no-verify", "-o", "out.onnx"]

@@ -110,4 +110,4 @@ def _notes(first: ModelFile, second: ModelFile) -> Iterator[str]:
     if ours.ir_version != theirs.ir_version:
         yield f"the IR version changed from {ours.ir_version} to {theirs.ir_version}"
     before, after = metadata(first.lazy), metadata(second.lazy)
-    yield from (f"the metadata `{key}` changed" for key in before | after if before.get(key) != after.get(key))
+    yield from (f"the metadata {key!r} changed" for key in before | after if before.get(key) != after.get(key))

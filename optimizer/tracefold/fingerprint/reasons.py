@@ -101,8 +101,9 @@ class SharingChanged(Difference):
     is_shared: bool  # in the later model
 
     def what(self) -> str:
-        names = f"`{self.names[0]}`" + (f" and {len(self.names) - 1:,} more" if self.names[1:] else "")
-        return f"the readers of {names} {'had' if self.is_shared else 'now have'} separate constants"
+        shared = "is now shared by nodes that had" if self.is_shared else "was shared by nodes that now have"
+        more = f" (and {len(self.names) - 1:,} more like it)" if self.names[1:] else ""
+        return f"`{self.names[0]}` {shared} separate constants{more}"
 
 
 class PartChanged(Difference):

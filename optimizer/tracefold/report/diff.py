@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from tracefold.diffing.records import ChangeEntry, DiffReport, NodeEntry, ValueChange
 from tracefold.errors import counted, printable
+from tracefold.events import Event
 from tracefold.fingerprint.differences import is_promotable
-from tracefold.fingerprint.reasons import AttributeChanged
+from tracefold.fingerprint.outline import SHAPE
+from tracefold.fingerprint.reasons import AttributeChanged, ConstantChanged, ConstantReshaped
 from tracefold.report.records import VERSION
-from tracefold.report.render import coded, escaped
+from tracefold.report.render import coded, escaped, with_code
 from tracefold.report.view import first_few
 
 MEANINGS = {
     "identical": "the same graph with the same constants",
     "constants": "only constants differ, so --promote would give the two one program",
     "sizes": "the same ops at other sizes",
-    "structure": "the two need separate programs",
+    "structure": "the graphs differ, so the two need separate programs",
 }
 _MOST_CHANGES, _MOST_CONSTANTS, _MOST_NODES = 40, 12, 3
 
 
 def like_changes(report: DiffReport) -> list[list[ChangeEntry]]:
-    """Return all changes but those of values, in groups that look the same."""
+    """Return all changes but the constants that have moved, in groups that look the same."""
     groups: dict[Hashable, list[ChangeEntry]] = {}
-    for place, change in enumerate(report.changes):
-        if change.values is None:
-            groups.setdefault(_look(change) if change.sketches else place, []).append(change)
+    for change in report.changes:
+        if not _has_moved(change):
+            groups.setdefault(_look(change), []).append(change)
     return list(groups.values())
 
 
-def _look(change: ChangeEntry) -> Hashable:
+def _has_moved(change: ChangeEntry) -> bool:
+    """Return whether a constant is best told by how far it has moved. A shape is told by its values."""
     difference = change.difference
-    detail = (difference.name, difference.before, difference.after) if isinstance(difference, AttributeChanged) else ()
+    is_shape = isinstance(difference, ConstantChanged) and difference.role == SHAPE and difference.after
+    return change.values is not None and not is_shape
+
+
+def _look(change: ChangeEntry) -> Hashable:
+    match change.difference:
+        case AttributeChanged(name=name, before=before, after=after):
+            return name, before, after, change.sketches
+        case ConstantChanged(before=before, after=after) | ConstantReshaped(before=before, after=after) if after:
+            return change.difference.code, before, after
     ops = tuple(tuple(node.op for node in nodes) for nodes in (change.old_nodes, change.new_nodes))
-    return difference.code, detail, ops, change.sketches
+    return (change.difference.code, ops, change.sketches) if change.sketches else id(change)
 
 
 def moved_constants(report: DiffReport) -> list[tuple[ChangeEntry, ValueChange]]:
-    """Return the changes of values. Those that cannot be fed or are not finite come first, then the largest."""
-    moved = [(change, change.values) for change in report.changes if change.values]
+    """Return the constants that have moved. Those that cannot be fed or are not finite lead, then the largest."""
+    moved = [(change, change.values) for change in report.changes if change.values and _has_moved(change)]
     return sorted(moved, key=lambda pair: _urgency(*pair), reverse=True)
 
 
@@ -56,7 +68,7 @@ def places(group: Sequence[ChangeEntry]) -> list[str]:
 
 def _place(change: ChangeEntry) -> str:
     names = (node.name for node in (*change.new_nodes, *change.old_nodes))
-    return change.difference.module or next(names, str(change.difference))
+    return change.difference.module or next(names, getattr(change.difference, "name", str(change.difference)))
 
 
 def node_text(node: NodeEntry) -> str:
@@ -77,7 +89,9 @@ def _amount(values: ValueChange) -> str:
     return ", ".join(parts)
 
 
-def _items(report: DiffReport) -> Iterator[tuple[str, list[str]]]:
+def _items(
+    report: DiffReport, word: Callable[[Event], str], quote: Callable[[str], str]
+) -> Iterator[tuple[str, list[str]]]:
     """Yield the sentences for a reader, each with the lines that go under it."""
     groups, moved = like_changes(report), moved_constants(report)
     for first, *others in groups[:_MOST_CHANGES]:
@@ -88,13 +102,13 @@ def _items(report: DiffReport) -> Iterator[tuple[str, list[str]]]:
                 lines.append(f"{sign} and {len(rest):,} more")
         if others:
             lines.append(f"and {len(others):,} more like it, in {first_few(places(others), _MOST_NODES)}")
-        yield str(first.difference), lines
+        yield word(first.difference), list(map(printable, lines))
     for change, values in moved[:_MOST_CONSTANTS]:
         has_preview = getattr(change.difference, "after", "")
-        yield str(change.difference) + ("" if has_preview else f": {_amount(values)}"), []
+        yield word(change.difference) + ("" if has_preview else f": {_amount(values)}"), []
     if left_out := sum(map(len, groups[_MOST_CHANGES:])) + len(moved[_MOST_CONSTANTS:]):
         yield f"and {left_out:,} more; --format json lists them all", []
-    yield from ((f"without effect on results, {note}", []) for note in report.notes)
+    yield from ((f"not counted: {quote(note)}", []) for note in report.notes)
 
 
 def _headline(report: DiffReport) -> str:
@@ -104,17 +118,17 @@ def _headline(report: DiffReport) -> str:
 
 def as_text(report: DiffReport) -> Iterator[str]:
     yield _headline(report)
-    for sentence, lines in _items(report):
+    for sentence, lines in _items(report, str, str):
         yield printable(sentence)
-        yield from (f"  {printable(line)}" for line in lines)
+        yield from (f"  {line}" for line in lines)
 
 
 def as_markdown(report: DiffReport) -> Iterator[str]:
     yield from (f"# tracefold diff: {escaped(report.a)} and {escaped(report.b)}", "", f"**{_headline(report)}**", "")
-    for sentence, lines in _items(report):
-        yield f"- {escaped(sentence)}"
+    for sentence, lines in _items(report, with_code, escaped):
+        yield f"- {sentence}"
         if lines:  # No line can close the fence, as none starts with a backtick.
-            yield from ("  ```diff", *(f"  {printable(line)}" for line in lines), "  ```")
+            yield from ("  ```diff", *(f"  {line}" for line in lines), "  ```")
 
 
 def as_json(report: DiffReport) -> dict[str, Any]:

@@ -68,6 +68,12 @@ def escaped(value: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", text).replace("<", "&lt;")
 
 
+def with_code(event: Event) -> str:
+    """Return an event's sentence for Markdown, with its names as code."""
+    parts = enumerate(view.name_parts(event))
+    return "".join(f"`{printable(part)}`" if place % 2 and part else escaped(part) for place, part in parts)
+
+
 def _markdown(block: Block) -> str:
     if isinstance(block, Line):
         return escaped(block.text)
@@ -95,8 +101,11 @@ def _optimize_markdown(report: OptimizeReport) -> Iterator[str]:
 
 
 def _what_changed(model: ModelEntry) -> str:
-    rest = [f"and {len(model.reasons) - _MOST_REASONS:,} more"] if model.reasons[_MOST_REASONS:] else []
-    return f"## What changed in {escaped(model.source)}\n\n{_bullets([*model.reasons[:_MOST_REASONS], *rest])}"
+    lines = [f"## What changed in {escaped(model.source)}", ""]
+    lines += [f"- {with_code(reason)}" for reason in model.reasons[:_MOST_REASONS]]
+    if rest := model.reasons[_MOST_REASONS:]:
+        lines.append(f"- and {len(rest):,} more")
+    return "\n".join(lines)
 
 
 def _model_row(model: ModelEntry) -> list[object]:

@@ -9,6 +9,7 @@ from shlex import quote
 from typing import Literal, NamedTuple
 
 from tracefold.errors import counted
+from tracefold.events import Event
 from tracefold.fingerprint.reasons import sentence
 from tracefold.passes.quantization import Quantized
 from tracefold.report.records import ModelEntry, OptimizeReport, RunReport, TrainingEntry, TrainReport
@@ -40,6 +41,11 @@ Block = Line | Table
 def first_few(names: Sequence[object], most: int = _MOST_LISTED) -> str:
     text = ", ".join(map(str, names[:most]))
     return text + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def name_parts(event: Event) -> list[str]:
+    """Split an event's sentence, so that each second part is a name. A name with a backtick leaves it whole."""
+    return [str(event)] if "`" in repr(event) else str(event).split("`")
 
 
 def warnings(report: OptimizeReport) -> Iterator[str]:

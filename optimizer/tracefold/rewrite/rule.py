@@ -120,6 +120,11 @@ class RuleSet:
     def names(self) -> list[str]:
         return [each.name for each in self.rules]
 
+    def summaries(self) -> dict[str, str]:
+        """Return each rule's rewrite in words, which is the first paragraph of its docstring."""
+        texts = {each.name: (each.apply if isinstance(each, OpRule) else each).__doc__ or "" for each in self.rules}
+        return {name: " ".join(text.partition("\n\n")[0].split()).replace("->", "→") for name, text in texts.items()}
+
     def inexact_names(self) -> set[str]:
         return {each.name for each in self.op_rules() if not each.exact}
 

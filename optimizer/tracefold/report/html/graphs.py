@@ -14,7 +14,7 @@ from tracefold.errors import printable
 from tracefold.shapes.sketch import Box, Sketch
 
 _CHARACTER, _LINE, _PADDING, _GAP, _ARROW = 6.7, 14, 10, 24, 3  # pixels, for the style sheet's font of 11
-_LONGEST = 32  # characters
+_LONGEST = 40  # characters
 _SWEEPS = 3
 
 

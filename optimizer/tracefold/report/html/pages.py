@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,7 +14,6 @@ from tracefold.compiler.compiled import Build
 from tracefold.diffing.records import DiffReport
 from tracefold.errors import counted, printable
 from tracefold.events import Event, RuleHits
-from tracefold.fingerprint.reasons import sentence
 from tracefold.passes.folding import NotFolded
 from tracefold.passes.ties import Copied
 from tracefold.report import diff, view
@@ -24,8 +22,8 @@ from tracefold.report.html.charts import charts_of
 from tracefold.report.html.graphs import lay_out
 from tracefold.report.records import ModelEntry, OptimizeReport, TrainReport
 from tracefold.rewrite.record import Folded, RuleRegion
+from tracefold.rules import GENERATION_RULES, STANDARD_RULES
 from tracefold.storage.decode import decode
-from tracefold.storage.reader import ModelFile
 
 _MOST_WEIGHED, _MOST_WEIGHTS = 3, 8  # programs whose bytes are shown, and weights of each
 _WHY_COPIED = {"train": "so that each of its readers trains its own", "infer": "as --insert-constants asks"}
@@ -38,7 +36,7 @@ def _environment() -> Environment:
         loader=loader, autoescape=True, undefined=StrictUndefined, finalize=_shown, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"counted": counted, "lay_out": lay_out, "size": view.size_text, "worded": _worded}
-    environment.filters |= {"sentence": sentence, "number": "{:,}".format}
+    environment.filters["number"] = "{:,}".format
     environment.globals |= {"view": view, "diff": diff}
     return environment
 
@@ -48,13 +46,10 @@ def _shown(value: object) -> object:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def _worded(event: Event) -> Markup | str:
-    """Return an event's sentence with its names as code, unless a name has a backtick of its own."""
-    text = printable(str(event))
-    if "`" in repr(event):
-        return text
-    parts = re.split(r"`([^`]*)`", text)
-    return Markup().join(Markup("<code>%s</code>") % part if place % 2 else part for place, part in enumerate(parts))
+def _worded(event: Event) -> Markup:
+    """Return an event's sentence with its names as code."""
+    parts = enumerate(map(printable, view.name_parts(event)))
+    return Markup().join(Markup("<code>%s</code>") % part if place % 2 else part for place, part in parts)
 
 
 def _page(template: str, **values: object) -> str:
@@ -83,6 +78,7 @@ def optimize_page(report: OptimizeReport, builds: Sequence[Build]) -> str:
         programs=programs,
         weighed=list(map(_bytes, shown[:_MOST_WEIGHED])),
         rules=_rules(shown),
+        summaries=(STANDARD_RULES + GENERATION_RULES).summaries(),
         constants=list(dict.fromkeys(row for build in shown for row in _constants(build))),
         files=json.dumps(list(_files(report))),
     )
@@ -97,8 +93,7 @@ def _files(report: OptimizeReport) -> Iterator[tuple[str | None, int | None]]:
 
 
 def _bytes(build: Build) -> dict[str, object]:
-    files: list[ModelFile] = [build.variant.source, build.compiled.snapshot.file]
-    source, result = (decode(file.lazy, file.label) for file in files)
+    source, result = (decode(file.lazy, file.label) for file in (build.variant.source, build.compiled.snapshot.file))
     before, after = byte_parts(source), byte_parts(result)
     after["feeds"] = sum(weight.stored_bytes for weight in build.feeds.values())
     parts = [(part, before[part], after[part]) for part, _ in (before | after).most_common()]
