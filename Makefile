@@ -6,7 +6,7 @@ LOWEST := .venv-lowest
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-all test-exports test-lowest lint fuzz bench bench-runtime bench-scaling bench-promotion \
-	bench-float16 bench-weights bench-decoders \
+	bench-float16 bench-weights bench-decoders bench-diff \
 	bench-opsets bench-sizes bench-training bench-recipes bench-verification bench-backends bench-portability docs samples clean
 
 demo: $(VENV)/installed
@@ -52,7 +52,7 @@ bench: build/corpus/complete build/families/complete
 bench-sizes bench-portability: bench-%: build/corpus/complete build/families/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus build/families
 
-bench-float16 bench-runtime bench-promotion bench-training bench-recipes bench-backends bench-weights: bench-%: build/corpus/complete
+bench-float16 bench-runtime bench-promotion bench-training bench-recipes bench-backends bench-weights bench-diff: bench-%: build/corpus/complete
 	$(BENCH)/bin/python benchmarks/$*.py build/corpus
 
 bench-decoders: build/corpus/complete build/decoders/smollm2.onnx
