@@ -123,6 +123,11 @@ def test_einsum_is_inferred_in_full(equation, a, b, expected):
     assert output_facts(written(f'y = Einsum<equation="{equation}">(a, b)', a=a, b=b)).shape == expected
 
 
+def test_the_last_n_of_n_rows_are_all_of_them():
+    graph = """(float[N,3] x) => (float[?,3] y) { n = Shape<end=1>(x) start = Neg(n) y = Slice(x, start, end) }"""
+    assert "Slice" not in ops(folded(parse(graph, end=[2**63 - 1]), [{"x": floats(n, 3)} for n in (0, 2)]).model)
+
+
 def test_an_expand_to_the_batch_of_an_einsum_stays():
     graph = """(float[A,3] q, float[B,3] k) => (float[?,3] y) { s = Einsum<equation="...d,...d->...">(q, k)
         rows = Shape(s) t = Concat<axis=0>(rows, one) y = Expand(q, t) }"""

@@ -20,6 +20,8 @@ def bound(position: Dim | None, size: Dim) -> Dim | None:
             return size
         if position <= -ENDLESS:
             return 0
+    if position + size == 0:  # also where both are 0
+        return 0
     if low(position) >= 0:
         return dims.minimum(position, size)
     if dims.high(position) < 0:
