@@ -9,7 +9,7 @@ import pytest
 
 import tracefold
 from calls import changed, low_rank
-from support import assert_same, floats, folded, nodes_of, ops, parse, run, save, weights
+from support import assert_same, entry, floats, folded, nodes_of, ops, parse, run, save, weights
 
 LAYERS = range(2)
 PASTS = [f"past_{kind}{layer}" for layer in LAYERS for kind in "kv"]
@@ -91,6 +91,12 @@ def test_a_mask_may_be_cut_to_a_size_of_the_cache(end, outputs):
     cut = f"nought = Sub(one, one) {end} mask1 = Slice(mask, nought, end, rest) masked1 = Add(scores1, mask1)"
     result = folded(decoder(BODY.replace("masked1 = Add(scores1, mask)", cut)), FEEDS, rtol=1e-5, opset=23).model
     assert [len(node.output) for node in attentions(result)] == [3, outputs]
+
+
+def test_a_heavy_decoder_is_verified_without_running_it(monkeypatch):
+    monkeypatch.setattr("tracefold.verify.rewritten._LIGHT_BYTES", 0)
+    monkeypatch.setattr("tracefold.verify.isolated.outline._MOST_NODES", 40)  # enough for one layer
+    assert "compared alone" in entry(tracefold.optimize(decoder(), opset=23, verify=True))["verification"]
 
 
 def test_keys_and_values_that_are_declared_with_two_lengths_may_have_them():

@@ -165,6 +165,17 @@ def test_each_side_runs_at_its_own_opset():
     assert not check("y = Softmax<axis=1>(h)", "y = Softmax<axis=1>(h)", opsets=(11, 13)).verdict_across_opsets()
 
 
+@pytest.mark.parametrize(
+    ("angles", "runs_whole"), [("a = Cast<to=1>(mask)", False), ("f = Cast<to=1>(mask) a = Mul(f, f)", True)]
+)
+def test_positions_that_are_cast_at_another_opset_leave_nothing_to_amplify(monkeypatch, angles, runs_whole):
+    runs, compare = [], rewritten.RewriteCheck._compare_whole
+    monkeypatch.setattr(rewritten.RewriteCheck, "_compare_whole", lambda *given: runs.append(None) or compare(*given))
+    nodes = f"{angles} c = Cos(a) m = ReduceMean(c) y = Mul(h, m)"
+    assert check(nodes, nodes, MASKED, opsets=(13, 23)).verdict_across_opsets()
+    assert bool(runs) == runs_whole
+
+
 def layers(count):
     nodes = " ".join(
         f"m{i} = MatMul(h{i}, w{i}) s{i} = Shape(m{i}) h{i + 1} = Reshape(m{i}, s{i})" for i in range(count)

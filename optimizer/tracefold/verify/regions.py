@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,13 +47,14 @@ class RegionFindings:
 class RegionRuns(ABC):
     """A way to run the changed regions of a model on probes, and what the runs showed."""
 
-    def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
+    def __init__(self, model: Model, result: Model, diff: Diff, request: Request, exact: Container[Pair] = ()) -> None:
+        """Prepare the runs. The `exact` pairs cannot differ in rounding."""
         self._request, self._diff = request, diff
         self.findings = RegionFindings()
         self.tally = Tally(Tolerance())  # The user's tolerance is about the outputs, and is applied to those.
         self.stand_ins = [] if request.custom_ops else replace_custom_ops(model, model.graph)
         self._shapes = ShapeAnalysis(model).infer_all()
-        changed = [*diff.promoted, *(pair.original for pair in diff.pairs)]
+        changed = [*diff.promoted, *(pair.original for pair in diff.pairs if pair not in exact)]
         stored = [pair.original for pair in diff.pairs if pair.result.weight is not None]
         self.amplifier = first_amplifier(self._shapes, changed, stored)
         clues = Clues(self._shapes)

@@ -45,7 +45,7 @@ class IsolatedRegions(RegionRuns):
 
     def __init__(self, model: Model, result: Model, diff: Diff, request: Request) -> None:
         self._outline, self._memo = Outline(model, result, diff), request.memo
-        super().__init__(model, result, diff, request)
+        super().__init__(model, result, diff, request, set(filter(self._outline.only_changes_opset, diff.pairs)))
         distinct = {(each.structure, self._shapes[each.pair.original].shape): each for each in self._outline.regions}
         own = [step for step in self._outline.steps.values() if not step.is_changed]
         nodes = [step.node for step in own if not step.is_skipped or runs_for_shape(step.node)]

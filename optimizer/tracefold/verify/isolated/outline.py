@@ -13,7 +13,7 @@ from tracefold.ir.model import Model
 from tracefold.ir.order import ancestors
 from tracefold.limits import KIB, MIB
 from tracefold.shapes.facts import FLOATS
-from tracefold.verify.diff import Diff, Pair
+from tracefold.verify.diff import Diff, Pair, are_alike
 from tracefold.verify.isolated import UnprovedError
 
 # The ops that may be left unrun. Their shapes follow from shapes, and none singles out one value of a float.
@@ -75,6 +75,13 @@ class Outline:
             return value in self._skipped
         return value.weight.nbytes >= (64 * KIB if value.weight.dtype in FLOATS else 4 * MIB)
 
+    def only_changes_opset(self, pair: Pair) -> bool:
+        """Return whether a pair is one node at two opsets, which moves or casts values that are really computed."""
+        old, new = (self.steps.get(value.producer) if value.producer else None for value in pair)
+        if old is None or new is None or old.is_skipped or old.node.op_type not in traits.MOVES_DATA | {"Cast"}:
+            return False
+        return old.inputs == new.inputs and are_alike(old.node, new.node)
+
     def _add(self, node: Node, model: Model) -> None:
         inputs = tuple(map(self._diff.first_of, node.inputs))
         has_weights = node.op_type in traits.PRODUCTS and any(value and value.weight for value in inputs)
@@ -102,7 +109,8 @@ class Outline:
     def _region(self, pair: Pair) -> Region:
         changed = ancestors([pair.result], lambda node: self.steps[node].is_changed and self.steps[node].is_skipped)
         read = [pair.result, *(value for node in changed for value in node.inputs)]
-        own = self._back_to_common_border(pair.original, read)
+        is_by_product = pair.result.producer is not None and pair.result is not pair.result.producer.outputs[0]
+        own = self._back_to_common_border(pair.original, read, is_by_product)
         steps = [self.steps[node] for node in sorted({*own, *changed}, key=self._places.__getitem__)]
         inner = dict.fromkeys(value for step in steps for value in step.node.outputs)
         needed = dict.fromkeys([*(value for step in steps for value in step.inputs), *pair])
@@ -112,8 +120,13 @@ class Outline:
         ops = frozenset(step.node.op_type for step in steps if not all(v is None or v.weight for v in step.inputs))
         return Region(pair, steps, border, (wiring, *map(numbers.get, pair)), ops)
 
-    def _back_to_common_border(self, expected: Value, read: Sequence[Value | None]) -> set[Node]:
-        """Return the original's nodes between a pair and the latest values that both its sides depend on."""
+    def _back_to_common_border(self, expected: Value, read: Sequence[Value | None], is_by_product: bool) -> set[Node]:
+        """Return the original's nodes between a pair and the latest values that both its sides depend on.
+
+        A by-product, such as an Attention's present keys, need not depend on all that its node reads. What only the
+        result reads is then made up as it is.
+        """
+        borders = (_BOTH, _RESULT) if is_by_product else (_BOTH,)
         sides: dict[Value, int] = {}
         waiting: list[tuple[int, int, Value]] = []  # the latest first, so that all its readers have been seen
 
@@ -129,7 +142,7 @@ class Outline:
         nodes: set[Node] = set()
         while waiting:
             *_, value = heapq.heappop(waiting)
-            if value.producer is not None and (sides[value] != _BOTH or value in self.scores):
+            if value.producer is not None and (sides[value] not in borders or value in self.scores):
                 nodes.add(value.producer)
                 reach(self.steps[value.producer].inputs, sides[value])
             if len(nodes) > _MOST_NODES:
