@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import support
+import tracefold
 from support import counts, floats, ops, parse, run
+from tracefold.rewrite.workspace import Workspace
 from tracefold.rules import attention as attention_rules
 from tracefold.rules import rotary
 
@@ -30,7 +32,7 @@ MASKS = [
 def at_any_cost(monkeypatch):
     """Fuse even where the guards outnumber the nodes of one small layer."""
     for module in (attention_rules, rotary):
-        monkeypatch.setattr(module, "without_growth", lambda b, replacement, *_: replacement)
+        monkeypatch.setattr(module, "without_growth", lambda op, b, fuse: fuse(op, b))
 
 
 def attention(mask, guard, kv_heads, keys=KEYS_IN_ONE_STEP, length="L", batch="N"):
@@ -110,8 +112,7 @@ def test_heads_that_a_reshape_counts_are_not_worth_padding(kv_heads):
     assert ops(folded(with_length_of_mask(kv_heads), feeds, rtol=1e-5).model)["Pad"] == 0
 
 
-@pytest.mark.parametrize(("layers", "fused"), [(1, 0), (6, 6)])
-def test_layers_share_the_cost_of_their_guards(layers, fused):
+def encoder(layers):
     heads = "p{0}{1} = MatMul(x{1}, w{0}) r{0}{1} = Reshape(p{0}{1}, split) {0}{1} = Transpose<perm={2}>(r{0}{1}) "
     nodes = " ".join(
         f"""{heads.format("q", i, [0, 2, 1, 3])} {heads.format("k", i, [0, 2, 3, 1])}
@@ -124,9 +125,29 @@ def test_layers_share_the_cost_of_their_guards(layers, fused):
         m = ReduceMax(x0, last) t = Transpose<perm=[0,2,1]>(m) c = Less(t, zero) u = Unsqueeze(c, one)
         mask = Where(u, lowest, zero) {nodes} }}"""
     sizes = {"split": [0, 0, 4, 2], "flat": [0, 0, 8], "last": [-1], "one": [1]}
-    model = parse(text, 23, wq=(8, 8), wk=(8, 8), wv=(8, 8), root=2**0.5, zero=0.0, lowest=LOWEST, **sizes)
-    result = folded(model, [{"x0": floats(2, 3, 8) / 4}], rtol=1e-4).model
-    assert (ops(result)["Attention"], len(result.graph.node) <= len(model.graph.node)) == (fused, True)
+    return parse(text, 23, wq=(8, 8), wk=(8, 8), wv=(8, 8), root=2**0.5, zero=0.0, lowest=LOWEST, **sizes)
+
+
+@pytest.mark.parametrize(("layers", "fused"), [(1, 0), (6, 6), (20, 20)])
+def test_layers_share_the_cost_of_their_guards(layers, fused):
+    result = folded(encoder(layers), [{"x0": floats(2, 3, 8) / 4}], rtol=1e-4).model
+    assert ops(result)["Attention"] == fused
+
+
+@pytest.mark.parametrize("skipped", [[], ["common_subexpression", "shared_size", "duplicate_weight"]], ids=len)
+def test_no_fusion_leaves_more_nodes_than_it_found(monkeypatch, skipped):
+    replace, growths = Workspace.replace, []
+
+    def counting(work, rule, *arguments):
+        before = len(work.root)
+        if (is_made := replace(work, rule, *arguments)) and rule.startswith("fuse"):
+            growths.append(len(work.root) - before)
+        return is_made
+
+    monkeypatch.setattr(Workspace, "replace", counting)
+    for model in (*map(encoder, range(1, 8)), *(attention(mask, GUARD, 2) for mask in MASKS)):
+        tracefold.optimize(model, opset=23, skip_rule=skipped, verify=False)
+    assert max(growths) <= 0
 
 
 def test_the_number_of_heads_may_change_with_the_inputs():

@@ -27,7 +27,7 @@ class Rewrite(Builder):
         self.pool = pool
         self.derived: dict[Node, None] = {}  # the nodes that constants alone decide
         self.copies: set[Node] = set()  # those of `nodes` that the model had already, in another graph
-        self.size_vectors = size_vectors
+        self.size_vectors, self.queue = size_vectors, size_vectors.queue
         self.proven: dict[Graph, SizeProofs] = {}  # Rewrites leave these true, but may let more be proved.
 
     def proofs(self, op: Op) -> SizeProofs:

@@ -18,19 +18,19 @@ class NodeIndex:
 
     def __init__(self, queue: Worklist, key_of: Callable[[Node], Hashable]) -> None:
         self.key_of = key_of
-        self._queue = queue
+        self.queue = queue
         self._nodes: dict[int, tuple[Node, ...]] = {}  # by the key's hash, as the keys would take far more memory
 
     def visible(self, key: Hashable, reader: Node) -> Node | None:
         """Return a node with this key whose outputs another node can read."""
         for other in self._nodes.get(hash(key), ()):
-            if other in self._queue.position and self._queue.precedes(other, reader) and self.key_of(other) == key:
+            if other in self.queue.position and self.queue.precedes(other, reader) and self.key_of(other) == key:
                 return other
         return None
 
     def earlier_duplicate(self, node: Node, key: Hashable) -> Node | None:
         """Return a duplicate that `node` can read, or else enter `node` and queue the duplicates that can read it."""
-        queue, slot = self._queue, hash(key)
+        queue, slot = self.queue, hash(key)
         kept: list[Node] = []
         for other in self._nodes.get(slot, ()):
             if other is node:

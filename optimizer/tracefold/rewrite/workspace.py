@@ -243,27 +243,35 @@ class Workspace:
         return value.is_graph_output or value.is_graph_input or value in self.model.pinned or value in self.model.sparse
 
     def _insert(self, plan: Mapping[Value, Value]) -> None:
-        """Put what was built before the first node that it replaces and that comes after its operands."""
+        """Put each new node, in order, before the first node that is replaced and that comes after its operands."""
         build = self.build
         producers = [old.producer for old in plan if old.producer is not None]
         if not producers:
             return
         position = self.queue.position
-        operands = (value.producer for node in build.nodes for value in node.inputs if value)
-        ready = max((position[node] for node in operands if node in position), default=())
-        anchor = min([node for node in producers if position[node] > ready] or producers, key=position.__getitem__)
-        assert anchor.graph is not None
-        self._store_constants(plan, anchor.graph)
-        if build.nodes:
-            anchor.graph.insert_before(anchor, build.nodes)
-            last = build.nodes[-1]
-            if not last.name and last.proto is None:
-                last.name = anchor.name
-                inherit_notes(anchor, last)
-        for node in all_nodes(build.nodes):
-            self.shapes.adopt(node)
-            self.queue.add_before(anchor, node)
-            self.new_constants += [value for graph in node.subgraphs for value in graph.initializers.values()]
+        producers.sort(key=position.__getitem__)
+        groups: dict[Node, list[Node]] = {}
+        anchor = producers[0]
+        for node in build.nodes:
+            operands = (value.producer for value in node.inputs if value)
+            ready = max((position[each] for each in operands if each in position), default=())
+            if ready >= position[anchor]:
+                anchor = next((each for each in producers if position[each] > ready), anchor)
+            groups.setdefault(anchor, []).append(node)
+        graph = anchor.graph
+        assert graph is not None
+        self._store_constants(plan, graph)
+        if any(each.graph is not graph for each in groups):
+            groups = {anchor: build.nodes}
+        for anchor, nodes in groups.items():
+            graph.insert_before(anchor, nodes)
+            if not nodes[-1].name and nodes[-1].proto is None:
+                nodes[-1].name = anchor.name
+                inherit_notes(anchor, nodes[-1])
+            for node in all_nodes(nodes):
+                self.shapes.adopt(node)
+                self.queue.add_before(anchor, node)
+                self.new_constants += [value for inner in node.subgraphs for value in inner.initializers.values()]
         build.nodes, build.constants = [], []
 
     def _store_constants(self, plan: Mapping[Value, Value], graph: Graph) -> None:

@@ -13,6 +13,7 @@ from tracefold.ir.graph import Value
 from tracefold.rewrite.budget import released
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
+from tracefold.rules.growth import without_growth
 from tracefold.rules.heads import (
     HEADS_FIRST,
     UNMOVED,
@@ -25,7 +26,7 @@ from tracefold.rules.heads import (
     ungrouped,
 )
 from tracefold.rules.masks import is_causal, may_hide_a_row
-from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled, without_growth
+from tracefold.rules.patterns import both_orders, number_of, reader_of, unscaled
 from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Shape
 from tracefold.shapes.facts import Op, known
@@ -160,11 +161,18 @@ def _attention(b: Rewrite, match: _Match, operands: Sequence[Value | None]) -> l
     return [result, *presents]
 
 
-def _replacement(b: Rewrite, match: _Match, result: Value) -> dict[Value, Value]:
-    if merge := match.merge(b):
-        sizes = known(dims.static([match.queries.shape[1], match.values.shape[3]]))
-        return {merge.out: b.Reshape(result, [0, 0, *sizes])}
-    return {match.product.out: result}
+def _replacement(op: Op, b: Rewrite, match: _Match, result: Value) -> dict[Value, Value]:
+    """Return an Attention's result in place of the last value that it stands for, whose name it so takes."""
+    merge, simplify = match.merge(b), b.proofs(op).simplify
+    if merge is None:
+        return {match.product.out: result}
+    if flat := reader_of(b, merge, "Reshape"):
+        theirs, ours = ([*map(simplify, b.shapes[value].shape or ())] for value in (flat.out, result))
+        takes_the_rest = (b.shapes[flat[1]].values or ())[2:] == (-1,)
+        if ours and (theirs == ours or (takes_the_rest and theirs[:2] == ours[:2])):
+            return {flat.out: result}
+    sizes = known(dims.static([match.queries.shape[1], match.values.shape[3]]))
+    return {merge.out: b.Reshape(result, [0, 0, *sizes])}
 
 
 def _cache(op: Op, b: Rewrite, present: Heads) -> tuple[Heads, Heads]:
@@ -193,9 +201,7 @@ def _cache_lengths(b: Rewrite, present: Heads, past: Heads, new: Heads) -> dict[
     return {value: b.Add(size_of(b, past, 2), size_of(b, new, 2)) for value in lengths}
 
 
-@rule("Softmax", exact=False, late=True)
-def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
-    """Attention to Concat(past, k) and Concat(past, v) -> Attention with its own past and present, with --opset 23"""
+def _cached_attention(op: Op, b: Rewrite) -> dict[Value, Value]:
     whole, proofs = _match(op, b), b.proofs(op)
     (past_keys, keys), (past_values, values) = _cache(op, b, whole.keys), _cache(op, b, whole.values)
     # Of all axes that the inputs declare with one name, only a cache's two lengths are taken to be equal.
@@ -203,38 +209,27 @@ def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
     require(len(lengths) == 1 and proofs.simplify(keys.shape[2]) == proofs.simplify(values.shape[2]))
     require(len({proofs.simplify(each.shape[0]) for each in (whole.queries, keys, values)}) == 1)
     require(all(map(proofs.is_nonzero, whole.queries.shape)))
-    match = whole._replace(keys=keys, values=values)
+    match, built = whole._replace(keys=keys, values=values), len(b.nodes)
+    lengths_read = _cache_lengths(b, whole.keys, past_keys, keys)  # first, as the mask may need them
     mask = _mask(op, b, match, past_keys)
     require(not mask or not any(proofs.widens(mask.shape[axis], match.queries.shape[axis]) for axis in (0, 2)))
     operands = [laid_out(b, each, match.merge(b) is not None) for each in (match.queries, keys, values)]
     pasts = _with_batch_of(b, keys, [past_keys, past_values])
     result, *presents = _attention(b, match, [*operands, mask and mask.value, *pasts])
-    replacement, old_presents = _replacement(b, match, result), [whole.keys.value, whole.values.value]
-    going = released(b.shapes.semantics, replacement).nodes
+    replacement, old_presents = _replacement(op, b, match, result), [whole.keys.value, whole.values.value]
+    going = released(b.shapes.semantics, replacement | lengths_read).nodes
     if all(reader in going for value in old_presents for reader in value.readers()):
-        return without_growth(b, replacement | dict(zip(old_presents, presents, strict=True)))
-    b.discard()  # Another node reads the cache, and may need it before the Attention has run.
-    if lengths_read := _cache_lengths(b, whole.keys, past_keys, keys):
-        return lengths_read  # The rule is tried again.
+        return replacement | lengths_read | dict(zip(old_presents, presents, strict=True))
+    b.discard(keep=built)  # Another node reads the cache, and may need it before the Attention has run.
     mask = _mask(op, b, whole)
     [result] = _attention(b, whole, [laid_out(b, whole.queries, is_flat=False), *old_presents, mask and mask.value])
-    return without_growth(b, _replacement(b, whole, result))
+    return _replacement(op, b, whole, result)
 
 
-def _like_layers(op: Op, b: Rewrite, queries: Value) -> int:
-    """Return how many other layers have the same sizes, so that what is computed of those serves them too."""
-    shapes = {"Softmax": op.shape(), "Attention": b.shapes[queries].shape}
-    others = (b.view(node) for node in known(op.node.graph) if node.op_type in shapes and node is not op.node)
-    return sum(other.facts_of(other[0]).shape == shapes[other.type] for other in others if other)
-
-
-@rule("Softmax", exact=False, late=True)
-def fuse_attention(op: Op, b: Rewrite) -> Result:
-    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), with --opset 23"""
+def _plain_attention(op: Op, b: Rewrite) -> dict[Value, Value]:
     match = _match(op, b)
     queries, keys, values, is_flat = match.queries, match.keys, match.values, match.merge(b) is not None
     masks = list(filter(None, [_mask(op, b, match)]))
-    for_mask = len(b.nodes)
     batches = [queries, keys, values, *masks]
     operands = [
         broadcast_against(op, b, queries, {0: batches, 2: masks}, is_flat),
@@ -249,7 +244,16 @@ def fuse_attention(op: Op, b: Rewrite) -> Result:
     if padded[0] is not operands[0]:
         axes = list(range(len(b.shape(result)) - 1))
         result = b.Slice(result, [0] * len(axes), b.Shape(operands[0], end=-1), axes)
-    for_sizes = sum(b.shapes[node.outputs[0]].dtype == DataType.INT64 for node in b.nodes[for_mask:])
-    shared = for_sizes + (for_mask if all(term.use_count > 1 for term in match.terms) else 0)
-    others = _like_layers(op, b, padded[0])
-    return without_growth(b, _replacement(b, match, result), shared * others / (others + 1))
+    return _replacement(op, b, match, result)
+
+
+@rule("Softmax", exact=False, late=True)
+def fuse_cached_attention(op: Op, b: Rewrite) -> Result:
+    """Attention to Concat(past, k) and Concat(past, v) -> Attention with its own past and present, with --opset 23"""
+    return without_growth(op, b, _cached_attention)
+
+
+@rule("Softmax", exact=False, late=True)
+def fuse_attention(op: Op, b: Rewrite) -> Result:
+    """Softmax(q @ Transpose(k) * scale + bias + mask) @ v -> Attention(q, k, v, bias + mask), with --opset 23"""
+    return without_growth(op, b, _plain_attention)

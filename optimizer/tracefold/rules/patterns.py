@@ -7,7 +7,6 @@ import math
 from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.ir.query import sole_user
-from tracefold.rewrite.budget import released
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import require
 from tracefold.shapes.facts import Op, UnknownError
@@ -36,12 +35,6 @@ def reader_of(b: Rewrite, op: Op, *op_types: str) -> Op | None:
     if reader is None or reader.type not in op_types or reader.node.graph is not op.node.graph:
         return None
     return reader
-
-
-def without_growth(b: Rewrite, replacement: dict[Value, Value], paid_by_others: float = 0) -> dict[Value, Value]:
-    """Return a replacement, and decline if it adds more nodes than it removes. Other fusions may pay for some."""
-    require(len(b.nodes) - paid_by_others <= len(released(b.shapes.semantics, replacement).nodes))
-    return replacement
 
 
 def both_orders(op: Op) -> list[tuple[Value, Value]]:

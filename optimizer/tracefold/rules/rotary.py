@@ -8,8 +8,9 @@ from tracefold.ir import traits
 from tracefold.ir.graph import Value
 from tracefold.rewrite.builder import Rewrite
 from tracefold.rewrite.rule import Result, only, require, rule
+from tracefold.rules.growth import without_growth
 from tracefold.rules.heads import HEADS_FIRST, UNMOVED, Heads, broadcast_against, heads_of
-from tracefold.rules.patterns import both_orders, reader_of, unscaled, without_growth
+from tracefold.rules.patterns import both_orders, reader_of, unscaled
 from tracefold.shapes import arguments, dims
 from tracefold.shapes.dims import Dim
 from tracefold.shapes.facts import Op, UnknownError, known
@@ -88,18 +89,7 @@ def _without_head_axis(op: Op, b: Rewrite, table: Heads) -> Value:
     return b.with_axes("Squeeze", table.value, [1])
 
 
-def _turns_others(b: Rewrite, sin: Value) -> bool:
-    """Return whether a table serves another rotation too, fused already or not, as it does for queries and keys."""
-    products = [node for node in sin.readers() if node.op_type == "Mul"]
-    rotations = [node for node in products if any(b.find(factor, "Concat") for factor in node.inputs)]
-    view = b.find(sin, traits.VIEWS)
-    readers = [*sin.readers(), *(view[0].readers() if view else ())]
-    return len(rotations) > 1 or any(node.op_type in ("Slice", "Squeeze") for node in readers)
-
-
-@rule("Neg", exact=False, late=True)
-def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
-    """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), with --opset 23"""
+def _rotary_embedding(op: Op, b: Rewrite) -> dict[Value, Value]:
     require(op.opset >= 23 and op.dtype() == DataType.FLOAT)
     total = op
     for op_type in ("Concat", "Mul", "Add"):
@@ -111,12 +101,16 @@ def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
     if sizes is None:
         x = Heads(value, UNMOVED, x.shape)
     operand = broadcast_against(op, b, x, {0: tables, 2: tables}, is_flat=sizes is not None)
-    unshared = len(b.nodes)
     caches = _caches(op, b, tables, operand)
-    paid_by_others = (len(b.nodes) - unshared) / 2 if _turns_others(b, sin) else 0
     if sizes is None:
         result = b.RotaryEmbedding(operand, *caches)
     else:
         rotated = b.RotaryEmbedding(operand, *caches, num_heads=sizes[0])
         result = b.Transpose(b.Reshape(rotated, [0, 0, *sizes]), perm=HEADS_FIRST)
-    return without_growth(b, {total.out: result}, paid_by_others)
+    return {total.out: result}
+
+
+@rule("Neg", exact=False, late=True)
+def fuse_rotary_embedding(op: Op, b: Rewrite) -> Result:
+    """x * cos + (the halves of x swapped, the first negated) * sin -> RotaryEmbedding(x, cos, sin), with --opset 23"""
+    return without_growth(op, b, _rotary_embedding)

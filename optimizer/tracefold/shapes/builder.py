@@ -132,8 +132,9 @@ class Builder:
         nodes, self.nodes, self.constants = self.nodes, [], []
         return nodes
 
-    def discard(self) -> None:
+    def discard(self, keep: int = 0) -> None:
+        """Take back what was built, or only the nodes after the first `keep`."""
         if self.nodes or self.constants:
-            for node in self.nodes:
+            for node in self.nodes[keep:]:
                 detach(node)
-            self.nodes, self.constants = [], []
+            self.nodes, self.constants = self.nodes[:keep], self.constants if keep else []
