@@ -210,9 +210,9 @@ def test_fine_tunes_share_a_program_for_the_last_token(cli, flags):
     cli("optimize", *tuned, "-o", "out", "--last-token", "--promote", "--verify", *flags)
     report = json.loads(Path("out/report.json").read_text())
     assert report["compiles"]["after"] == 1
-    for path, entry in zip(tuned, report["models"], strict=True):
+    for path, model in zip(tuned, report["models"], strict=True):
         given = {"x": floats(2, 5, 32), "shift": floats(2, 1, 32)}
-        got = run(f"out/{entry['output']}", given | tracefold.load_feeds(f"out/{entry['feeds']}"))
+        got = run(f"out/{model['output']}", given | tracefold.load_feeds(f"out/{model['feeds']}"))
         assert_same(run(path, given)[0][:, -1:], got[0], 1e-4)
 
 
