@@ -8,7 +8,7 @@ import click
 
 from tracefold_cli import config, flags
 
-HEADINGS = ["Output", "Folding", "Cleanup", "Sizes", "Promotion", "Backend", "The run", "Training", "Verification"]
+HEADINGS = ["Output", "Data", "Folding", "Cleanup", "Sizes", "Promotion", "Backend", "The run", "Training"]
 
 
 class Command(click.Command):

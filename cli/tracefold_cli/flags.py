@@ -40,6 +40,10 @@ models = click.argument(
     "models", nargs=-1, required=True, type=PATH, metavar="MODEL...", callback=paths.expand_patterns
 )
 quiet = own("-q", "--quiet", is_flag=True, help="Print only errors and warnings.")
+data_paths = partial(own, multiple=True, type=PATH, metavar="PATH", callback=paths.expand_patterns, heading="Data")
+data = data_paths(
+    "--data", required=True, help="A table of texts, a folder of pictures by class, or arrays in .npz or .npy files."
+)
 report = own(
     "--report",
     type=PATH,

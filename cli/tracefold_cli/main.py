@@ -12,6 +12,7 @@ import tracefold
 from tracefold.errors import brief
 from tracefold_cli import habits, startup, terminal
 from tracefold_cli.diff import diff
+from tracefold_cli.evaluate import evaluate
 from tracefold_cli.history import history
 from tracefold_cli.inspect import inspect
 from tracefold_cli.optimize import optimize
@@ -81,7 +82,7 @@ def cli() -> None:
     """
 
 
-for command in (optimize, inspect, diff, verify, run, train, history):
+for command in (optimize, inspect, diff, verify, run, train, evaluate, history):
     cli.add_command(command)
 
 

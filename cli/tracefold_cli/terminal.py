@@ -161,7 +161,8 @@ def _table(table: view.Table) -> Table:
 
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in table.headings:
-        result.add_column(heading, justify="right" if heading in table.numeric else "left", overflow="fold")
+        is_numeric = heading in table.numeric
+        result.add_column(Text(printable(heading)), justify="right" if is_numeric else "left", overflow="fold")
     for count, row in enumerate(table.rows, start=1):
         is_before_totals = bool(table.totals) and count == len(table.rows) - table.totals
         result.add_row(*(Text(printable(str(cell))) for cell in row), end_section=is_before_totals)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
+import os
+import re
 from typing import Any
 
 import click
 
-from tracefold_cli import flags, paths, terminal
+from tracefold_cli import flags, terminal
 from tracefold_cli.command import Command
 from tracefold_cli.curve import curve
 
-_COMMON = "-o -q --config --data --validation --epochs --batch-size --loss --head --pool --lora --optimizer --lr"
-_data = partial(
-    flags.own, multiple=True, type=flags.PATH, metavar="PATH", callback=paths.expand_patterns, heading="The run"
-)
+_COMMON = "-o -q --config --data --validation --tokenizer --preprocessor --epochs --loss --head --pool --lora --lr"
+_SHARE = re.compile(r"(-?\d*[.,]?\d+)\s*(%?)")
 
 
 @click.command(cls=Command, common=_COMMON, short_help="Fine-tune a model on your data.")
@@ -22,10 +21,10 @@ _data = partial(
 @flags.own("-o", "--output", required=True, type=flags.PATH, metavar="TUNED.onnx", help="Where the tuned model goes.")
 @flags.report
 @flags.quiet
-@_data(
-    "--data", required=True, help="The model's inputs and `target`. An .npz file, or a folder of shards or .npy files."
+@flags.data
+@flags.data_paths(
+    "--validation", help="Data to measure each epoch on, or a share to hold out, such as 0.2. Epoch 0 is untuned."
 )
-@_data("--validation", help="Data to measure each epoch on. The untuned model is epoch 0.")
 def train(
     model: str, data: list[str], validation: list[str], output: str, report: str | None, quiet: bool, **given: Any
 ) -> None:
@@ -33,9 +32,9 @@ def train(
 
     \b
     Examples:
-      tracefold train cnn.onnx --data digits.npz -o tuned.onnx --head 10 --optimizer adam --epochs 10
-      tracefold train minilm.onnx --data shards/ -o tuned.onnx --head 4 --pool mean --trainable 'head.*'
-      tracefold train gpt2.onnx --data d.npz -o tuned.onnx --lora 8 --shift-labels --checkpoint run.npz
+      tracefold train cnn.onnx --data photos/ -o tuned.onnx --head auto --validation 0.2
+      tracefold train minilm.onnx --data reviews.csv --tokenizer tokenizer.json -o tuned.onnx --head auto --pool mean
+      tracefold train gpt2.onnx --data shards/ -o tuned.onnx --lora 8 --optimizer adam --checkpoint run.npz
     """
     with terminal.progress(not quiet) as progress:
 
@@ -45,8 +44,16 @@ def train(
         from tracefold.api.training_run import TrainingRun
         from tracefold.report.view import training_findings
 
-        outcome = TrainingRun(flags.typed(given), data, validation or None, output).train(model, report, on_step)
+        outcome = TrainingRun(flags.typed(given), data, _held_out(validation), output).train(model, report, on_step)
     if not quiet:
         terminal.say(*curve(outcome.report.losses), style="cyan")
         terminal.show(training_findings(outcome.report))
         terminal.say(f"Wrote {output}")
+
+
+def _held_out(typed: list[str]) -> list[str] | float | None:
+    """Return the paths of the validation data, or the share that `0.2` or `20%` stands for."""
+    share = _SHARE.fullmatch(typed[0].strip()) if len(typed) == 1 and not os.path.exists(typed[0]) else None
+    if share is None:
+        return typed or None
+    return float(share[1].replace(",", ".")) / (100 if share[2] else 1)

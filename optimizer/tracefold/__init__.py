@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tracefold import lazy
     from tracefold.api.cache import TraceCache
     from tracefold.api.diff import DiffResult, diff
+    from tracefold.api.evaluate import evaluate
     from tracefold.api.optimize import optimize
     from tracefold.api.result import Result
     from tracefold.api.train import TrainResult, train
@@ -26,6 +27,7 @@ __all__ = [
     "TrainResult",
     "__version__",
     "diff",
+    "evaluate",
     "lazy",
     "load_feeds",
     "optimize",
@@ -44,6 +46,7 @@ _HOMES = {
     "TraceCache": "api.cache",
     "TrainResult": "api.train",
     "train": "api.train",
+    "evaluate": "api.evaluate",
 }
 
 

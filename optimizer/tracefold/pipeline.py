@@ -6,7 +6,7 @@ from typing import Any
 from tracefold import variants
 from tracefold.options import OptionGroup, option
 from tracefold.options.chosen import Builder, Options, groups_of
-from tracefold.options.training import LoopOptions
+from tracefold.options.training import DataOptions, LoopOptions
 from tracefold.passes import (
     backend,
     batching,
@@ -86,7 +86,7 @@ class LogOptions(OptionGroup):
 def option_groups() -> list[type[OptionGroup]]:
     """Return the option groups of all commands, each once."""
     read = groups_of([*EDIT, *MERGE, *OPTIMIZE, *DIFFERENTIATE, *EMIT])
-    return list(dict.fromkeys([LogOptions, LoopOptions, *read, VerifyOptions]))
+    return list(dict.fromkeys([LogOptions, DataOptions, LoopOptions, *read, VerifyOptions]))
 
 
 def options_for(command: str, given: Mapping[str, Any], **fixed: Any) -> Options:

@@ -148,7 +148,7 @@ def test_a_nan_loss_stops_and_overwrites_nothing(cli):
         "--batch-size",
         4,
     ]
-    cli(*arguments)
+    cli(*arguments, "--optimizer", "sgd")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert "training stopped: the loss is" in cli(*arguments, "--resume", "--epochs", 2, "--lr", 1e20, status=1).stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
@@ -186,7 +186,7 @@ def test_tokens_outside_the_vocabulary_are_refused():
 
 
 def test_a_fixed_batch_size_is_followed():
-    result = tracefold.train(net(4), DATA, loss="cross-entropy").report
+    result = tracefold.train(net(4), DATA, loss="cross-entropy", epochs=1).report
     assert (result["batch_size"], result["steps"], result["dropped_per_epoch"]) == (4, 13, 0)
 
 
@@ -256,7 +256,6 @@ def test_random_draws_keep_their_distributions():
         u = RandomUniformLike<low=2.0, high=4.0>(x)
         f = Bernoulli(x) d = Dropout(x, half, on) y = Sum(n, u, f, d, bias) }"""
     data = {"x": np.full((9000, 4), 0.25), "target": np.full((9000, 4), 4.5)}  # the mean of the sum
-    [loss] = tracefold.train(parse(graph, half=0.5, on=True, bias=np.zeros(4, "f")), data, batch_size=9000).report[
-        "losses"
-    ]
+    model = parse(graph, half=0.5, on=True, bias=np.zeros(4, "f"))
+    [loss] = tracefold.train(model, data, batch_size=9000, epochs=1).report["losses"]
     assert loss == pytest.approx(4 + 1 / 3 + 3 / 16 + 1 / 16, rel=0.03)

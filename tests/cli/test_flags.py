@@ -29,7 +29,7 @@ def test_the_library_imports_neither_click_nor_rich():
 def test_the_public_api():
     names = (
         "CheckError DiffResult OptionError Result TraceCache TracefoldError TrainResult __version__ "
-        "diff lazy load_feeds optimize train"
+        "diff evaluate lazy load_feeds optimize train"
     )
     assert tracefold.__all__ == names.split()
     assert tracefold.lazy.__all__ == ["Tensor", "cache", "compute", "no_promotion", "op", "using"]

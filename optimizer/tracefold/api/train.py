@@ -34,16 +34,17 @@ def train(
     data: DataLike,
     output: PathLike | None = None,
     *,
-    validation: DataLike | None = None,
+    validation: DataLike | float | None = None,
     report: PathLike | None = None,
     on_step: OnStep | None = None,
     **options: Any,
 ) -> TrainResult:
-    """Fine-tune a model on arrays named after its inputs, and `target`.
+    """Fine-tune a model on a table of texts, a folder of pictures, or arrays named after its inputs and `target`.
 
-    `data` is a file, a folder, a mapping, a list of those, or a function that returns an epoch's batches. `options`
-    are the flags of `tracefold train`, spelled as in Python: `epochs`, `head`, `lora` and so on. `lr` may be a
-    function of the step, counted from 0. `on_step(done, total, loss)` is called after each step, and ends the run
-    cleanly by raising `StopIteration`. An interrupt or an error saves a checkpoint.
+    `data` is a file, a folder, a mapping, a list of those, or a function that returns an epoch's batches. So is
+    `validation`, unless it is the share to hold out. `options` are the flags of `tracefold train`, spelled as in
+    Python: `epochs`, `head`, `tokenizer` and so on. `lr` may be a function of the step, counted from 0.
+    `on_step(done, total, loss)` is called after each step, and ends the run cleanly by raising `StopIteration`. An
+    interrupt or an error saves a checkpoint.
     """
     return TrainResult(*TrainingRun(options, data, validation, output).train(model, report, on_step))

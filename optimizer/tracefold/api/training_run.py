@@ -6,8 +6,11 @@ import logging
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from onnx.helper import set_model_props
 
 from tracefold.api.outputs import model_files, paths_among
 from tracefold.api.training_setup import TrainingSetup, step_of
@@ -18,19 +21,14 @@ from tracefold.fingerprint.hashing import Fingerprint
 from tracefold.options import PathLike, check
 from tracefold.options.training import LoopOptions
 from tracefold.passes.quantization import Quantized
-from tracefold.passes.ties import TieOptions
 from tracefold.program.program import Program
 from tracefold.report.records import BeforeAfter, TrainReport
-from tracefold.runtime import sandbox
 from tracefold.storage.destination import check_output
 from tracefold.storage.lazy_proto import LazyProto
 from tracefold.storage.privacy import access_of
 from tracefold.storage.reader import ModelLike
 from tracefold.storage.staging import Staging
-from tracefold.training.data.loading import (
-    DataSources,
-)
-from tracefold.training.data.sources import DataLike, files_of
+from tracefold.training.data.sources import DataLike
 from tracefold.training.loop import Loop, OnStep
 from tracefold.training.records import TrainedParameters
 from tracefold.training.resuming import StartingPoint
@@ -51,23 +49,20 @@ class TrainingRun:
     """One call of `train`."""
 
     def __init__(
-        self, given: Mapping[str, Any], data: DataLike, validation: DataLike | None, output: PathLike | None
+        self, given: Mapping[str, Any], data: DataLike, validation: DataLike | float | None, output: PathLike | None
     ) -> None:
-        self._sources, self._output = DataSources(data, validation), output
+        self._output = output
+        if output is not None:
+            check_output(output)
         self._notes: list[Note] = []
         self.start = StartingPoint.find(given.get("checkpoint"), output, given.get("resume", False))
-        self._setup = TrainingSetup(given, self._sources, self.start, self._warn)
+        self._setup = TrainingSetup(given, data, validation, self.start, self._warn)
 
     def train(self, model: ModelLike, report: PathLike | None, on_step: OnStep | None) -> TrainOutcome:
         """Train a model, and write it if there is an output. A run that fails saves a checkpoint."""
-        if self._output is not None:
-            check_output(self._output)
         checkpoint = [self.start.path] if self.start.path else []
-        read = paths_among(
-            path for source in (self._sources.training, self._sources.validation) for path in files_of(source)
-        )
+        read = paths_among(self._setup.given.files)
         read += [*model_files([], self._setup.options), *(checkpoint if self.start.resume else [])]
-        sandbox.warm_up()
         variant = self._setup.read(model)
         limits = access_of([*model_files([variant], self._setup.options), *read])
         with ExitStack() as stack:
@@ -97,13 +92,13 @@ class TrainingRun:
                 staging.path(Path(self.start.path))
 
     def _loop(self, build: Build, digest: str) -> Loop:
-        step, data = step_of(build.compiled), self._setup.data(build.variant, build.compiled)
-        options, ties = self._setup.options[LoopOptions], self._setup.options[TieOptions]
-        first = self.start.checkpoint_for(step, data, options, ties, digest)
+        setup = self._setup
+        step, data = replace(step_of(build.compiled), options=setup.training), setup.data(build.compiled)
+        first = self.start.checkpoint_for(step, data, setup.options, setup.picked, digest)
         self._warn([*{str(note): note for note in build.events(Note)}.values(), *data.notes])
         if data.left_out:
             _log.warning("as in the run that it resumes, each epoch leaves out %d examples", data.left_out)
-        return Loop(step, first, data, options, build.variant.label)
+        return Loop(step, first, data, setup.options[LoopOptions])
 
     def _finish(self, build: Build, loop: Loop, seconds: float, writer: OutputWriter | None) -> TrainOutcome:
         self._warn(loop.notes)
@@ -130,6 +125,8 @@ class TrainingRun:
             request = self._setup.first_batch(build.variant, build.compiled) if self._setup.verifies else None
             model, notes = merged_if_same(model, self._setup.training.lora_scale, request)
             self._warn(notes)
+        if entries := self._setup.given.metadata():
+            set_model_props(model.header, {each.key: each.value for each in model.header.metadata_props} | entries)
         return Program(model, [build.variant])
 
     def _warn(self, notes: Iterable[Note]) -> None:
@@ -140,6 +137,7 @@ class TrainingRun:
 
     def _report(self, build: Build, loop: Loop, seconds: float, output: str | None) -> TrainReport:
         [trained], data, sessions = build.events(TrainedParameters), loop.data, loop.trainer.sessions
+        weights = loop.trainer.class_weights
         return TrainReport(
             source=build.variant.label,
             output=output,
@@ -147,8 +145,14 @@ class TrainingRun:
             compiles=BeforeAfter(len(loop.step_sizes), sessions),
             loss=self._setup.training.loss,
             optimizer=self._setup.training.optimizer,
+            picked=self._setup.picked,
             examples=data.training.count,
+            validation_examples=data.validation.count if data.validation else 0,
+            classes=self._setup.given.names,
+            class_weights=None if weights is None else weights.tolist(),
+            made_inputs=data.task.can_make(data.first_batch),
             batch_size=data.batch_size,
+            accumulate=data.accumulate,
             dropped_per_epoch=data.left_out,
             steps=len(loop.losses),
             resumed_at=loop.first_step,

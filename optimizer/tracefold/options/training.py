@@ -1,16 +1,25 @@
 """The options of training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from tracefold.options.declaration import EDITING_COMMANDS, NO_COMMAND, OptionGroup, option
-from tracefold.options.values import PathLike, Patterns, check
+from tracefold.options.values import PathLike, Patterns, check, check_range
 
 Loss = Literal["mse", "cross-entropy", "bce", "output"]
 Pool = Literal["first", "last", "mean"]
 _MOST_CLASSES, _HIGHEST_RANK, _MOST_THREADS = 10**6, 4096, 1024
 _UPDATING = ("optimize", "train")
+_READING = ("train", "evaluate")
+_SCORING = (*EDITING_COMMANDS, "evaluate")
 _UNSET: Any = None
+AUTO: Any = "auto"  # as the size of a head, until `train` has counted the classes
+
+
+def _head_size(texts: Sequence[str]) -> object:
+    text = texts[-1].strip().lower()
+    check(text == AUTO or text.lstrip("+-").isdecimal(), f"{texts[-1]!r} is neither a whole number nor `auto`")
+    return AUTO if text == AUTO else int(text)
 
 
 class StepOptions(OptionGroup):
@@ -35,17 +44,25 @@ class TrainingOptions(OptionGroup):
         "The loss to minimize. `output` is the model's own.",
         "LOSS",
         default_text="mse, or cross-entropy for classes",
+        commands=_SCORING,
     )
-    output_name: str | None = option(None, "The output that the loss reads.", "NAME", default_text="the first")
+    output_name: str | None = option(
+        None, "The output that the loss reads.", "NAME", default_text="the first of floats", commands=_SCORING
+    )
     shift_labels: bool | None = option(
-        None, "Predict each next token.", default_text="in `train`, if the target equals the tokens"
+        None, "Predict each next token.", default_text="if the data's target is its tokens", commands=_SCORING
     )
     learn_padding: bool = option(False, "Also train on masked positions, and a table's row of zeros.")
-    class_axis: int = option(-1, "The output's axis of classes.", "N", default_text="the last")
+    class_axis: int = option(-1, "The output's axis of classes.", "N", default_text="the last", commands=_SCORING)
     soft_labels: bool = option(False, "The target has a probability for each class.")
+    class_weights: Literal["balanced"] | None = option(
+        None, "Make each class count as much as any other, however rare.", commands=("train",)
+    )
     trainable: Patterns = option((), "Train only these constants.", "GLOB")
     freeze: Patterns = option((), "Do not train these constants.", "GLOB")
-    head: int | None = option(None, "Add a last layer with N classes.", "N", least=1, most=_MOST_CLASSES)
+    head: int | None = option(
+        None, "Add a last layer with N classes. In `train`, `auto` counts them.", "N", parse=_head_size
+    )
     head_at: str | None = option(None, "Put the head on this inner value.", "VALUE", needs=("head",))
     pool: Pool | None = option(None, "Reduce positions before the head.", needs=("head",))
     lora: int | None = option(None, "Train only factors beside the matrices.", "RANK", least=1, most=_HIGHEST_RANK)
@@ -56,7 +73,11 @@ class TrainingOptions(OptionGroup):
     update_statistics: bool = option(False, "Let BatchNormalization learn its mean and variance.")
     seed: int = option(0, "Seeds new weights, shuffling and dropout.", "N", default_text="0", least=0)
     optimizer: Literal["sgd", "adam", "adamw", "none"] = option(
-        "sgd", "sgd, adam or adamw. `none` only computes gradients.", "NAME", commands=_UPDATING
+        "sgd",
+        "sgd, adam or adamw. `none` only computes gradients.",
+        "NAME",
+        default_text="sgd; without --lr and --momentum, `train` picks a recipe",
+        commands=_UPDATING,
     )
     lr: float | None = option(
         None, "The first step size.", "X", default_text="0.01 for sgd, else 0.001", least=0, commands=_UPDATING
@@ -80,17 +101,21 @@ class TrainingOptions(OptionGroup):
     legacy_run: bool = option(False, "The run goes on from a checkpoint of version 1 or 2.", commands=NO_COMMAND)
 
     def check(self) -> None:
+        check(self.head != AUTO, "--head auto needs data, which only `train` has", "Give the number of classes.")
+        check_range("head", self.head, 1, _MOST_CLASSES)
         for_classes = {
             "--shift-labels": self.shift_labels,
             "--class-axis": self.class_axis != -1,
             "--soft-labels": self.soft_labels,
+            "--class-weights": self.class_weights,
         }
         if self.loss is _UNSET:
             has_classes = (self.head or 0) > 1 or any(for_classes.values())
             object.__setattr__(self, "loss", "cross-entropy" if has_classes else "mse")
         for name, is_used in for_classes.items():
             check(self.loss == "cross-entropy" or not is_used, f"{name} needs --loss cross-entropy")
-        check(not (self.shift_labels and self.soft_labels), "--shift-labels needs class indices, not soft labels")
+        for name in ("--shift-labels", "--class-weights"):
+            check(not (for_classes[name] and self.soft_labels), f"{name} needs class indices, not soft labels")
         check(not self.momentum or self.optimizer == "sgd", "--momentum goes with --optimizer sgd only")
         check(not self.weight_decay or self.optimizer != "none", "--weight-decay needs an optimizer")
         check(not self.update_statistics or self.optimizer != "none", "--update-statistics needs an optimizer")
@@ -114,18 +139,41 @@ class TrainingOptions(OptionGroup):
         return (0.01 if self.optimizer == "adamw" else 0.0) if self.weight_decay is None else self.weight_decay
 
 
+class DataOptions(OptionGroup):
+    """How tables and pictures become a model's inputs."""
+
+    heading = "Data"
+    commands = _READING
+
+    tokenizer: PathLike | None = option(None, "The model's tokenizer.json, for a table of texts.", "FILE")
+    text_column: str | None = option(None, "The column of texts.", "NAME", default_text="text or sentence")
+    label_column: str | None = option(None, "The column of labels.", "NAME", default_text="label, labels or target")
+    max_length: int | None = option(
+        None, "Cut texts at N tokens.", "N", default_text="the model's limit, or 2,048", least=2
+    )
+    preprocessor: PathLike | None = option(
+        None, "The model's preprocessor_config.json, for pictures.", "FILE", default_text="resize, and scale to 0..1"
+    )
+
+
 class LoopOptions(OptionGroup):
     """How `tracefold train` goes through the data, and where it saves its progress."""
 
     heading = "The run"
     commands = ("train",)
 
-    epochs: int = option(1, "Passes over the data.", "N", least=1)
+    epochs: int = option(1, "Passes over the data.", "N", default_text="the recipe's, or 1", least=1)
     batch_size: int | None = option(
-        None, "Examples in each step.", "N", default_text="32, or the model's fixed size", least=1
+        None,
+        "Examples in each batch.",
+        "N",
+        default_text="the model's fixed size, or 32; fewer for long texts and large pictures",
+        least=1,
+        commands=_READING,
     )
-    schedule: Literal["constant", "linear", "cosine"] = option(
-        "constant", "How the step size falls to 0 by the end of the run."
+    accumulate: int = option(1, "Add up the gradients of N batches for each step.", "N", least=1)
+    schedule: Literal["constant", "linear", "cosine", "inverse-sqrt"] = option(
+        "constant", "How the step size falls: constant, linear, cosine or inverse-sqrt.", "NAME"
     )
     warmup: int = option(0, "Raise the step size from 0 over N steps.", "N", least=0)
     keep_best: bool = option(False, "Write the epoch with the lowest validation loss.")
@@ -135,9 +183,17 @@ class LoopOptions(OptionGroup):
     )
     resume: bool = option(False, "Go on from the checkpoint.")
     threads: int | None = option(
-        None, "How many threads a step uses.", "N", default_text="one for each core", least=1, most=_MOST_THREADS
+        None,
+        "How many threads onnxruntime uses.",
+        "N",
+        default_text="one for each core",
+        least=1,
+        most=_MOST_THREADS,
+        commands=_READING,
     )
-    provider: str | None = option(None, "An execution provider of onnxruntime.", "NAME", default_text="cpu")
+    provider: str | None = option(
+        None, "An execution provider of onnxruntime.", "NAME", default_text="cpu", commands=_READING
+    )
     promote: bool = option(True, "Make the step size an input, so that it needs no compile to change.", is_hidden=True)
     lr_function: Callable[[int], float] | None = option(
         None, "The API's `lr`, if it is a function.", commands=NO_COMMAND

@@ -109,8 +109,14 @@ class TrainReport:
     compiles: BeforeAfter[int]
     loss: str
     optimizer: str
+    picked: dict[str, object]  # the options that `train` chose, as the user named no optimizer or step size
     examples: int
+    validation_examples: int
+    classes: list[str]  # their names, if the labels are no indices
+    class_weights: list[float] | None
+    made_inputs: list[str]  # those that the data lacks
     batch_size: int
+    accumulate: int
     dropped_per_epoch: int
     steps: int
     resumed_at: int
@@ -129,6 +135,22 @@ class TrainReport:
     padding_rows: dict[str, int]  # by table
     quantized: list[Quantized]
     notes: Sequence[Event]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """The report of `evaluate`. The JSON leaves out what is None."""
+
+    version: int = VERSION
+    source: str
+    examples: int
+    loss: float
+    loss_function: str
+    accuracy: float | None
+    perplexity: float | None
+    classes: list[str] | None
+    confusion: list[list[int]] | None  # [true class][predicted class]
+    notes: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

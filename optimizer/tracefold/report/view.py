@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from tracefold.errors import counted
 from tracefold.events import Event
 from tracefold.fingerprint.reasons import sentence
+from tracefold.options import flag
 from tracefold.passes.quantization import Quantized
 from tracefold.report.records import ModelEntry, OptimizeReport, RunReport, TrainingEntry, TrainReport
 
@@ -181,6 +182,13 @@ def training_findings(report: TrainReport, every_epoch: bool = False) -> Iterato
         yield Line(f"Kept epoch {report.best_epoch}, which has the lowest validation loss")
     yield from _trained(report)
     yield from _quantized(report.quantized)
+    if report.picked:
+        flags = " ".join(f"{flag(name)} {value}" for name, value in report.picked.items())
+        yield Line(f"Picked for this model and data: {flags}")
+    held_out = f", and {report.validation_examples:,} for validation" if report.validation_examples else ""
+    yield Line(f"Examples: {report.examples:,} in batches of {report.batch_size:,}{held_out}")
+    yield from _names("Classes", report.classes)
+    yield from _names("Made from the tokens", report.made_inputs)
     if report.shift_labels:
         yield Line("Labels are shifted: each position learns the next token")
     if report.mask is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def _tensor(value: Any, name: str, declared: onnx.TypeProto) -> Any:
     array = as_array(value, name)
     if not fits(array.shape, shape):
         cause = f"{name!r} has the shape {list(array.shape)}, and the model takes {type_text(declared)}"
-        raise TracefoldError(cause, hint="Reshape the array.")
+        raise TracefoldError(cause, hint=_advice_on_axes(array.shape, shape or ()))
     try:
         converted = convert(array, dtype)
     except UnicodeError as error:
@@ -93,6 +93,21 @@ def _tensor(value: Any, name: str, declared: onnx.TypeProto) -> Any:
         cause = f"{name!r} holds {array.dtype} values that do not fit the model's {type_text(declared)}"
         raise TracefoldError(cause, hint="Convert the array.")
     return np.asarray(converted, order="C")
+
+
+def _advice_on_axes(sizes: tuple[int, ...], declared: Sequence[int | str | None]) -> str:
+    """Return how to make an array fit. A reshape would also fit, and scramble axes that are only in another order."""
+    axes = list(range(len(sizes)))
+    for axis in range(len(sizes) + 1):
+        if fits([*sizes[:axis], 1, *sizes[axis:]], declared):
+            return f"Add the missing axis, as `numpy.expand_dims(array, {axis})` does."
+    for axis in axes:
+        if sizes[axis] == 1 and fits([*sizes[:axis], *sizes[axis + 1 :]], declared):
+            return f"Drop the spare axis, as `array.squeeze({axis})` does."
+    for order in ([*axes[:1], *axes[-1:], *axes[1:-1]], [*axes[:1], *axes[2:], *axes[1:2]], axes[::-1]):
+        if len(order) == len(sizes) and fits([sizes[axis] for axis in order], declared):
+            return f"If its axes are in another order, such as channels last, use `array.transpose{tuple(order)}`."
+    return "Give an array of that shape."
 
 
 def convert(array: Array, dtype: DataType) -> Array | None:

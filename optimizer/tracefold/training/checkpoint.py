@@ -17,7 +17,8 @@ from tracefold.storage.staging import Staging
 from tracefold.training.records import Epoch
 from tracefold.weights.blocks import Array
 
-# Version 1 has no best epoch, and its epochs have no accuracy and no count of steps. Version 2 has no choices.
+# Version 1 has no best epoch, and its epochs have no accuracy and no count of steps. Version 2 has no choices
+# and no recipe.
 VERSION = 3
 _RECORD, _LOSSES = "tracefold.checkpoint", "tracefold.losses"
 _BEST = "tracefold.best/"
@@ -42,6 +43,7 @@ class Checkpoint:
     best: Best | None = None
     untuned: Epoch | None = None  # epoch 0
     choices: dict[str, Any] | None = None  # the options that a resumed run takes over
+    recipe: dict[str, Any] | None = None  # those that `train` picked
 
     def save(self, path: Path, limits: Iterable[Access] = ()) -> None:
         record = json.dumps(
@@ -53,6 +55,7 @@ class Checkpoint:
                 "best_epoch": self.best.epoch if self.best else None,
                 "untuned": vars(self.untuned) if self.untuned else None,
                 "choices": self.choices,
+                "recipe": self.recipe,
             }
         )
         arrays = {**self.state, _LOSSES: np.array(self.losses), _RECORD: np.array(record)}
@@ -75,7 +78,7 @@ class Checkpoint:
             best = None if record.get("best_epoch") is None else Best(record["best_epoch"], kept)
             untuned = Epoch(**record["untuned"]) if record.get("untuned") else None
             settings, parameters, choices = dict(record["settings"]), record.get("parameters"), record.get("choices")
-            return Checkpoint(settings, state, losses, epochs, parameters, best, untuned, choices)
+            return Checkpoint(settings, state, losses, epochs, parameters, best, untuned, choices, record.get("recipe"))
         except (KeyError, ValueError, TypeError) as error:
             raise TracefoldError("is not a tracefold checkpoint", file=path, hint="Name another file.") from error
 

@@ -1,4 +1,4 @@
-"""The updates of `step/optimizers.py` in numpy, for parameters that are too large for a processor's cache.
+"""The updates of `step/optimizers.py` in numpy, for accumulated gradients and for parameters that outgrow the cache.
 
 In a step, each of a dozen nodes reads a whole parameter. Here one block gets all operations before the next is read.
 """
@@ -32,23 +32,36 @@ def is_worth_it(step: Step, state: Mapping[str, Array]) -> bool:
 class _Block(NamedTuple):
     weight: Array
     gradient: Array
-    moments: Sequence[Array]
+    moments: Sequence[Array]  # For a float16 weight, its residual comes first.
 
 
 class InPlaceOptimizer:
     """An optimizer that updates the state in place, from the gradients that a step writes into `gradients`."""
 
-    def __init__(self, step: Step, state: Mapping[str, Array], threads: int) -> None:
+    def __init__(self, step: Step, state: Mapping[str, Array], threads: int, accumulates: bool) -> None:
         self.gradients = {value: np.empty_like(state[name]) for name, value in step.gradients.items()}
+        self._sums: list[tuple[Array, Array]] = []  # each parameter's gradient, and its sum over a step's batches
         self._options: TrainingOptions = step.options
         self._count = state[step.step_count] if step.step_count else None
         blocks = []
         for name, value in step.gradients.items():
-            arrays = [state[name], self.gradients[value], *(state[each] for each in step.moments.get(name, ()))]
+            total = self.gradients[value]
+            if accumulates:
+                total = np.zeros(total.shape, np.result_type(total, np.float32))
+                self._sums.append((self.gradients[value], total))
+            arrays = [state[name], total, *(state[each] for each in step.moments.get(name, ()))]
             for start in range(0, state[name].size, _BLOCK):
                 weight, gradient, *moments = (array.reshape(-1)[start : start + _BLOCK] for array in arrays)
                 blocks.append(_Block(weight, gradient, moments))
         self._shares = [blocks[index::threads] for index in range(threads)]
+
+    def accumulate(self, share: float, is_first: bool) -> None:
+        """Add that share of the last batch's gradients to those of the step."""
+        with np.errstate(all="ignore"):
+            for gradient, total in self._sums:
+                if is_first:
+                    total.fill(0)
+                total += np.multiply(gradient, share, dtype=total.dtype)
 
     def update(self, rate: float) -> None:
         if self._count is not None:
@@ -66,20 +79,29 @@ class InPlaceOptimizer:
 
     def _update_blocks(self, blocks: Sequence[_Block], rate: float, scale: float) -> None:
         """Update the weights and moments of some blocks. Their gradients are overwritten."""
-        options = self._options
         with np.errstate(all="ignore"):
             for weight, g, moments in blocks:
                 if scale != 1:
                     g *= scale
-                if options.decay and options.optimizer == "adamw":
-                    weight *= 1 - rate * options.decay
-                elif options.decay:
-                    g += weight * options.decay
-                if options.optimizer == "sgd":
-                    self._sgd_change(g, moments, rate)
-                else:
-                    self._adam_change(g, moments, rate)
-                weight -= g
+                if weight.dtype == g.dtype:
+                    self._update(weight, g, moments, rate)
+                    continue
+                exact = weight + moments[0]
+                self._update(exact, g, moments[1:], rate)
+                weight[...] = exact
+                moments[0][...] = exact - weight
+
+    def _update(self, weight: Array, g: Array, moments: Sequence[Array], rate: float) -> None:
+        options = self._options
+        if options.decay and options.optimizer == "adamw":
+            weight *= 1 - rate * options.decay
+        elif options.decay:
+            g += weight * options.decay
+        if options.optimizer == "sgd":
+            self._sgd_change(g, moments, rate)
+        else:
+            self._adam_change(g, moments, rate)
+        weight -= g
 
     def _sgd_change(self, g: Array, moments: Sequence[Array], rate: float) -> None:
         for momentum in moments:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from itertools import chain
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -16,8 +16,8 @@ from tracefold.training.checkpoint import Best, Checkpoint
 from tracefold.training.data.loading import TrainingData
 from tracefold.training.records import Epoch
 from tracefold.training.schedule import step_size
+from tracefold.training.scoring import Score
 from tracefold.training.step.training_step import Step
-from tracefold.training.target import count_correct, count_labels
 from tracefold.training.trainer import Trainer
 from tracefold.weights.blocks import Array
 
@@ -39,25 +39,34 @@ class ValidationLossRose(Note):
     template = "training raised the validation loss from {before} to {after}. Try --keep-best"
 
 
+class NoBetterThanGuessing(Note):
+    accuracy: float
+    guessing: float
+    template = (
+        "the validation accuracy is {accuracy:.1%}, and always naming the commonest class gives {guessing:.1%}. "
+        "Check the labels, or try more data, more --epochs or another --lr"
+    )
+
+
 class Loop:
     """Runs epochs of shuffled batches, validates after each, and tracks the best one."""
 
-    def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions, label: str) -> None:
-        self.step, self.data, self.options, self.label = step, data, options, label
-        self.settings, self.losses, self.epochs = start.settings, start.losses, start.epochs
-        self.untuned, self._choices = start.untuned, start.choices
+    def __init__(self, step: Step, start: Checkpoint, data: TrainingData, options: LoopOptions) -> None:
+        self.step, self.data, self.options, self.label = step, data, options, data.task.model.label
+        self._start, self.losses, self.epochs, self.untuned = start, start.losses, start.epochs, start.untuned
+        self._guessing: float | None = None  # the validation accuracy of always naming the commonest class
         self.best = start.best if options.keep_best else None
-        self.trainer = Trainer(step, start.state, self.losses, options, label)
+        self.trainer = Trainer(step, start.state, self.losses, data, options)
         self.first_step = len(self.losses)
         self.step_sizes: set[float] = set()
         self.stopped: Stopped | None = None
 
     def run(self, after_epoch: Callable[[], None], on_step: OnStep | None) -> None:
-        if self.options.schedule != "constant" and self.data.steps_per_epoch is None:
+        if self.options.schedule in ("linear", "cosine") and self.data.steps_per_epoch is None:
             for _ in self.data.training.batches(self.data.batch_size, None):
                 pass  # A schedule has to know where the run ends.
         with self.trainer:
-            self.trainer.prepare(self.data)
+            self.trainer.prepare()
             if self.data.validation is not None and not self.losses:
                 self.untuned = Epoch(0, None, *self._validate())
             if self.options.keep_best and self.best is None and self.untuned is not None:
@@ -76,11 +85,11 @@ class Loop:
         """Run what is left of an epoch. Return False if `on_step` stopped it early."""
         data, start = self.data, self.epochs[-1].steps if self.epochs else 0
         total = self.options.epochs * (data.steps_per_epoch or 0)
-        for batch in data.training.batches(data.batch_size, [self.step.options.seed, epoch], len(self.losses) - start):
+        for batches in data.steps([self.step.options.seed, epoch], len(self.losses) - start):
             rate = step_size(len(self.losses), total, self.step.options, self.options)
             self.step_sizes.add(rate)
-            loss = self.trainer.train(data.filled(batch), rate)
-            del batch  # It holds its shard, which should go before the next is read.
+            loss = self.trainer.train(batches, rate)
+            del batches  # They hold their shard, which should go before the next is read.
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {len(self.losses) + 1:,}".replace("nan", "NaN"))
             try:
@@ -95,18 +104,12 @@ class Loop:
 
     def _validate(self) -> tuple[float | None, float | None]:
         """Return the loss and the accuracy, as means over the labels that count."""
-        data, options = self.data, self.step.options
-        total, labels, correct = 0.0, 0.0, None
-        batches = data.validation.batches(data.batch_size, None) if data.validation else ()
-        for batch, factor in chain.from_iterable(map(data.shares, batches)):
-            (loss, logits), target = self.trainer.evaluate(batch), self.step.labels(batch.arrays)
-            count = data.sample.count_in(batch.arrays) if target is None else count_labels(options, target)
-            total, labels = total + factor * count * loss, labels + factor * count
-            if logits is not None and target is not None:
-                correct = (correct or 0) + factor * count_correct(options, logits, target)
-        if round(labels) == 0 or not math.isfinite(total):
-            return None, None
-        return total / round(labels), None if correct is None else round(correct) / round(labels)
+        data, score = self.data, Score(self.step.options)
+        for batch, factor in data.shares(data.validation) if data.validation else ():
+            loss, logits = self.trainer.evaluate(batch)
+            score.add(loss, self.trainer.terms(batch), logits, data.task.labels(batch.arrays), factor)
+        self._guessing = score.guessing_accuracy
+        return score.loss, None if score.loss is None else score.accuracy
 
     def _validation_loss(self, epoch: int) -> float:
         record = self.epochs[epoch - 1] if epoch else self.untuned
@@ -119,12 +122,16 @@ class Loop:
 
     @property
     def notes(self) -> list[Note]:
-        """A warning if training has not lowered the validation loss."""
+        """A warning if training has not lowered the validation loss, or has taught a classifier nothing."""
         if self.best is not None and self.best.epoch == 0:
             return [UntunedModelKept()]
         before, after = self._validation_loss(0), self._validation_loss(len(self.epochs))
         if self.best is None and self.data.validation is not None and after > before:
             return [ValidationLossRose(f"{before:.4g}", f"{after:.4g}")]
+        kept = self.epochs[-1 if self.best is None else self.best.epoch - 1] if self.epochs else None
+        accuracy = None if kept is None or self.step.options.class_weights else kept.validation_accuracy
+        if accuracy is not None and self._guessing is not None and accuracy <= self._guessing < 1:
+            return [NoBetterThanGuessing(accuracy, self._guessing)]
         return []
 
     def _keep_if_best(self) -> None:
@@ -141,9 +148,7 @@ class Loop:
     def checkpoint(self) -> Checkpoint:
         self._require_finite()
         state, parameters = self.trainer.state, list(self.step.gradients)
-        return Checkpoint(
-            self.settings, state, self.losses, self.epochs, parameters, self.best, self.untuned, self._choices
-        )
+        return replace(self._start, state=state, parameters=parameters, best=self.best, untuned=self.untuned)
 
     def _require_finite(self) -> None:
         for name, array in self.trainer.state.items():

@@ -13,6 +13,7 @@ import numpy as np
 from tracefold.errors import TracefoldError
 from tracefold.ir.model import all_values
 from tracefold.options import PathLike, check, flag, listed
+from tracefold.options.chosen import Options
 from tracefold.options.declaration import NO_COMMAND
 from tracefold.options.training import LoopOptions, TrainingOptions
 from tracefold.passes.ties import TieOptions
@@ -82,6 +83,11 @@ class StartingPoint:
         return {**flags, **{name: value for name, value in choices.items() if name not in given}}
 
     @property
+    def recipe(self) -> dict[str, Any] | None:
+        """The options that `train` picked for the run that is resumed. None for a new run."""
+        return (self.earlier.recipe or {}) if self.resume and self.earlier is not None else None
+
+    @property
     def is_from_first_release(self) -> bool:
         """Whether it resumes a checkpoint of the first release, whose globs could choose other parameters."""
         return self.resume and self.earlier is not None and self.earlier.parameters is None
@@ -96,20 +102,21 @@ class StartingPoint:
         return held
 
     def checkpoint_for(
-        self, step: Step, data: TrainingData, options: LoopOptions, ties: TieOptions, model_digest: str
+        self, step: Step, data: TrainingData, chosen: Options, recipe: dict[str, Any], model_digest: str
     ) -> Checkpoint:
         """Return the state and the progress that the loop starts from."""
-        settings = _settings(step, data, model_digest)
+        settings, options, ties = _settings(step, data, model_digest), chosen[LoopOptions], chosen[TieOptions]
         choices = {name: getattr(step.options, name) for name in _CHOICES}
         choices |= {"insert_constants": ties.insert_constants, "keep_tied": list(listed(ties.keep_tied))}
         state = {name: np.array(array, order="C") for name, array in step.arrays()}
-        fresh = Checkpoint(settings, state, choices=choices)
+        fresh = Checkpoint(settings, state, choices=choices, recipe=recipe)
         if not self.resume or self.earlier is None or self.path is None:
             return fresh
         if self.earlier.choices is None:
             residuals = {name: array for name, array in state.items() if name.endswith(RESIDUAL)}
             self.earlier.state = {**residuals, **self.earlier.state}
-        self.earlier.require_fit(fresh, _flags(TrainingOptions(shift_labels=False, learn_padding=True)), self.path)
+        defaults = _flags(TrainingOptions(shift_labels=False, learn_padding=True)) | {"--accumulate": 1}
+        self.earlier.require_fit(fresh, defaults, self.path)
         taken, per_epoch = len(self.earlier.losses), data.steps_per_epoch
         if len(self.earlier.epochs) > options.epochs or (per_epoch and taken > options.epochs * per_epoch):
             raise TracefoldError(f"is {taken:,} steps in, past the end", file=self.path, hint="Raise --epochs.")
@@ -126,6 +133,7 @@ def _settings(step: Step, data: TrainingData, model_digest: str) -> dict[str, ob
     """Return what a resumed run must have as it was."""
     settings = _flags(step.options)
     settings["--batch-size"] = data.batch_size
+    settings["--accumulate"] = data.accumulate
     settings["model"] = model_digest
     settings["data set"] = data.training.digest()
     return settings

@@ -7,6 +7,8 @@ import math
 from tracefold.options import check_range
 from tracefold.options.training import LoopOptions, TrainingOptions
 
+_LEAST_TIMESCALE = 50  # of inverse-sqrt, so that the step size does not collapse after a short warm-up
+
 
 def step_size(step: int, total: int, training: TrainingOptions, loop: LoopOptions) -> float:
     """Return the size of a step, counted from 0. The schedules are those of the transformers library."""
@@ -16,6 +18,9 @@ def step_size(step: int, total: int, training: TrainingOptions, loop: LoopOption
         return rate
     if step < loop.warmup:
         return training.step_size(step) * step / loop.warmup
+    if loop.schedule == "inverse-sqrt":
+        timescale = max(loop.warmup, _LEAST_TIMESCALE)
+        return training.step_size(step) * math.sqrt(timescale / (step - loop.warmup + timescale))
     done = (step - loop.warmup) / max(total - loop.warmup, 1)
     shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return training.step_size(step) * max(shares[loop.schedule], 0)

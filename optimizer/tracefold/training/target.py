@@ -14,6 +14,7 @@ from tracefold.weights.blocks import Array
 from tracefold.weights.datatypes import DataType
 
 IGNORED = -100  # the class index that counts for nothing
+TARGET_NAMES = ("target", "labels", "label")  # under which data may have it
 _BESIDE_TOKENS = re.compile(r"mask|type|segment|position", re.IGNORECASE)
 _Size = TypeVar("_Size")
 
@@ -36,12 +37,12 @@ def token_names(names: Iterable[str]) -> list[str]:
     return [name for name in tokens if name.startswith("decoder_")] or tokens
 
 
-def repeats_tokens(arrays: Mapping[str, Array]) -> bool:
+def repeats_tokens(arrays: Mapping[str, Array], target: Array) -> bool:
     """Return whether the target is the token input, as Hugging Face models take it, apart from ignored labels."""
-    target = arrays.get("target")
-    if target is None or target.ndim < 2:
+    if target.ndim < 2 or target.dtype.kind not in "iuf":
         return False
-    names = token_names(name for name, array in arrays.items() if name != "target" and array.dtype.kind in "iu")
+    integers = (name for name, array in arrays.items() if array.dtype.kind in "iu")
+    names = token_names(name for name in integers if str(name).lower() not in TARGET_NAMES)
     counted = target != IGNORED
     alike = [arrays[name] for name in names if arrays[name].shape == target.shape]
     return bool(counted.any()) and any(np.array_equal(tokens[counted], target[counted]) for tokens in alike)
@@ -59,6 +60,17 @@ def without_padding(target: Array, mask: Array, is_shifted: bool) -> Array:
     return np.where(own < (own.max() if own.dtype.kind == "f" else 1), IGNORED, target)
 
 
+def counted_labels(
+    feed: Mapping[str, Array], target: str | None, mask: str | None, options: TrainingOptions
+) -> Array | None:
+    """Return a batch's target as the loss counts it."""
+    if target is None:
+        return None
+    if mask is None or mask not in feed:
+        return feed[target]
+    return without_padding(feed[target], feed[mask], bool(options.shift_labels))
+
+
 def labels_as_scored(options: TrainingOptions, target: Array) -> Array:
     """Return the class that each position of the output is meant to give."""
     if options.soft_labels:
@@ -66,16 +78,3 @@ def labels_as_scored(options: TrainingOptions, target: Array) -> Array:
     if options.shift_labels:
         return np.concatenate([target[..., 1:], np.full_like(target[..., :1], IGNORED)], -1)
     return target
-
-
-def count_correct(options: TrainingOptions, logits: Array, target: Array) -> int:
-    if options.loss == "bce":
-        return int(((logits > 0) == (target > 0.5)).sum())
-    return int((logits.argmax(options.class_axis) == labels_as_scored(options, target)).sum())
-
-
-def count_labels(options: TrainingOptions, target: Array) -> int:
-    """Return the number of terms that a loss is the mean of."""
-    if options.loss == "cross-entropy":
-        return int((labels_as_scored(options, target) != IGNORED).sum())
-    return target.size

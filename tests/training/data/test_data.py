@@ -51,7 +51,7 @@ def recurrent(declared, output="y"):
 def test_time_major_data_is_batched_by_example(declared, steps, output):
     x = floats(steps, 20, 1)
     [target] = run(recurrent("?,?", output), {"x": x})
-    report = tracefold.train(recurrent(declared, output), {"x": x, "target": target}, batch_size=4).report
+    report = tracefold.train(recurrent(declared, output), {"x": x, "target": target}, batch_size=4, lr=0.01).report
     assert (report["examples"], report["steps"], report["notes"]) == (20, 5, [])
     assert max(report["losses"]) < 1e-10
 
@@ -83,7 +83,8 @@ def test_each_input_has_its_own_batch_axis():
     graph = """(float[N,3] x, float[2,N,3] memory) => (float[N,3] y) { m = ReduceSum<keepdims=0>(memory, zero)
         h = MatMul(x, w) y = Add(h, m) }"""
     model, data = parse(graph, w=(3, 3), zero=[0]), {"x": floats(10, 3), "memory": floats(2, 10, 3, seed=1)}
-    assert max(tracefold.train(model, data | {"target": run(model, data)[0]}, batch_size=4).report["losses"]) < 1e-10
+    report = tracefold.train(model, data | {"target": run(model, data)[0]}, batch_size=4, lr=0.01).report
+    assert max(report["losses"]) < 1e-10
 
 
 def test_two_texts_may_differ_in_length_under_one_axis_name():
@@ -140,5 +141,5 @@ def test_each_shard_is_read_once_to_check_it_and_once_for_each_epoch(monkeypatch
     monkeypatch.setattr(Shard, "read", lambda shard: reads.append(shard.label) or read(shard))
     model = parse("(float[n,3] x) => (float[n,2] y) { y = MatMul(x, w) }", w=(3, 2))
     shard = {"x": floats(4, 3), "target": np.array([0, 1, 1, 0])}
-    tracefold.train(model, [shard, shard], loss="cross-entropy")
+    tracefold.train(model, [shard, shard], loss="cross-entropy", epochs=1)
     assert sorted(reads) == 2 * ["shard 0 of the data"] + 2 * ["shard 1 of the data"]

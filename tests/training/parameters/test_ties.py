@@ -172,7 +172,7 @@ def test_a_resumed_run_takes_its_ties_from_the_checkpoint():
         {"a": floats(4, 4), "b": floats(4, 4, seed=1), "target": floats(4, 4)},
     )
     ties = {"insert_constants": True, "keep_tied": "bias", "verify": False}
-    tracefold.train(model, data, checkpoint="c.npz", **ties)
+    tracefold.train(model, data, checkpoint="c.npz", epochs=1, **ties)
     resumed = tracefold.train(model, data, checkpoint="c.npz", resume=True, epochs=2, verify=False)
     assert resumed.model == tracefold.train(model, data, epochs=2, **ties).model
 

@@ -86,7 +86,7 @@ def test_inspect_shows_the_head(cli):
         (np.array([0, 2, 1]), {}, "--head 3 --pool mean"),
         (np.array([0, 2, 1]), {"head": 3}, "--pool mean"),
         (np.array([0, 4, 1]), {"head": 3, "pool": "mean"}, "--head 5"),
-        (TOKENS % 8, {}, "--loss cross-entropy"),
+        (TOKENS % 8, {"loss": "mse"}, "--loss cross-entropy"),
         (floats(3, 4), {"head": 4, "pool": "mean"}, "--loss mse"),
     ],
 )

@@ -18,7 +18,7 @@ def in_branch(nodes):
 
 def tuned(nodes, opset=18, **options):
     model = parse(f"(float[N,4] x) => (float[N,4] y) {{ {nodes} y = MatMul(h, w) }}", opset, **CONSTANTS)
-    result = tracefold.train(model, DATA, validation=DATA, **options)
+    result = tracefold.train(model, DATA, validation=DATA, optimizer="sgd", **options)
     onnx.checker.check_model(result.model, full_check=True)
     return result, run(result.model, {"x": X})[0]
 

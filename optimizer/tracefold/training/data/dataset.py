@@ -14,23 +14,12 @@ import xxhash
 
 from tracefold.errors import TracefoldError
 from tracefold.events import Note
-from tracefold.runtime.feeds import conform, required
-from tracefold.shapes.analysis import ShapeAnalysis
+from tracefold.runtime.feeds import conform
 from tracefold.shapes.fallback import read_type
-from tracefold.storage.decode import decode
-from tracefold.training.data.batch_axis import (
-    DYNAMIC_QUANTIZATION_LEEWAY,
-    ROUNDING_LEEWAY,
-    Forward,
-    Independence,
-    Layout,
-    Layouts,
-    independence,
-)
+from tracefold.training.data.batch_axis import Forward, Independence, Layout, Layouts, independence
 from tracefold.training.data.labels import advice_on_shape, wrong_label
-from tracefold.training.step.training_step import Step
-from tracefold.training.target import target_shape
-from tracefold.verify.probes.clues import table_sizes
+from tracefold.training.data.task import Task
+from tracefold.training.target import labels_as_scored, target_shape
 from tracefold.weights.blocks import Array
 
 _NAME_THE_AXIS = "If that is the wrong axis, export the model with the right one named `batch`."
@@ -56,29 +45,29 @@ class OneRowForAll(Note):
 
 
 class Dataset:
-    """Arrays of examples that have been checked against a step. `notes` has what the user should look at.
+    """Arrays of examples that have been checked against a task. `notes` has what the user should look at.
 
     Nothing is reshaped or repeated to make it fit.
     """
 
+    lengths = None  # Its examples are padded already.
+
     def __init__(
-        self, given: Mapping[str, Array], label: str, step: Step, forward: Forward, like: Dataset | None = None
+        self, given: Mapping[str, Array], label: str, task: Task, forward: Forward, like: Dataset | None = None
     ) -> None:
         """Check the arrays. `forward` runs the model. Later shards and validation data lie `like` the first."""
         self.label = label
         self.notes: list[Note] = []
-        self._step, self._forward = step, forward
+        self._task, self._forward = task, forward
         self._sample_outputs: dict[tuple[tuple[str, int], ...], Array | None] = {}
-        self._target: str | None = step.names.target
-        self._infos = {info.name: info for info in step.data_inputs()}
-        self._tables: Mapping[str, int] = like._tables if like else table_sizes(ShapeAnalysis(decode(step.lazy)))
+        self._target, self._infos = task.target, task.inputs
         declared = {name: read_type(info.type).shape for name, info in self._infos.items()}
         self._layouts = Layouts(declared, given, self._target)
         with self._advising(given):
             candidates = self._candidate_layouts(given, like)
             self.arrays = self._conform(given, candidates[0].axes)
         self._check_indices()
-        self._check_labels(step.classes)
+        self._check_labels(task.classes)
         self.layout: Layout = candidates[0]
         if like is None:
             self.layout = self._choose_layout(candidates)
@@ -102,12 +91,14 @@ class Dataset:
             state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return state.hexdigest()
 
-    @property
-    def leeway(self) -> float:
-        """How far examples may influence each other. Dynamic quantization finds one scale for the whole batch."""
-        if any(node.op_type.startswith("DynamicQuantize") for node in self._step.lazy.proto.graph.node):
-            return DYNAMIC_QUANTIZATION_LEEWAY
-        return ROUNDING_LEEWAY
+    def classes(self) -> Array:
+        """Return each example's class, or zeros if its target is not one class."""
+        options, target = self._task.options, self.arrays.get(self._target or "")
+        if target is not None and options.loss in ("cross-entropy", "bce"):
+            labels = labels_as_scored(options, target)
+            if labels.size == self.count:
+                return labels.reshape(-1).round().astype(np.int32)
+        return np.zeros(self.count, np.int32)
 
     def take(self, rows: Array) -> dict[str, Array]:
         return self.layout.take(self.arrays, rows)
@@ -128,9 +119,9 @@ class Dataset:
         try:
             yield
         except TracefoldError as error:
-            output, target = self._step.output_shape, given.get(self._target or "")
+            output, target = self._task.output_shape, given.get(self._target or "")
             if target is not None and output and error.cause.startswith(f"{self._target!r} has the shape"):
-                error.hint = advice_on_shape(self._step.options, target, output) or error.hint
+                error.hint = advice_on_shape(self._task.options, target, output) or error.hint
             raise
 
     def _error(self, cause: str, hint: str) -> TracefoldError:
@@ -148,7 +139,8 @@ class Dataset:
 
     def _conform(self, given: Mapping[str, Array], axes: Mapping[str, int]) -> dict[str, Array]:
         """Check names, types, and shapes apart from the number of examples."""
-        needed = [info.name for info in required(self._step.lazy.proto.graph) if info.name in self._infos]
+        made = self._task.can_make(given)
+        needed = [name for name in (*self._task.required, self._target) if name is not None and name not in made]
         accepted = [_with_any_count(info, axes.get(name)) for name, info in self._infos.items()]
         return conform(given, accepted, needed, self.label)
 
@@ -197,9 +189,9 @@ class Dataset:
         if output is None:
             return Independence.UNKNOWN
         target = layout.take(self.arrays, layout.sample_rows())[self._target]
-        if target.shape != target_shape(self._step.options, output.shape):
+        if target.shape != target_shape(self._task.options, output.shape):
             return None
-        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, self.leeway)
+        return independence(layout, self.arrays, output, layout.axes[self._target], self._forward, self._task.leeway)
 
     def _sample_output(self, layout: Layout) -> Array | None:
         key = tuple(layout.axes.items())
@@ -216,16 +208,16 @@ class Dataset:
         output = self._sample_output(self.layout)
         if output is None:
             return
-        wanted, given = target_shape(self._step.options, output.shape), batch[self._target].shape
+        wanted, given = target_shape(self._task.options, output.shape), batch[self._target].shape
         if given != wanted:
             cause = (
                 f"for {len(rows)} examples {self._target!r} has the shape {list(given)}, "
-                f"and the model's output {self._step.output!r} of shape {list(output.shape)} needs {list(wanted)}"
+                f"and the model's output {self._task.output!r} of shape {list(output.shape)} needs {list(wanted)}"
             )
-            advice = advice_on_shape(self._step.options, self.arrays[self._target], output.shape)
+            advice = advice_on_shape(self._task.options, self.arrays[self._target], output.shape)
             raise self._error(cause, advice or "Give one target for each position of the output.")
         if output.ndim:
-            self._check_labels(output.shape[self._step.options.class_axis])
+            self._check_labels(output.shape[self._task.options.class_axis])
 
     def _check_whole_arrays(self) -> None:
         """Refuse an array that has rows for only one batch, since every batch would get the same ones."""
@@ -240,7 +232,7 @@ class Dataset:
                 raise self._error(cause, "Give it a row for each example.")
 
     def _check_indices(self) -> None:
-        for name, limit in self._tables.items():
+        for name, limit in self._task.tables.items():
             array = self.arrays.get(name)
             if array is None or array.dtype.kind not in "iu":
                 continue
@@ -250,7 +242,7 @@ class Dataset:
                 raise self._error(cause, "Use the model's own vocabulary.")
 
     def _check_labels(self, classes: int | None) -> None:
-        if self._target and (problem := wrong_label(self._step.options, self.arrays[self._target], classes)):
+        if self._target and (problem := wrong_label(self._task.options, self.arrays[self._target], classes)):
             cause, hint = problem
             raise self._error(f"{self._target!r} {cause}", hint)
 

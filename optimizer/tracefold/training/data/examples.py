@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +13,9 @@ import xxhash
 
 from tracefold.errors import TracefoldError
 from tracefold.limits import MIB
-from tracefold.storage.arrays import read_arrays
+from tracefold.training.data.batching import Lengths, held_out, plan_batches, shuffled
 from tracefold.training.data.dataset import Dataset
-from tracefold.training.data.sources import BatchFunction, Shard
+from tracefold.training.data.sources import Function, Shard
 from tracefold.weights.blocks import Array
 
 Check = Callable[[Mapping[str, Array], str], Dataset]  # arrays and their label -> those arrays, checked
@@ -20,7 +23,7 @@ _BLOCK_BYTES = 16 * MIB
 
 
 class Batch(NamedTuple):
-    """The arrays of one step, and where its examples came from."""
+    """The arrays of some examples, and where those came from."""
 
     arrays: dict[str, Array]
     part: Part | None = None  # where its examples can be found again
@@ -28,39 +31,56 @@ class Batch(NamedTuple):
     rows: Array = np.empty(0, np.int64)
 
 
-class MappedColumns:
-    """A shard that has an .npy file for each array, with examples on the first axis. Only a batch's rows are read."""
+@dataclass
+class RowsOnDisk:
+    """Examples of which only a batch's are in memory at a time."""
 
-    def __init__(self, shard: Shard, check: Check) -> None:
-        self._shard, self._check = shard, check
-        arrays = shard.read()
-        self.count = max((len(array) for array in arrays.values() if array.ndim), default=0)
-        for name, array in arrays.items():
-            if array.ndim and 1 < len(array) < self.count:
-                cause = f"{name!r} has {len(array):,} examples, and another array has {self.count:,}"
-                raise TracefoldError(cause, file=shard.label, hint="Match them.")
-        self._block = max(_BLOCK_BYTES * self.count // max(sum(array.nbytes for array in arrays.values()), 1), 8)
+    label: str
+    count: int
+    read: Callable[[Array], Mapping[str, Array]]
+    check: Check
+    block: int  # how many rows are read together to check them all
+    lengths: Lengths | None = None
 
     @staticmethod
-    def rows_of(shard: Shard, rows: Array | slice) -> dict[str, Array]:
-        mapped = shard.read()  # A map that stayed open would come to hold the whole file.
-        count = max((array.shape[:1] for array in mapped.values()), default=())
-        taken = {name: array[rows] if array.shape[:1] == count else array for name, array in mapped.items()}
-        return read_arrays({name: np.array(array) for name, array in taken.items()})
-
-    def checked(self, rows: Array) -> Dataset:
-        return self._check(self.rows_of(self._shard, rows), self._shard.label)
+    def of_columns(shard: Shard, check: Check) -> RowsOnDisk:
+        arrays = shard.read()
+        count = max((len(array) for array in arrays.values() if array.ndim), default=0)
+        for name, array in arrays.items():
+            if array.ndim and 1 < len(array) < count:
+                cause = f"{name!r} has {len(array):,} examples, and another array has {count:,}"
+                raise TracefoldError(cause, file=shard.label, hint="Match them.")
+        block = max(_BLOCK_BYTES * count // max(sum(array.nbytes for array in arrays.values()), 1), 8)
+        return RowsOnDisk(shard.label, count, shard.rows, check, block)
 
     def take(self, rows: Array) -> dict[str, Array]:
-        return self.checked(rows).arrays
+        return self.check(self.read(rows), self.label).arrays
 
-    def digest(self) -> str:
-        starts = range(0, max(self.count, 1), self._block)
-        blocks = (np.arange(start, min(start + self._block, self.count)) for start in starts)
-        return _joined([self.checked(rows).digest() for rows in blocks])
+    def blocks(self) -> Iterator[Dataset]:
+        for start in range(0, max(self.count, 1), self.block):
+            yield self.check(self.read(np.arange(start, min(start + self.block, self.count))), self.label)
 
 
-Part = Dataset | MappedColumns  # examples that can be taken in any order
+@dataclass
+class Subset:
+    """Some examples of a part."""
+
+    whole: Dataset | RowsOnDisk
+    rows: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
+
+    @property
+    def lengths(self) -> Lengths | None:
+        return self.whole.lengths and self.whole.lengths._replace(values=self.whole.lengths.values[self.rows])
+
+    def take(self, rows: Array) -> dict[str, Array]:
+        return self.whole.take(self.rows[rows])
+
+
+Part = Dataset | RowsOnDisk | Subset  # examples that can be taken in any order
 
 
 def _joined(digests: Sequence[str]) -> str:
@@ -70,36 +90,65 @@ def _joined(digests: Sequence[str]) -> str:
 class Shards:
     """Examples in shards, which are all checked before the first step. A batch has examples of one shard."""
 
-    def __init__(self, shards: Sequence[Shard], check: Check, drops_last: bool, first: Dataset | None) -> None:
+    def __init__(
+        self, shards: Sequence[Shard | RowsOnDisk], check: Check, drops_last: bool, first: Dataset | None
+    ) -> None:
         """Check and count the shards. `first` is the first one, if that is read and checked already."""
         self._shards, self._check, self._drops_last = shards, check, drops_last
         self._held = first  # the shard that is asked for next, if it is in memory
-        self._counts, self._digests = [], []
+        self._chosen: list[Array] | None = None  # the rows of each shard, if it has not all of them
+        self._counts: list[int] = []
+        self._lengths: list[Lengths | None] = []
+        self._digests: list[str] = []
+        self._classes: list[Array] = []
         for index in range(len(shards)):
-            part = self._part(index)
-            self._counts.append(part.count)
-            self._digests.append(part.digest())
-            del part  # before the next is read
-        self.count = sum(self._counts)
+            self._take_stock(self._whole(index))
 
-    def _part(self, index: int) -> Part:
+    def _take_stock(self, part: Dataset | RowsOnDisk) -> None:
+        blocks = [part] if isinstance(part, Dataset) else part.blocks()
+        digests, classes = zip(*((block.digest(), block.classes()) for block in blocks), strict=True)
+        self._counts.append(part.count)
+        self._lengths.append(part.lengths)
+        self._digests.append(_joined(digests))
+        self._classes.append(np.concatenate(classes))
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts if self._chosen is None else map(len, self._chosen))
+
+    def _whole(self, index: int) -> Dataset | RowsOnDisk:
         shard, held = self._shards[index], self._held
         self._held = None
+        if isinstance(shard, RowsOnDisk):
+            return shard
         if shard.columns is not None:
-            return MappedColumns(shard, self._check)
+            return RowsOnDisk.of_columns(shard, self._check)
         part = held or self._check(shard.read(), shard.label)
         if len(self._shards) == 1:
             self._held = part
         return part
 
+    def split(self, share: float, seed: int) -> tuple[Shards, Shards]:
+        """Return the examples to train on, and that share of each class for validation."""
+        masks = np.split(held_out(np.concatenate(self._classes), share, seed), np.cumsum(self._counts)[:-1])
+        training, validation = copy(self), copy(self)
+        training._chosen = [np.flatnonzero(~mask) for mask in masks]
+        validation._chosen = [np.flatnonzero(mask) for mask in masks]
+        training._digests = [*self._digests, f"without {share}"]
+        return training, validation
+
     def digest(self) -> str:
         return _joined(self._digests)
 
-    def _batches_in(self, count: int, size: int) -> int:
-        return count // size if self._drops_last else -(-count // size)
+    def _plan(self, index: int, size: int, rng: np.random.Generator | None) -> list[Array]:
+        count, lengths = self._counts[index], self._lengths[index]
+        if self._chosen is not None:
+            rows = self._chosen[index]
+            count, lengths = len(rows), lengths and lengths._replace(values=lengths.values[rows])
+        return [rows for rows in plan_batches(count, size, lengths, rng) if len(rows) == size or not self._drops_last]
 
     def batch_count(self, size: int) -> int:
-        return sum(self._batches_in(count, size) for count in self._counts)
+        return sum(len(self._plan(index, size, None)) for index in range(len(self._shards)))
 
     def left_out(self, size: int) -> int:
         return sum(count % size for count in self._counts) if self._drops_last else 0
@@ -107,63 +156,42 @@ class Shards:
     def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
         """Yield an epoch's batches but for the first `skip`: shuffled by a seed, or else in order."""
         rng = None if seed is None else np.random.default_rng(seed)
-        for index in _order(len(self._shards), rng).tolist():
-            count = self._counts[index]
-            order, total = _order(count, rng), self._batches_in(count, size)
-            if skip < total:
-                yield from self._batches_of(index, [order[start * size :][:size] for start in range(skip, total)])
-            skip = max(skip - total, 0)
+        for index in shuffled(len(self._shards), rng).tolist():
+            plan = self._plan(index, size, rng)
+            if skip < len(plan):
+                yield from self._batches_of(index, plan[skip:])
+            skip = max(skip - len(plan), 0)
 
     def _batches_of(self, index: int, rows: Sequence[Array]) -> Iterator[Batch]:
-        part = self._part(index)
-        if part.count != self._counts[index]:
+        whole = self._whole(index)
+        if whole.count != self._counts[index]:
             raise TracefoldError("changed during the run", file=self._shards[index].label, hint="Restore it.")
+        part = whole if self._chosen is None else Subset(whole, self._chosen[index])
         for each in rows:
             yield Batch(part.take(each), part, index, each)
-
-
-def _order(count: int, rng: np.random.Generator | None) -> Array:
-    return np.arange(count) if rng is None or count == 1 else rng.permutation(count)
 
 
 class Stream:
     """Examples from a function that is called for each epoch. Its batches are taken as they come."""
 
-    def __init__(self, function: BatchFunction, check: Check, label: str) -> None:
-        self._function, self._check, self._label = function, check, label
+    def __init__(self, function: Function, check: Check) -> None:
+        self._function, self._check = function, check
         self.count = 0  # of the last epoch
-        self._batch_count: int | None = None
+        self.batch_count: int | None = None  # until the first epoch has shown it
 
     def digest(self) -> str:
         return "a function"
 
-    def batch_count(self, size: int) -> int | None:
-        """Return the number of batches, or None before the first epoch has shown it."""
-        return self._batch_count
-
     def batches(self, size: int, seed: Sequence[int] | None, skip: int = 0) -> Iterator[Batch]:
-        count, number = 0, 0
-        for number, arrays in enumerate(self._function(), 1):
-            label = f"batch {number} of {self._label}"
-            batch = self._check(as_batch(arrays, label), label)
-            count += batch.count
-            if number > skip:
-                yield Batch(batch.arrays)
-        if number == 0:
-            raise no_batches(self._label)
-        self.count, self._batch_count = count, number
+        return islice(self._all_batches(), skip, None)
+
+    def _all_batches(self) -> Iterator[Batch]:
+        counts = []
+        for shard in self._function.batches():
+            batch = self._check(shard.read(), shard.label)
+            counts.append(batch.count)
+            yield Batch(batch.arrays)
+        self.count, self.batch_count = sum(counts), len(counts)
 
 
 Examples = Shards | Stream
-
-
-def as_batch(arrays: object, label: str) -> dict[str, Array]:
-    if not isinstance(arrays, Mapping):
-        hint = "Yield a mapping from the names of the inputs, and `target`, to arrays."
-        raise TracefoldError(f"is a {type(arrays).__name__}", file=label, hint=hint)
-    return Shard(label, arrays).read()
-
-
-def no_batches(label: str) -> TracefoldError:
-    hint = "The function is called for each epoch, and must start from the beginning each time."
-    return TracefoldError("gave no batch", file=label, hint=hint)

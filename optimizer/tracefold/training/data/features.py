@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from tracefold.errors import writing
 from tracefold.limits import GIB
 from tracefold.training.data.batch_axis import Independence, independence
+from tracefold.training.data.batching import plan_batches
 from tracefold.training.data.dataset import Dataset
 from tracefold.training.data.examples import Batch, Part
 from tracefold.weights.blocks import Array
@@ -20,7 +21,7 @@ MOST_BYTES = 4 * GIB
 Frozen = Callable[[Mapping[str, Array]], dict[str, Array]]  # a batch -> the results of the frozen part
 
 
-def can_be_kept(frozen: Frozen, sample: Dataset, examples: int) -> bool:
+def can_be_kept(frozen: Frozen, sample: Dataset, examples: int, leeway: float) -> bool:
     """Return whether the frozen part's results can be cached: each has one independent row for each example."""
     rows = sample.layout.sample_rows()
     results = frozen(sample.take(rows))
@@ -33,7 +34,7 @@ def can_be_kept(frozen: Frozen, sample: Dataset, examples: int) -> bool:
         return np.concatenate([array.reshape(len(rows), -1) for array in found.values()], axis=1)
 
     first = as_rows(results)
-    outcome = independence(sample.layout, sample.arrays, first, 0, lambda batch: as_rows(frozen(batch)), sample.leeway)
+    outcome = independence(sample.layout, sample.arrays, first, 0, lambda batch: as_rows(frozen(batch)), leeway)
     return outcome is Independence.SHOWN or sample.fixed_batch == 1
 
 
@@ -49,6 +50,7 @@ class FeatureCache(ExitStack):
         with writing(Path(tempfile.gettempdir())):
             self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tracefold-")))
         self._files: dict[object, dict[str, tuple[Path, Array]]] = {}  # by part and result: a file, and one row
+        self._places: dict[object, Array] = {}  # by part: where each example is in the files
 
     def features(self, batch: Batch, key: object) -> dict[str, Array]:
         """Return the results for a batch. `key` tells the training data from the validation data."""
@@ -56,19 +58,21 @@ class FeatureCache(ExitStack):
             return self._frozen(batch.arrays)
         key = (key, batch.part_index)
         if key not in self._files:
+            plan = plan_batches(batch.part.count, self._batch_size, batch.part.lengths, None)
             with writing(self._folder):
-                self._files[key] = self._compute(batch.part)
+                self._files[key], self._places[key] = self._compute(batch.part, plan), np.argsort(np.concatenate(plan))
+        places = self._places[key][batch.rows]
         return {
-            name: np.memmap(path, row.dtype, "r", shape=(batch.part.count, *row.shape)).take(batch.rows, 0)
+            name: np.memmap(path, row.dtype, "r", shape=(batch.part.count, *row.shape)).take(places, 0)
             for name, (path, row) in self._files[key].items()
         }
 
-    def _compute(self, part: Part) -> dict[str, tuple[Path, Array]]:
+    def _compute(self, part: Part, plan: Sequence[Array]) -> dict[str, tuple[Path, Array]]:
         files = {}
-        for start in range(0, part.count, self._batch_size):
-            rows = np.minimum(np.arange(start, start + self._batch_size), part.count - 1)
-            for index, (name, array) in enumerate(self._frozen(part.take(rows)).items()):
+        for rows in plan:
+            filled = np.pad(rows, (0, self._batch_size - len(rows)), "edge")
+            for index, (name, array) in enumerate(self._frozen(part.take(filled)).items()):
                 files[name] = (self._folder / f"{len(self._files)}.{index}", array[0].copy())
                 with files[name][0].open("ab") as file:
-                    file.write(array[: part.count - start].tobytes())
+                    file.write(array[: len(rows)].tobytes())
         return files

@@ -15,8 +15,8 @@ _SUM_LEEWAY = 0.02
 
 def holds_soft_labels(target: Array, output_rank: int | None) -> bool:
     """Return whether a target holds probabilities. Class indices saved as floats have an axis less than the output."""
-    if target.dtype.kind != "f":
-        return False
+    if target.dtype.kind != "f":  # One-hot labels are often saved as integers.
+        return target.dtype.kind in "iub" and target.ndim == output_rank and target.max(initial=0) == 1
     if output_rank is not None:
         return target.ndim == output_rank
     return bool((target != target.round()).any())
@@ -59,6 +59,9 @@ def advice_on_shape(options: TrainingOptions, target: Array, output: Sequence[ob
             fits = all(size == given or not isinstance(size, int) for size, given in pairs)
             if fits and axis != options.class_axis % len(output):
                 return f"If the classes are on axis {axis} of the output, pass --class-axis {axis}."
+    if target.ndim == len(output) > 1 and 1 in target.shape[1:] and (is_classes or options.has_class_indices):
+        axis = target.shape.index(1, 1)
+        return f"For class indices, drop axis {axis}, as `target.squeeze({axis})` does, and pass --loss cross-entropy."
     if target.ndim == len(output) and isinstance(output[-1], int) and target.shape[-1] != output[-1]:
         return f"For an output of that width, pass --head {target.shape[-1]}."
     return None

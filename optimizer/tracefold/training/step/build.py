@@ -208,6 +208,7 @@ def _finish(program: Program) -> Iterator[Event]:
         step_count=interface.step_count,
         logits=next((value.name for value in logits), None),
         mask=interface.mask,
+        class_weights=interface.class_weights,
         padding_rows=backward.padding_rows,
         frozen_results=list(dict.fromkeys(value.name for value in frozen if value.use_count)),
     )

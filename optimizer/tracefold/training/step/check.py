@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tracefold.errors import TracefoldError
 from tracefold.runtime.sandbox import RunError, opened
 from tracefold.runtime.tolerance import Tolerance
+from tracefold.training.scoring import mean_loss
 from tracefold.training.step.gradient_check import GradientCheck, check_gradient
+from tracefold.training.step.logits import holds_probabilities
 from tracefold.training.step.training_step import Step
-from tracefold.training.target import IGNORED, target_shape
+from tracefold.training.target import counted_labels, target_shape
 from tracefold.verify.comparison import Comparison
 from tracefold.verify.verdict import FAILED, NOT_VERIFIED, PASSED, Verdict
 from tracefold.weights.blocks import Array
@@ -30,13 +34,15 @@ def check_step(comparison: Comparison) -> Verdict | None:
     _refuse_probabilities(step, output, file.label)
     target = _random_target(step, output)
     optional = {step.names.target: target, step.names.learning_rate: np.array(0, np.float32)}
+    if step.class_weights is not None:
+        optional[step.class_weights] = np.linspace(1, 3, output.shape[step.options.class_axis], dtype=np.float32)
     extra = {name: value for name, value in optional.items() if name is not None}
     feed = {**comparison.arrays(), **dict(step.arrays()), **given, **step.noise.draw([0], training=True), **extra}
     is_as_original = verdict.steady and not step.normalizes_otherwise
     try:
         with opened(file) as session:
             loss = float(session.run(feed, most_bytes=_LOSS_BYTES)[step.names.loss])
-        expected = _expected_loss(step, output, step.labels(feed)) if is_as_original else np.nan
+        expected = _expected_loss(step, output, feed) if is_as_original else np.nan
         if np.isfinite(expected) and not _is_close(loss, expected, output, tolerance):
             return Verdict(FAILED, f"the training step gives a loss of {loss:.6g}, expected {expected:.6g}")
         is_repeatable = verdict.steady or bool(step.noise.distributions)
@@ -77,44 +83,24 @@ def _random_target(step: Step, output: Array) -> Array | None:
     return np.asarray(rng.random(output.shape), output.dtype)
 
 
-def _expected_loss(step: Step, output: Array, target: Array | None) -> float:
-    """Compute the loss in numpy from the original's output. Return NaN where that output does not tell."""
-    y, kind = output.astype(np.float64), step.options.loss
+def _expected_loss(step: Step, output: Array, feed: Mapping[str, Array]) -> float:
+    """Compute the loss in numpy from the original's output. It is not finite where that output does not tell."""
+    y, limits = output.astype(np.float64), np.finfo(output.dtype)
     if not y.size:
         return np.nan
     with np.errstate(all="ignore"):
-        if target is None:
-            return float(y.mean())
-        if kind == "mse":
-            return float(np.mean((y - target) ** 2))
-        least = max(_LEAST_PROBABILITY, 50 * float(np.finfo(output.dtype).eps))
-        if kind == "bce":
-            if step.output_kind == "probabilities":
-                y = np.where(np.minimum(y, 1 - y) < least, np.nan, np.log(y / (1 - y)))
-            return float(np.mean(np.logaddexp(0, y) - y * target))
-        return _expected_cross_entropy(step, output, target)
-
-
-def _expected_cross_entropy(step: Step, output: Array, target: Array) -> float:
-    y = np.moveaxis(output, step.options.class_axis, -1).astype(np.float64)
-    if step.output_kind == "probabilities":
-        logarithms = np.log(np.where(y < np.finfo(output.dtype).tiny, np.nan, y))
-    else:
-        logarithms = y - np.logaddexp.reduce(y, -1, keepdims=True)
-    if step.options.soft_labels:
-        return float(-(logarithms * np.moveaxis(target, step.options.class_axis, -1)).sum(-1).mean())
-    if step.options.shift_labels:
-        logarithms, target = logarithms[..., :-1, :], target[..., 1:]
-    counted = target != IGNORED
-    picked = np.take_along_axis(logarithms[counted], target[counted][:, None], -1)
-    return float(-picked.mean()) if picked.size else np.nan
+        if step.output_kind == "probabilities" and step.options.loss == "bce":
+            least = max(_LEAST_PROBABILITY, 50 * float(limits.eps))
+            y = np.where(np.minimum(y, 1 - y) < least, np.nan, np.log(y / (1 - y)))
+        elif step.output_kind == "probabilities":
+            y = np.where(y < limits.tiny, -np.inf, np.log(y))
+    target = counted_labels(feed, step.names.target, step.mask, step.options)
+    return mean_loss(step.options, y, target, feed.get(step.class_weights or ""))
 
 
 def _refuse_probabilities(step: Step, output: Array, label: str) -> None:
     """Refuse to apply a softmax twice. One that is spelled out in other ops, or averaged, shows only in the values."""
-    if step.options.loss != "cross-entropy" or step.output_kind != "logits" or output.size < 2:
-        return
-    if output.min() >= 0 and np.allclose(output.sum(step.options.class_axis, np.float64), 1, atol=1e-3):
+    if step.output_kind == "logits" and holds_probabilities(output, step.options):
         cause = f"the output {step.output!r} holds probabilities that no Softmax node gives, and the loss needs logits"
         hint = "Export the logits, or the logarithm of these probabilities, and name that output with --output-name."
         raise TracefoldError(cause, file=label, hint=hint)

@@ -16,13 +16,14 @@ from tracefold.ir.query import before_identities, name_of
 from tracefold.ir.semantics import OpSemantics
 from tracefold.options.training import TrainingOptions
 from tracefold.shapes.analysis import ShapeAnalysis
-from tracefold.shapes.dims import static
+from tracefold.shapes.dims import static, unknown
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.training.records import StepNames
 from tracefold.training.step import optimizers
 from tracefold.training.step.losses import loss_of, shape_guard
 from tracefold.training.step.padding import masked_labels, padding_mask
 from tracefold.training.target import target_facts
+from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
 
@@ -41,6 +42,7 @@ class StepInterface:
         self.moments: dict[str, list[str]] = {}  # parameter -> the optimizer's state for it
         self.step_count: str | None = None
         self.mask: str | None = None  # the input that takes padded positions out of the loss
+        self.class_weights: str | None = None  # the input that has them
         self._gradient_outputs: dict[str, int] = {}  # parameter -> the index of the output that is its gradient
 
     def _unique_name(self, name: str) -> str:
@@ -90,7 +92,11 @@ class StepInterface:
             mask = padding_mask(b.shapes, target, bool(self.options.shift_labels))
             if mask is not None:
                 self.mask, target = mask.name, masked_labels(b, target, mask, bool(self.options.shift_labels))
-        return loss_of(b, self.options, wide, target)
+        weights = None
+        if self.options.class_weights:
+            weights = self._input("class_weights", Facts(DataType.FLOAT, (unknown(),)))
+            self.class_weights = weights.name
+        return loss_of(b, self.options, wide, target, weights)
 
     def finish(
         self, loss: Value, gradients: dict[Value, Value], statistics: dict[Value, Value], has_constant_rate: bool

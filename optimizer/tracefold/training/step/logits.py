@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
+
 from tracefold.errors import TracefoldError, present
 from tracefold.ir import traits
 from tracefold.ir.attributes import attr
@@ -11,13 +13,14 @@ from tracefold.ir.edit import remove_node, take_over
 from tracefold.ir.graph import Node, Value
 from tracefold.ir.model import Model
 from tracefold.ir.query import before_identities
-from tracefold.options.training import Loss
+from tracefold.options.training import Loss, TrainingOptions
 from tracefold.shapes import arguments
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.dims import product
 from tracefold.shapes.facts import Op, UnknownError, normal_axis
 from tracefold.training.tuning.layers import sigmoid_of_two_classes
+from tracefold.weights.blocks import Array
 
 OutputKind = Literal["logits", "probabilities"]  # Log-probabilities are logits too.
 _APPLIED_BY_LOSS = {"cross-entropy": ("Softmax", "LogSoftmax"), "bce": ("Sigmoid",)}
@@ -68,6 +71,13 @@ def _expose_two_classes(model: Model) -> bool:
     concat.replace_input(1, z)
     b.move_before(concat)
     return True
+
+
+def holds_probabilities(output: Array, options: TrainingOptions) -> bool:
+    """Return whether the values that cross-entropy is to read are probabilities already."""
+    if options.loss != "cross-entropy" or output.size < 2:
+        return False
+    return bool(output.min() >= 0) and np.allclose(output.sum(options.class_axis, np.float64), 1, atol=1e-3)
 
 
 def _final_nodes(output: Value) -> list[Node]:

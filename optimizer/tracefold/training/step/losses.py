@@ -10,6 +10,8 @@ from tracefold.options.training import TrainingOptions
 from tracefold.shapes.arguments import TO_THE_END
 from tracefold.training.target import IGNORED
 
+_LEAST_WEIGHT = 1e-12
+
 
 def _mean(b: GradientBuilder, value: Value) -> Value:
     return b.ReduceMean(value, keepdims=0)
@@ -40,7 +42,7 @@ def binary_cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Va
     return _mean(b, b.Sub(b.Softplus(logits), b.Mul(logits, _same_shape(b, target, logits))))
 
 
-def cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
+def cross_entropy(b: GradientBuilder, logits: Value, target: Value, class_weights: Value | None) -> Value:
     """Return the cross-entropy of class indices, with classes on the last axis. It is 0 if all labels are ignored."""
     rows = b.Flatten(logits, axis=-1)
     labels = b.Reshape(target, b.Concat(b.size(rows, 0), [1], axis=0), allowzero=1)
@@ -48,7 +50,11 @@ def cross_entropy(b: GradientBuilder, logits: Value, target: Value) -> Value:
     # Another negative label must fail, not count from the end.
     indices = b.Where(counted, b.Where(b.Less(labels, 0), b.size(rows, 1), labels), np.int64(0))
     picked = b.GatherElements(b.LogSoftmax(rows, axis=1), indices, axis=1)
-    count = b.Max(b.ReduceSum(b.cast(counted, logits), keepdims=0), 1)
+    if class_weights is None:
+        count = b.Max(b.ReduceSum(b.cast(counted, logits), keepdims=0), 1)
+    else:
+        weights = b.Where(counted, b.Gather(b.cast(class_weights, logits), indices), 0)
+        picked, count = b.Mul(picked, weights), b.Max(b.ReduceSum(weights, keepdims=0), _LEAST_WEIGHT)
     return b.Div(b.ReduceSum(b.Where(counted, picked, 0), keepdims=0), b.Neg(count))
 
 
@@ -72,7 +78,9 @@ def _shifted(b: GradientBuilder, labels: Value) -> Value:
     return b.Pad(b.slice(labels, [(-1, 1, TO_THE_END, 1)]), [0, 1], np.int64(IGNORED), [-1])
 
 
-def loss_of(b: GradientBuilder, options: TrainingOptions, output: Value, target: Value) -> Value:
+def loss_of(
+    b: GradientBuilder, options: TrainingOptions, output: Value, target: Value, class_weights: Value | None
+) -> Value:
     if options.loss == "mse":
         return mean_squared_error(b, output, target)
     if options.loss == "bce":
@@ -80,4 +88,4 @@ def loss_of(b: GradientBuilder, options: TrainingOptions, output: Value, target:
     logits = _classes_last(b, options, output)
     if options.soft_labels:
         return soft_cross_entropy(b, logits, _classes_last(b, options, target))
-    return cross_entropy(b, logits, _shifted(b, target) if options.shift_labels else target)
+    return cross_entropy(b, logits, _shifted(b, target) if options.shift_labels else target, class_weights)

@@ -20,14 +20,14 @@ from tracefold.weights.datatypes import DataType
 from tracefold.weights.weight import Weight
 
 # A `padding_mask` is left out, as PyTorch's is true where others are false.
-_MASK_NAME = re.compile(r"(?!.*encoder).*(attention|attn|input)_mask(:\d+)?", re.IGNORECASE)
+MASK_NAME = re.compile(r"mask|(?!.*encoder).*(attention|attn|input)_mask(:\d+)?", re.IGNORECASE)
 
 
 def padding_mask(shapes: ShapeAnalysis, target: Value, is_shifted: bool) -> Value | None:
     """Return the input that tells which positions of a target of class indices are padding."""
     inputs = {value.name: value for value in shapes.root.inputs if len(shapes[value].shape or ()) == 2}
     inputs.pop(target.name, None)
-    masks = [name for name in inputs if _MASK_NAME.fullmatch(name) or name == "mask"]
+    masks = list(filter(MASK_NAME.fullmatch, inputs))
     tokens = token_names(name for name, value in inputs.items() if shapes[value].dtype.is_integer())
     if any(name.startswith("decoder_") for name in tokens):
         masks = [name for name in masks if name.startswith("decoder_")]

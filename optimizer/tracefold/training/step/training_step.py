@@ -12,7 +12,6 @@ from tracefold.storage.lazy_proto import LazyProto
 from tracefold.training.records import StepNames
 from tracefold.training.step.logits import OutputKind
 from tracefold.training.step.noise import Noise
-from tracefold.training.target import without_padding
 from tracefold.weights.blocks import Array
 from tracefold.weights.weight import Weight
 
@@ -34,6 +33,7 @@ class StepLayout(Event):
     step_count: str | None  # the state that counts the steps
     logits: str | None  # the further output from which `train` tells a classifier's accuracy
     mask: str | None  # the input that takes padded positions out of the loss
+    class_weights: str | None  # the input that has a weight for each class
     padding_rows: dict[str, int]  # table -> the row that lookups do not train
     frozen_results: list[str]  # the values at which the frozen start of the model can be cut off
 
@@ -49,21 +49,9 @@ class Step(StepLayout):
         [layout] = events_of(StepLayout, records)
         return Step(lazy=lazy, state=state, **vars(layout))
 
-    @property
-    def classes(self) -> int | None:
-        return self.output_shape[self.options.class_axis] if self.output_shape else None
-
-    def labels(self, batch: Mapping[str, Array]) -> Array | None:
-        """Return a batch's target as the loss counts it."""
-        if self.names.target is None:
-            return None
-        if self.mask is None or self.mask not in batch:
-            return batch[self.names.target]
-        return without_padding(batch[self.names.target], batch[self.mask], bool(self.options.shift_labels))
-
     def data_inputs(self) -> list[onnx.ValueInfoProto]:
         """Return the inputs that training data is for."""
-        ours = {*self.state, *self.noise.inputs, self.names.learning_rate}
+        ours = {*self.state, *self.noise.inputs, self.names.learning_rate, self.class_weights}
         return [info for info in self.lazy.proto.graph.input if info.name not in ours]
 
     def arrays(self) -> Iterator[tuple[str, Array]]:

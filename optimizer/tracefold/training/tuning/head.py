@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx.helper import set_model_props
 
 from tracefold.errors import TracefoldError, present, suggest
 from tracefold.events import Changed, Event, Note
@@ -16,6 +17,7 @@ from tracefold.shapes import dims
 from tracefold.shapes.builder import Builder
 from tracefold.shapes.facts import FLOATS, Facts
 from tracefold.shapes.text import facts_text
+from tracefold.training.data.classes import CLASS_NAMES
 from tracefold.training.tuning.layers import behind_final_layer
 from tracefold.training.tuning.pooling import pooled
 from tracefold.verify.comparison import Comparison
@@ -55,6 +57,7 @@ def put_head_on(program: Program, options: TrainingOptions) -> list[Event]:
     logits = _linear(b, _as_rows(b, features), options)
     b.move_into(model.graph)
     logits.rename(OUTPUT)
+    set_model_props(model.header, {e.key: e.value for e in model.header.metadata_props if e.key != CLASS_NAMES})
     sizes = b.shapes.as_declared(b.shape(logits))
     model.graph.set_outputs([model.declare(logits, DataType.FLOAT, sizes)])
     return [*notes, Changed("nodes cut off", remove_dead(model, b.shapes.semantics, model.graph))]
