@@ -412,6 +412,9 @@ for join in ["axis=0", "axis=1, new_axis=1"]:
     spec(f"{ROWS} none = SequenceEmpty() e, l = {node} y = ConcatFromSequence<{join}>(e)", fewer=0, **LOOPED)
 node = loop("float[] t", "r = SequenceAt(rows, i) u = Mul(s, r) t = Sin(u)")
 spec(f"rows = SplitToSequence<keepdims=0>(x) y = {node}", n=3, x=(3, 2), h=(2,), on=True)
+node = loop("float[] t", "r = SequenceAt(rows, i) m = MatMul(r, w) t = Add(s, m)")
+nodes = f"rows = SplitToSequence<keepdims=0, axis=1>(ones, one) n = SequenceLength(rows) h = Sin(v) l = {node}"
+spec(f"{nodes} y = Mul(l, x)", x=(2, 2, 2), v=(2, 2), w=(2, 2), one=1, on=True)
 INNER = """Loop<body = e (int64 j, bool f, float[] v) => (bool g, float[] o) { g = Identity(f) odd = Equal(j, one)
     o = If<then_branch = a () => (float[] p) { p = MatMul(v, w) },
            else_branch = b () => (float[] q) { q = Sin(v) }>(odd)

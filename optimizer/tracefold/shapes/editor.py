@@ -75,23 +75,23 @@ class Editor(Builder):
     def body_input(self, like: Value, drop_first_axis: bool = False) -> Value:
         """Return an input for a Scan's body: a state like `like`, or one of its rows."""
         facts = self.shapes[like]
-        value = self._typed(Value(self.model.fresh_name("item")), like)
+        value = Value(self.model.fresh_name("item"))
         shape = facts.shape
         if drop_first_axis and shape is not None:
             shape = shape[1:]
         self.shapes[value] = facts._replace(shape=shape, values=None)
-        return value
+        return self._typed(value)
 
-    def _typed(self, value: Value, like: Value) -> Value:
-        """Declare the type of a subgraph's input or output. Where it is not known, runtimes infer it."""
-        dtype = self.shapes[like].dtype
-        if dtype == DataType.UNDEFINED:
+    def _typed(self, value: Value) -> Value:
+        """Declare the type and rank of a subgraph's input or output. onnxruntime's Scan needs both, or infers them."""
+        facts = self.shapes[value]
+        if facts.dtype == DataType.UNDEFINED:
             return value
-        return self.model.declare(value, dtype, None)
+        return self.model.declare(value, facts.dtype, None if facts.shape is None else [None] * len(facts.shape))
 
     def body(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
         """Return what was built as a subgraph."""
-        passed = [self._typed(self.Identity(value), value) for value in outputs]
+        passed = [self._typed(self.Identity(value)) for value in outputs]
         graph = Graph(inputs, passed, nodes=[], name="body")
         self.move_into(graph)
         return graph

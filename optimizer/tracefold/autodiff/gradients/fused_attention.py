@@ -54,7 +54,8 @@ def _joined(b: GradientBuilder, value: Value) -> Value:
 
 
 def _after(b: GradientBuilder, past: Value | None, new: Value) -> Value:
-    return new if past is None else b.Concat(past, new, axis=2)
+    """Return new keys or values after the past ones, whose width a model may have left open."""
+    return new if past is None else b.Concat(b.Reshape(past, [0, 0, 0, _last_size(b, new)]), new, axis=2)
 
 
 def _scores(op: Op, b: GradientBuilder, query: Value, key: Value) -> Value:

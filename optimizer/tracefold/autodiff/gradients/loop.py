@@ -8,6 +8,7 @@ from tracefold.autodiff.builder import GradientBuilder
 from tracefold.autodiff.errors import NoGradientError
 from tracefold.autodiff.registry import lowering
 from tracefold.ir.graph import Graph, Value
+from tracefold.ir.model import all_nodes
 from tracefold.ir.query import before_identities, sole_user
 from tracefold.shapes import dims
 from tracefold.shapes.facts import Op, known, normal_axis
@@ -18,6 +19,7 @@ from tracefold.shapes.text import facts_text
 def counted_loop(op: Op, b: GradientBuilder) -> list[Value | None]:
     """Lower a Loop. Its carried tensors become the Scan's states, and the lists that it appends to become outputs."""
     _require_counted(op, b)
+    _look_up_rows(op, b)
     carried = [known(value) for value in op.node.inputs[2:]]
     states = [index for index, value in enumerate(carried) if b.shapes[value].container is None]
     order = [*states, *(index for index in range(len(op.node.outputs)) if index not in states)]
@@ -41,6 +43,14 @@ def _require_counted(op: Op, b: GradientBuilder) -> None:
     conditions = [value for value in (op.get(1), before_identities(body.outputs[0])) if value is not None]
     if op.get(0) is None or any(value is not body.inputs[1] and b.shapes[value].values != (1,) for value in conditions):
         raise NoGradientError("a condition decides when it stops, and only a Loop that counts its trips has one")
+
+
+def _look_up_rows(loop: Op, b: GradientBuilder) -> None:
+    """Make a body read tensors' rows instead of the lists made of them. A list hides the rank, which a Scan needs."""
+    for node in list(all_nodes(loop.attr("body"))):
+        op = b.shapes.op(node)
+        if op is not None and op.type == "SequenceAt" and (row := list_item(op, b)):
+            b.substitute(node, row)
 
 
 def _scan_body(op: Op, inner: GradientBuilder, numbers: Value, states: list[int], order: list[int]) -> Graph:

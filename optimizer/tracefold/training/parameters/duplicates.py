@@ -11,9 +11,9 @@ import numpy as np
 
 from tracefold.errors import present
 from tracefold.ir.attributes import make_attribute
-from tracefold.ir.edit import lift_constant
-from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import Model
+from tracefold.ir.edit import lift_constant, move_initializer
+from tracefold.ir.graph import Graph, Node, Value
+from tracefold.ir.model import Model, all_nodes
 from tracefold.ir.query import before_identities
 from tracefold.passes.ties.insertion import aliases, content_readers
 from tracefold.training.parameters.names import modules_of
@@ -33,8 +33,13 @@ class Duplicates(NamedTuple):
         return [self.original, *self.copies]
 
 
-def find_duplicates(model: Model, constants: Iterable[Value]) -> Iterator[Duplicates]:
-    """Yield the tied embeddings and the layers that were exported twice, among constants and their aliases."""
+def find_duplicates(model: Model, constants: Sequence[Value]) -> Iterator[Duplicates]:
+    """Yield the tied embeddings and the layers that were exported twice, among constants and their aliases.
+
+    Merge each set before asking for the next: a weight that has left its branch may turn out to be a tied one.
+    """
+    for node in [node for node in all_nodes(model.graph) if node.op_id == ("", "If", "")]:
+        yield from _twins(node.subgraphs, set(constants))
     stored = [value for value in constants if value.graph is model.graph and not value.is_graph_input]
     for equal in _equal_weights(stored):
         equal.sort(key=lambda value: (not is_table(value), bool(_FOLDED_NAME.fullmatch(value.name))))
@@ -51,6 +56,8 @@ def merge_duplicates(model: Model, duplicates: Duplicates) -> None:
     """Make the readers of the copies read the original, through a Transpose where they need one."""
     original, stored = duplicates.original, before_identities(duplicates.original)
     lift_constant(model, stored)
+    if stored.graph is not model.graph:
+        move_initializer(model, stored, model.graph)
     if original is not stored:  # Its Identity has to come before the new readers.
         present(original.producer).replace_input(0, stored)
         _put_first(model, present(original.producer))
@@ -71,6 +78,25 @@ def _put_first(model: Model, node: Node) -> None:
     first = next(iter(model.graph))
     if first is not node:
         model.graph.insert_before(first, [node])
+
+
+def _twins(branches: Iterable[Graph], constants: set[Value]) -> Iterator[Duplicates]:
+    """Yield the equal weights that one layer reads in the two branches of an If, as in a merged decoder."""
+    sides = []
+    for branch in branches:
+        read: dict[object, dict[Value, None]] = defaultdict(dict)
+        for node, module in modules_of(all_nodes(branch)).items():
+            for index, value in enumerate(node.inputs):
+                if value is None or value.is_graph_output or node.op_type == "Identity":
+                    continue
+                if (stored := before_identities(value)) in constants and not stored.is_graph_input:
+                    layer = module or re.sub(r"_\d+$", "", value.name)  # A name that is taken gets a number.
+                    read[layer, node.op_type, index, present(stored.weight).sample()][value] = None
+        sides.append(read)
+    for key, found in sides[0].items():
+        pair = [*found, *sides[1][key]]
+        if len(found) == 1 and len(set(pair)) == len(pair) == 2 and _is_equal(*map(before_identities, pair)):
+            yield Duplicates(pair[0], pair[1:])
 
 
 def _equal_weights(stored: Sequence[Value]) -> Iterator[list[Value]]:

@@ -48,13 +48,14 @@ def merge_parameters(program: Program, options: TrainingOptions, ties: TieOption
 def _merge_duplicates(model: Model, plan: TrainingPlan, patterns: Sequence[str]) -> None:
     """Make one parameter of each set of duplicates that has a trained value and a name that matches."""
     trained = dict.fromkeys(plan.parameters)
-    for duplicates in list(find_duplicates(model, float_constants(model, plan.output(model)))):
+    for duplicates in find_duplicates(model, float_constants(model, plan.output(model))):
         stored = [before_identities(value) for value in duplicates.values]
         if any(value in trained for value in stored) and any(
             matches(each.name, patterns) for each in duplicates.values
         ):
             merge_duplicates(model, duplicates)
-            plan.merged.setdefault(stored[0], []).extend(copy.name for copy in duplicates.copies)
+            names = [copy.name for copy in duplicates.copies if copy.graph is model.graph]
+            plan.merged.setdefault(stored[0], []).extend(names)
             trained[stored[0]] = None
     plan.parameters = [value for value in trained if value.use_count]
 

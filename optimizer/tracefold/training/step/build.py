@@ -15,6 +15,7 @@ from tracefold.autodiff.errors import NoGradientError
 from tracefold.autodiff.lower import lower
 from tracefold.errors import TracefoldError, present
 from tracefold.events import Event, Remark
+from tracefold.ir.attributes import attr
 from tracefold.ir.edit import make_input, remove_dead
 from tracefold.ir.graph import Graph, Node, Value
 from tracefold.ir.model import Model, all_nodes
@@ -277,6 +278,7 @@ def _is_smooth(shapes: ShapeAnalysis, graph: Graph, sources: list[Value]) -> boo
     for node in nodes:
         if not varying.isdisjoint(flow.data_inputs(node)):
             rounds = node.op_type in PIECEWISE_CONSTANT or node.op_type in QUANTIZERS or node.op_type == "Mod"
+            rounds |= node.op_type == "MatMulNBits" and attr(node, "accuracy_level", 0) > 1  # its input
             if rounds or any(value.use_count and value not in varying for value in node.outputs):
                 return False
             if not all(_is_smooth(shapes, sub, flow.varying_on_entry(shapes, sub, varying)) for sub in node.subgraphs):

@@ -49,10 +49,11 @@ def check_gradient(step: Step, feed: Mapping[str, Any], label: str) -> GradientC
         vanishing = probe.vanishing(gradients)
         if vanishing:
             cause = "as after a straight-through estimator, whose detach an export leaves out"
-            if any(node.op_type == "If" for node in step.lazy.proto.graph.node):
-                result.notes.append(f"the gradient of {some(vanishing)} is zero in the branches that these inputs take")
-                return result
-            result.notes.append(f"the gradient of {some(vanishing)} is always zero, {cause}. Training cannot fit it")
+            has_branches = any(node.op_type == "If" for node in step.lazy.proto.graph.node)
+            zero = f"always zero, {cause}. Training cannot fit it"
+            if has_branches:
+                zero = "zero in the branches that these inputs take"
+            result.notes.append(f"the gradient of {some(vanishing)} is {zero}")
     return result
 
 

@@ -12,7 +12,7 @@ from tracefold.events import Changed, Event, Note
 from tracefold.ir.attributes import attr
 from tracefold.ir.edit import remove_dead, remove_node, take_over
 from tracefold.ir.graph import Node, Value
-from tracefold.ir.model import Model, all_nodes
+from tracefold.ir.model import Model, all_graphs, all_nodes
 from tracefold.ir.numbering import Numbering
 from tracefold.ir.query import before_identities, matches, require_matches
 from tracefold.ir.semantics import OpSemantics
@@ -76,7 +76,7 @@ def add_adapters(program: Program, options: TrainingOptions, ties: TieOptions) -
 def _merge_duplicates(model: Model, patterns: Sequence[str]) -> set[Value]:
     """Merge the matching duplicate matrices, so that they share factors. Return those of tables, which stay."""
     tables: set[Value] = set()
-    for duplicates in list(find_duplicates(model, _float_matrices(model))):
+    for duplicates in find_duplicates(model, _float_matrices(model)):
         if not any(matches(value.name, patterns) for value in duplicates.values):
             continue
         if is_table(duplicates.original):
@@ -88,8 +88,8 @@ def _merge_duplicates(model: Model, patterns: Sequence[str]) -> set[Value]:
 
 
 def _stored_tensors(model: Model) -> list[Value]:
-    graph = model.graph
-    stored = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
+    stored = [value for graph in all_graphs(model.graph) for value in graph.initializers.values()]
+    stored += [node.outputs[0] for node in all_nodes(model.graph) if node.op_type == "Constant"]
     return [value for value in stored if value.weight and len(value.weight.dims) > 1 and not is_factor(value)]
 
 
