@@ -12,6 +12,7 @@ import pytest
 
 import tracefold
 from model_pairs import layers, scrambled
+from random_graphs import random_graph
 from support import FUNCTION, SAMPLES, floats, layer, parse, save
 from tracefold.fingerprint import matching
 from tracefold.fingerprint.outline import Outline
@@ -147,6 +148,19 @@ def test_an_edit_is_named(text, old, new, verdict, expected):
     assert all(result.render(form) for form in ("text", "json", "markdown", "html"))
 
 
+def test_nodes_that_became_a_constant():
+    computed, stored = model(X + "{ e = Exp(w) y = Mul(x, e) }"), model(X + "{ y = Mul(x, w) }")
+    assert messages(computed, stored) == ["@0_Exp was removed, leaving the constant `w`, at `e`"]
+    assert messages(stored, computed) == ["@0_Exp was added in place of the constant `w`, at `e`"]
+
+
+def test_a_region_is_placed_in_the_module_that_holds_nearly_all_of_it():
+    whole = layers(range(3))
+    for node in whole.graph.node[9:15]:
+        node.name = node.name.replace("layer.1/", "layer.1/attention/")
+    assert tracefold.diff(whole, layers([0, 2])).changes[0]["module"] == "encoder.layer.1"
+
+
 def test_a_node_that_moves_out_of_a_branch():
     moved = BRANCHES.replace("i = Abs(x)", "").replace("{ y = If", "{ i = Abs(x) y = If")
     assert tracefold.diff(model(BRANCHES), model(moved)).verdict == "structure"
@@ -190,6 +204,20 @@ def test_no_random_edit_goes_unlisted(seed):
     assert result.verdict == "structure"
     assert "part_changed" not in [change["code"] for change in result.changes]
     assert "<svg" in result.render("html")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_graphs(seed):
+    (original, _), (edited, _) = random_graph(seed), random_graph(seed)
+    assert tracefold.diff(original, scrambled(original, seed)).verdict == "identical"
+    needed, live = {each.name for each in edited.graph.output}, []
+    for node in reversed(edited.graph.node):
+        if needed.intersection(node.output) and node.op_type != "Constant":
+            needed.update(node.input)
+            live.append(node)
+    random.Random(seed).choice([node for node in live if node.op_type != "Loop"]).op_type = "Unheard"
+    [change] = tracefold.diff(original, scrambled(edited, seed)).changes
+    assert (len(change["nodes"]["before"]), ops_of(change)[1]) == (1, ["Unheard"])
 
 
 def test_the_work_grows_with_the_nodes():

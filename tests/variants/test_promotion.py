@@ -10,7 +10,6 @@ import pytest
 import tracefold
 from support import SAMPLES, entry, floats, layer, parse, product, run, save
 from tracefold.fingerprint.hashing import Fingerprint
-from tracefold.ir.numbering import Numbering
 from tracefold.storage.decode import decode
 from tracefold.storage.reader import read_model
 
@@ -19,7 +18,7 @@ X = {"x": floats(2, 3)}
 
 def structure(model):
     decoded = decode(read_model(model).lazy)
-    return Fingerprint(decoded).outline(Numbering(decoded)).structure
+    return Fingerprint(decoded).outline().structure
 
 
 def relaid(model):

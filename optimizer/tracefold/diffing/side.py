@@ -7,9 +7,7 @@ from functools import cached_property
 
 from tracefold.diffing.records import NodeEntry
 from tracefold.fingerprint.hashing import Fingerprint
-from tracefold.fingerprint.wiring import Wiring
 from tracefold.ir.graph import Value
-from tracefold.ir.numbering import Numbering
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.sketch import Sketch, sketch, weight_text
 from tracefold.shapes.text import format_attribute
@@ -23,16 +21,11 @@ class Side:
     def __init__(self, file: ModelFile) -> None:
         self.model = decode(file.lazy, file.label)
         self.fingerprint = Fingerprint(self.model)
-        self._numbering = Numbering(self.model)
-        self.outline = self.fingerprint.outline(self._numbering)
+        self.outline = self.fingerprint.outline()
 
     @cached_property
     def shapes(self) -> ShapeAnalysis:
         return ShapeAnalysis(self.model).infer_all()
-
-    @cached_property
-    def _operands(self) -> list[dict[str, Value]]:
-        return Wiring(self.model, self.fingerprint.nodes, self.fingerprint.values, self._numbering).operands
 
     def describe(self, index: int) -> NodeEntry:
         node, vertex = self.fingerprint.nodes[index], self.outline.vertices[index]
@@ -52,7 +45,7 @@ class Side:
         """Sketch some nodes, with the ports of the vertices that read them."""
         results = []
         for index, port in ports:
-            vertex = self.outline.vertices[index]
-            if port in self._operands[index]:
-                results.append((self._operands[index][port], vertex.name if vertex.op[:1] == "<" else vertex.op))
+            vertex, operands = self.outline.vertices[index], self.fingerprint.wiring.operands[index]
+            if port in operands:
+                results.append((operands[port], vertex.name if vertex.op[:1] == "<" else vertex.op))
         return sketch([self.fingerprint.nodes[index] for index in reversed(nodes)], results, self.shapes.text)

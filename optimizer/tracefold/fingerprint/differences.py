@@ -14,6 +14,7 @@ from tracefold.fingerprint.outline import FREE, Outline, Vertex
 from tracefold.fingerprint.wiring import module_of_weight
 
 _OLD, _NEW = 0, 1
+_MOST = 0.8  # the share of a region that its module must hold
 _Member = tuple[int, int]  # a side, and a node of it
 
 
@@ -174,7 +175,11 @@ class _Comparison:
         old_labels = [self.old.nodes[index].label for index in removed]
         new_labels = [self.new.nodes[index].label for index in added]
         kind = reasons.NodesReplaced if removed and added else reasons.NodesAdded if added else reasons.NodesRemoved
-        return Finding(kind(old_labels, new_labels, vertices[0].name, **_place(vertices)), removed, added, borders)
+        other = self.old if added else self.new
+        slots = (other.vertices[each.old if added else each.new].constants.get(each.port) for each in borders)
+        constant = next((other.constants[slot].name for slot in slots if slot is not None), "")
+        change = kind(old_labels, new_labels, vertices[0].name, constant, **_place(vertices))
+        return Finding(change, removed, added, borders)
 
 
 def _is_reordered(old: Outline, new: Outline) -> bool:
@@ -216,7 +221,7 @@ def _place(vertices: Sequence[Vertex]) -> dict[str, str]:
     """Return the innermost module that holds most of some vertices, and the graph of the first."""
     paths = [vertex.module.split(".") for vertex in vertices if vertex.module]
     counts = Counter(".".join(path[:length]) for path in paths for length in range(1, len(path) + 1))
-    module = max((name for name, count in counts.items() if 2 * count > len(paths)), key=len, default="")
+    module = max((name for name, count in counts.items() if count >= _MOST * len(paths)), key=len, default="")
     return {"module": module, "scope": vertices[0].scope}
 
 

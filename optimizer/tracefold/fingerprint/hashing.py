@@ -20,7 +20,6 @@ from tracefold.fingerprint.roles import shape_deciders
 from tracefold.fingerprint.wiring import Wiring, op_name
 from tracefold.ir.graph import Attr, Graph, Node, Value
 from tracefold.ir.model import Model
-from tracefold.ir.numbering import Numbering
 from tracefold.ir.order import canonical_order
 from tracefold.shapes.facts import PLAIN
 from tracefold.shapes.text import format_attribute, format_tensor, type_text
@@ -46,7 +45,7 @@ class Fingerprint:
         self._tokens: dict[Value, int | str] = {}  # what stands for each value in place of its name
         self.nodes: list[Node] = []
         self.attributes: list[list[tuple[str, Any]]] = []  # of each node, in a form that JSON can hold
-        self._wiring: list[object] = []  # the ops, and the tokens that they read
+        self._topology: list[object] = []  # the ops, and the tokens that they read
         self._others: list[object] = []  # functions, sparse tensors and training graphs
         self._sparse: list[str] = []
         self._parts: dict[str, object] = {}  # the same, by the words for them
@@ -68,7 +67,7 @@ class Fingerprint:
         for value in graph.inputs:
             self._tokens[value] = len(self._tokens)
             if value.weight is not None:
-                self._wiring.append(["default", self._tokens[value]])
+                self._topology.append(["default", self._tokens[value]])
                 self.values.append(value)
                 self.weights.append(value.weight)
         for node in canonical_order(graph):
@@ -84,8 +83,8 @@ class Fingerprint:
             self.nodes.append(node)
             self.attributes.append(encoded)
             outputs_present = [1 if value.name else 0 for value in node.outputs]
-            self._wiring.append([*node.op_id, inputs, outputs_present])
-        self._wiring.append([len(graph.inputs), [self._token(value) for value in graph.outputs]])
+            self._topology.append([*node.op_id, inputs, outputs_present])
+        self._topology.append([len(graph.inputs), [self._token(value) for value in graph.outputs]])
 
     def _token(self, value: Value) -> int | str:
         if value not in self._tokens:
@@ -160,13 +159,17 @@ class Fingerprint:
         for weight, is_hashed in zip(self.weights, hashes_values, strict=True):
             content = weight.digest() if is_hashed else None
             constants.append([weight.dtype.value, weight.dims, content])
-        return _hash([self._opsets, self._interface, self._wiring, self.attributes, constants, self._others])
+        return _hash([self._opsets, self._interface, self._topology, self.attributes, constants, self._others])
 
     def program_digest(self) -> str:
         """Return a digest of the structure and of every constant."""
         return self._digest([True] * len(self.weights))[:ID_LENGTH]
 
-    def outline(self, numbering: Numbering) -> Outline:
+    @cached_property
+    def wiring(self) -> Wiring:
+        return Wiring(self.model, self.nodes, self.values)
+
+    def outline(self) -> Outline:
         constants = [
             constant_outline(value.name, weight, role)
             for value, weight, role in zip(self.values, self.weights, self.roles, strict=True)
@@ -174,16 +177,16 @@ class Fingerprint:
         nodes = []
         for node, attributes in zip(self.nodes, self.attributes, strict=True):
             texts = {name: _attribute_text(node.attributes[name].value, encoded) for name, encoded in attributes}
-            nodes.append(NodeOutline(numbering.label(node), node.op_type, texts))
+            nodes.append(NodeOutline(self.wiring.numbering.label(node), node.op_type, texts))
         return Outline(
             structure=self._digest([role != outline.FREE for role in self.roles]),
-            topology_hash=_hash(self._wiring),
+            topology_hash=_hash(self._topology),
             io_names_hash=_hash([[side, name] for side, name, _ in self._interface]),
             opsets=self._opsets,
             interface=self._interface,
             constants=constants,
             nodes=nodes,
-            vertices=Wiring(self.model, self.nodes, self.values, numbering).vertices,
+            vertices=self.wiring.vertices,
             parts={part: _hash(content) for part, content in self._parts.items()},
         )
 

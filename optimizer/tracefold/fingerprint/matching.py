@@ -69,6 +69,10 @@ class _Side:
                 groups[key].append(index)
         return groups
 
+    def has_unpaired_neighbour(self, index: int) -> bool:
+        links = (*self.vertices[index].reads.values(), *self.readers[index])
+        return any(link[0] not in self.partners for link in links)
+
     def behind(self, start: int) -> dict[Hashable, tuple[int, int]]:
         """Return the nearest unpaired ancestor of each kind, after its rank in a breadth-first search."""
         found = [start]
@@ -90,7 +94,7 @@ class _Matcher:
         for likeness in (_SAME_VALUES, _SAME_SHAPES, _SAME_OP):
             self._steps += [partial(self._sources, likeness), partial(self._sole_readers, likeness)]
         self._steps += [self._across_a_change, self._twin_readers]
-        self._queues: list[deque[_Pair]] = [deque() for _ in self._steps]  # the pairs that each step has yet to see
+        self._queues: list[deque[_Pair]] = [deque() for _ in self._steps]  # the pairs that wait for each step
 
     def match(self, interface: Iterable[_Pair]) -> dict[int, int]:
         self._add(interface)
@@ -106,18 +110,21 @@ class _Matcher:
         for old, new in pairs:
             if old not in self.old.partners and new not in self.new.partners:
                 self.old.partners[old], self.new.partners[new] = new, old
-                for queue in self._queues:
-                    queue.append((old, new))
+                self._queues[0].append((old, new))
 
     def _spread(self) -> None:
-        """Take the surest step that has a pair left, until none has."""
-        while len(self.old.partners) < min(len(self.old.vertices), len(self.new.vertices)):
-            for step, queue in zip(self._steps, self._queues, strict=True):
-                if queue:
-                    self._add(step(*queue.popleft()))
-                    break
-            else:
-                return
+        """Take the surest step that has a pair left. A pair goes on to the next while it has unpaired neighbours."""
+        step = 0
+        while step < len(self._steps):
+            if not self._queues[step]:
+                step += 1
+                continue
+            old, new = self._queues[step].popleft()
+            if self.old.has_unpaired_neighbour(old) and self.new.has_unpaired_neighbour(new):
+                self._add(self._steps[step](old, new))
+                if step + 1 < len(self._steps):
+                    self._queues[step + 1].append((old, new))
+                step = 0
 
     def _unique(self, old: Iterable[tuple[Hashable, int]], new: Iterable[tuple[Hashable, int]]) -> list[_Pair]:
         ours, theirs = self.old.unpaired(old), self.new.unpaired(new)

@@ -61,6 +61,7 @@ class NodesReplaced(Difference):
     removed: list[str]
     added: list[str]
     name: str  # of the first of them
+    constant: str  # that the other model has in their place, if any
 
     def what(self) -> str:
         verb = "was" if len(self.removed or self.added) == 1 else "were"
@@ -68,6 +69,8 @@ class NodesReplaced(Difference):
             text = f"{_nodes(self.removed)} {verb} replaced by {_nodes(self.added)}"
         else:
             text = f"{_nodes(self.removed or self.added)} {verb} {'added' if self.added else 'removed'}"
+            if self.constant:
+                text += f"{' in place of' if self.added else ', leaving'} the constant `{self.constant}`"
         return text if self.module or not self.name else f"{text}, at `{self.name}`"
 
 

@@ -44,12 +44,13 @@ def _operands(node: Node) -> dict[str, Value]:
 class Wiring:
     """A model's vertices: its nodes in canonical order, then its inputs and outputs, then the rest."""
 
-    def __init__(self, model: Model, nodes: Sequence[Node], constants: Sequence[Value], numbering: Numbering) -> None:
+    def __init__(self, model: Model, nodes: Sequence[Node], constants: Sequence[Value]) -> None:
+        self.numbering = Numbering(model)
         self.vertices: list[Vertex] = []
         self.operands: list[dict[str, Value]] = []  # of each vertex
         self._slots = {value: slot for slot, value in enumerate(constants)}
         self._sources: dict[Value, tuple[int, int]] = {}
-        scopes = _scopes(model, numbering)
+        scopes = _scopes(model, self.numbering)
         for node in nodes:
             self._add_node(node, scopes.get(node.graph, ""))
         for value in model.graph.inputs:

@@ -33,7 +33,7 @@ class Identity:
         model = decode(file.lazy, file.label)
         fingerprint, stored = Fingerprint(model), set(model.graph.initializers.values())
         slots = {value.name: slot for slot, value in enumerate(fingerprint.values) if value in stored}
-        return Identity(fingerprint.outline(Numbering(model)), fingerprint.weights, slots)
+        return Identity(fingerprint.outline(), fingerprint.weights, slots)
 
     def of_sibling(self, file: ModelFile) -> Identity | None:
         """Return, without decoding it, that of a file with other initializers. None if its structure differs."""
