@@ -102,7 +102,9 @@ def test_the_guides_are_short():
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
-        titles = re.findall(r"(?m)^#+ (.*)", read(page.parent / (file or page.name)))
+        target = page.parent / (file or page.name)
+        assert target.is_file()
+        titles = re.findall(r"(?m)^#+ (.*)", read(target)) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
