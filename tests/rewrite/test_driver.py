@@ -3,7 +3,7 @@
 import pytest
 
 import tracefold
-from support import counts, entry, ops, parse, use_rules
+from support import counts, entry, folded, ops, parse, use_rules
 from tracefold.rewrite.driver import apply_rules
 from tracefold.rewrite.record import RuleBugError
 from tracefold.rewrite.rule import GraphRule, RuleSet, rule
@@ -78,3 +78,11 @@ def test_a_bug_in_a_rule_raises_in_tests_and_is_a_note_for_users(monkeypatch, fa
     result = tracefold.optimize(LINEAR, verify=True)
     assert [words in note for note in entry(result)["notes"]] == [True]
     assert ops(result.model) == ops(LINEAR)
+
+
+def test_a_new_value_never_takes_the_name_of_one_that_has_gone():
+    """The verifier would take them for a pair."""
+    text = """(float[2,3] x) => (float[6] y, float[2,1,3,1] z) { const = Identity(x) y = Reshape(const, flat)
+        u = Unsqueeze(x, one) z = Unsqueeze(u, last) }"""
+    result = folded(parse(text, flat=[6], one=[1], last=[3])).model
+    assert [each.name for each in result.graph.initializer] == ["flat", "const_1"]

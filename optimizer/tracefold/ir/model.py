@@ -50,15 +50,19 @@ class Model:
         """Return the graphs that no node owns: the main graph and the bodies of functions."""
         return [self.graph, *(function.graph for function in self.functions.values())]
 
-    def fresh_name(self, stem: str) -> str:
-        """Return `stem`, with a suffix if the model has ever had a value of that name."""
+    def reserve_names(self) -> set[str]:
+        """Return the names that no new value may take. They stay taken when their values go."""
         if self._names is None:
             self._names = {value.name for root in self.roots() for value in all_values(root)}
-        name = stem
-        while name in self._names:
+        return self._names
+
+    def fresh_name(self, stem: str) -> str:
+        """Return `stem`, with a suffix if that name is taken."""
+        name, taken = stem, self.reserve_names()
+        while name in taken:
             self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
             name = f"{stem}_{self._suffixes[stem]}"
-        self._names.add(name)
+        taken.add(name)
         return name
 
     def declare(self, value: Value, dtype: DataType, shape: Sequence[int | str | None] | None) -> Value:

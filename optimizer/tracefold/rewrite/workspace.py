@@ -57,6 +57,7 @@ class ModelRewrite:
 
     def __post_init__(self) -> None:
         self.budget = SizeBudget(self.model, self.settings.max_growth)
+        self.model.reserve_names()  # The verifier pairs values by their names.
 
 
 class Workspace:
