@@ -6,8 +6,8 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from text_models import ROWS, table
 
+from text_models import ROWS, table
 from tracefold import TracefoldError
 from tracefold.options.training import DataOptions
 from tracefold.training.data.tables import read_rows

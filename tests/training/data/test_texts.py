@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from text_models import ROWS, decoder, encoder, ids, log_softmax, table, tokenizer, unmasked_classifier
 
 import tracefold
 from support import run, save
+from text_models import ROWS, decoder, encoder, ids, log_softmax, table, tokenizer, unmasked_classifier
 from tracefold import TracefoldError
 
 HEAD = {"head": "auto", "pool": "mean"}
