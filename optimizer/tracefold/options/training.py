@@ -65,7 +65,7 @@ class TrainingOptions(OptionGroup):
     )
     head_at: str | None = option(None, "Put the head on this inner value.", "VALUE", needs=("head",))
     pool: Pool | None = option(None, "Reduce positions before the head.", needs=("head",))
-    lora: int | None = option(None, "Train only factors beside the matrices.", "RANK", least=1, most=_HIGHEST_RANK)
+    lora: int | None = option(None, "Train only factors beside the weights.", "RANK", least=1, most=_HIGHEST_RANK)
     lora_alpha: float | None = option(
         None, "Scale the factors by X / RANK.", "X", default_text="RANK", is_positive=True, needs=("lora",)
     )

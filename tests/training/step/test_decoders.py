@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tracefold
-from support import assert_same, floats, parse, run, session
+from support import assert_same, floats, parse, run
 
 IDS = np.random.default_rng(0).integers(0, 9, (8, 5))
 WEIGHTS = {"table": (9, 8), "w": (8, 8), "gain": np.ones(8, "f")}
@@ -47,13 +47,20 @@ def test_both_branches_of_a_merged_decoder_get_the_trained_weights(is_shared, op
     assert_same([whole[:, 4:]], [last], 1e-4)
 
 
-def test_fused_attention_over_a_cache_of_an_open_width():
-    text = """(float[N,T,32] x, float[N,1,P,width] k, float[N,1,P,width] v, int32[N] last, int32 total)
-        => (float[N,T,16] y, float[N,1,?,width] keys, float[N,1,?,width] values) { h = MatMul(x, w)
-        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(h, "", "", k, v, last, total) }
-    """
-    model, empty = parse(text, domains=["com.microsoft"], w=floats(32, 32) / 6), floats(2, 1, 0, 8)
-    feed = {"x": floats(2, 3, 32), "k": empty, "v": empty, "last": np.int32([2, 1]), "total": np.array(3, np.int32)}
-    result = tracefold.optimize(model, train=True, optimizer="none", verify=False)
-    [loss] = session(result.step).run(["loss"], feed | result.state | {"target": np.zeros((2, 3, 16), "f")})
-    assert loss == pytest.approx(np.mean(run(model, feed)[0] ** 2), 1e-5)
+def test_a_quantized_decoder_with_fused_ops_and_a_cache_of_an_open_width():
+    """It is laid out as onnxruntime-genai writes them."""
+    text = """(int64[N,T] input_ids, int64[N,S] attention_mask, float[N,1,P,W] past_key, float[N,1,P,W] past_value)
+        => (float[N,T,9] logits, float[N,1,S,W] present_key, float[N,1,S,W] present_value) {
+        n = ReduceSum<keepdims=0>(attention_mask, ones) m = Sub(n, ones) last = Cast<to=6>(m)
+        sizes = Shape(attention_mask) s = Gather(sizes, one) total = Cast<to=6>(s)
+        e = com.microsoft.GatherBlockQuantized<block_size=16>(table, input_ids, scales) h = MatMul(e, w)
+        a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            h, "", "", past_key, past_value, last, total)
+        z = com.microsoft.SkipSimplifiedLayerNormalization(a, e, gain) logits = MatMul(z, head) }"""
+    table = {"table": np.random.default_rng(0).integers(0, 256, (9, 8), np.uint8), "scales": np.full((9, 1), 0.1, "f")}
+    model = parse(text, domains=["com.microsoft"], one=1, ones=[1], w=(16, 32), gain=(16,), head=(16, 9), **table)
+    step = tracefold.optimize(model, train=True, lora=2, shift_labels=True, verify=True)
+    assert step.report["models"][0]["verification"].endswith("the expected loss and gradient")
+    result = tracefold.train(model, {"input_ids": IDS}, lora=2, epochs=3)
+    assert result.report["verification"].endswith("the expected loss and gradient")
+    assert result.report["losses"][-1] < result.report["losses"][0]

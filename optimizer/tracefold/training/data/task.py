@@ -25,7 +25,7 @@ from tracefold.training.parameters.output import chosen_output
 from tracefold.training.step.padding import MASK_NAME, padding_mask
 from tracefold.training.step.training_step import Step
 from tracefold.training.target import counted_labels, target_facts, token_names
-from tracefold.verify.probes.clues import table_sizes
+from tracefold.verify.probes.clues import cache_widths, table_sizes
 from tracefold.weights.blocks import Array
 
 _PAST = re.compile(r"past(_key|_value|[._]\d|$).*")
@@ -44,6 +44,7 @@ class Task:
     output_shape: tuple[int | None, ...] | None
     mask: str | None  # the input that takes padded positions out of the loss
     tables: Mapping[str, int]  # the number of rows of the table that an input indexes
+    widths: Mapping[str, int]  # the last size of a past, where its attention tells
 
     @staticmethod
     def of(shapes: ShapeAnalysis, model: ModelFile, options: TrainingOptions) -> Task:
@@ -61,7 +62,8 @@ class Task:
         shape = declared if facts.shape is None else facts.shape
         static = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
         target_name, mask_name = (None if value is None else value.name for value in (target, mask))
-        return Task(model, options, inputs, target_name, output.name, static, mask_name, table_sizes(shapes))
+        widths = {past.name: width for past, width in cache_widths(shapes).items()}
+        return Task(model, options, inputs, target_name, output.name, static, mask_name, table_sizes(shapes), widths)
 
     def of_step(self, step: Step) -> Task:
         """Return the task with the names and shapes of its training step."""
@@ -121,6 +123,7 @@ class Task:
             batch_size = (self.required[str(self.tokens)].shape or [None])[0]
             axis = shape.index(batch_size) if isinstance(batch_size, str) and batch_size in shape else 0
             sizes = [size if isinstance(size, int) else 0 for size in shape]
+            sizes[-1] = sizes[-1] or self.widths.get(name, 0)
             return np.zeros([*sizes[:axis], len(tokens), *sizes[axis + 1 :]])
         if name == "use_cache_branch":
             return np.zeros([1] * len(shape))

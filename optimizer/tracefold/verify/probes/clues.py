@@ -17,7 +17,7 @@ from tracefold.shapes import dims
 from tracefold.shapes.analysis import ShapeAnalysis
 from tracefold.shapes.demands import DEMANDS, equal_sizes
 from tracefold.shapes.dims import Dim
-from tracefold.shapes.facts import PLAIN, Op, UnknownError
+from tracefold.shapes.facts import PLAIN, Op, UnknownError, known
 from tracefold.verify.probes.polynomials import uncapped
 from tracefold.weights.weight import Weight
 
@@ -41,8 +41,21 @@ def table_sizes(shapes: ShapeAnalysis) -> dict[str, int]:
     return sizes
 
 
+def cache_widths(shapes: ShapeAnalysis) -> dict[Value, int]:
+    """Return the head size that each past of a GroupQueryAttention must have. onnxruntime-genai leaves it open."""
+    widths: dict[Value, int] = {}
+    for node in all_nodes(shapes.root):
+        if node.op_type == "GroupQueryAttention" and node.outputs and (heads := attr(node, "num_heads")):
+            width = (shapes[node.outputs[0]].shape or [None])[-1]
+            if isinstance(width, int):
+                widths |= {past: width // heads for past in node.inputs[3:5] if past and shapes[past].shape}
+    return widths
+
+
 def _table_rows(shapes: ShapeAnalysis, node: Node) -> int | None:
-    if node.op_type != "Gather" or len(node.inputs) != 2 or node.inputs[0] is None or attr(node, "axis"):
+    if node.op_type not in ("Gather", "GatherBlockQuantized") or len(node.inputs) < 2 or node.inputs[0] is None:
+        return None
+    if attr(node, "axis") or attr(node, "gather_axis"):
         return None
     shape = shapes[node.inputs[0]].shape
     return shape[0] if shape and isinstance(shape[0], int) and shape[0] else None
@@ -75,6 +88,9 @@ class Clues:
         self.table_lengths: set[int] = set()  # of all tables; one may hold positions
         self.demanded: dict[SizePair, None] = {}  # sizes that must be equal for a node to run
         self.likely: dict[SizePair, None] = {}  # sizes that meet, and are equal unless one is 1 or is cut to fit
+        for past, width in cache_widths(shapes).items():
+            if not isinstance(size := known(shapes[past].shape)[-1], int):
+                self.demanded[size, width] = None
         sizes: dict[Dim, None] = {}
         for node in all_nodes(shapes.root):
             self._read_node(node)
@@ -105,9 +121,9 @@ class Clues:
         if len(items) == 1 and isinstance(items[0], dims.Sym):
             self.size_thresholds[int(number)] = None
         for name in _inputs_behind(value, _KEEP_THRESHOLDS):
-            known = self.thresholds.setdefault(name, [])
-            if number not in known and len(known) < _MOST_THRESHOLDS:
-                known.append(number)
+            found = self.thresholds.setdefault(name, [])
+            if number not in found and len(found) < _MOST_THRESHOLDS:
+                found.append(number)
 
     def _read_node(self, node: Node) -> None:
         if node.op_type == "DictVectorizer" and node.inputs and node.inputs[0] is not None:
