@@ -1,4 +1,4 @@
-"""The recipes of the training page, each beside the same recipe in PyTorch from the same first weights.
+"""The recipes of the training page: what they reach, how they agree with PyTorch, and their time beside Trainer.
 
 Usage: recipes.py CORPUS
 """
@@ -10,144 +10,127 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime as ort
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModel, AutoModelForCausalLM
+from huggingface_hub import hf_hub_download
 
-import tracefold
-from measure import TRACEFOLD, table
+from measure import TRACEFOLD, median, table, usage
 
-SAMPLES = Path(__file__).resolve().parent.parent / "sample_models"
-Batch = dict[str, Any]
-functional = torch.nn.functional
+HERE = Path(__file__).resolve().parent
+SAMPLES = HERE.parent / "sample_models"
+MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+HEAD = ["--head", "auto", "--pool", "mean"]
+LORA = ["--lora", "8"]
+ROUNDS = 3
 
 
-def tracefold_run(*words: object) -> None:
-    subprocess.run([*TRACEFOLD, *map(str, words), "-q"], check=True)
+def output_of(*words: object) -> str:
+    return subprocess.run([*TRACEFOLD, *map(str, words), "-q"], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def train(model: Path, data: str, flags: str, output: str = "tuned") -> dict[str, Any]:
-    tracefold_run(
-        "train", model, "--data", f"{data}.npz", "-o", f"{output}.onnx", "--optimizer", "adam", *flags.split()
-    )
-    report: dict[str, Any] = json.loads(Path(f"{output}.report.json").read_text())
-    return report
+def tokenizer(model: str | None) -> list[str]:
+    return [] if model is None else ["--tokenizer", hf_hub_download(model, "tokenizer.json")]
 
 
-def first_weights(model: Path, **options: Any) -> dict[str, Any]:
-    state = tracefold.optimize(model, train=True, verify=False, **options).state
-    return {name: torch.nn.Parameter(torch.from_numpy(array)) for name, array in state.items()}
+def recipe(title: str, model: Path, data: str, words: str | None, *flags: object) -> list[object]:
+    """Train on `data` with no flags about the optimizer, and evaluate on its held-out file."""
+    held_out = f"{Path(data).stem}.test{Path(data).suffix}"
+    output_of("train", model, "--data", data, *tokenizer(words), "-o", "tuned.onnx", *flags)
+    report = json.loads(Path("tuned.report.json").read_text())
+
+    def figures(file: object) -> Any:
+        return json.loads(output_of("evaluate", file, "--data", held_out, *tokenizer(words), "--json"))
+
+    tuned = figures("tuned.onnx")
+    if "accuracy" in tuned:
+        result = f"{tuned['accuracy']:.1%} (guessing: {max(map(sum, tuned['confusion'])) / tuned['examples']:.0%})"
+    else:
+        result = f"loss {figures(model)['loss']:.2f} to {tuned['loss']:.2f}"
+    return [title, f"{report['examples']:,}", f"{report['picked']['lr']:g}", f"{report['steps']:,}", result]
 
 
-def row(
-    title: str, report: dict[str, Any], data: str, parameters: Iterable[Any], lr: float, loss_of: Callable[[Batch], Any]
-) -> list[object]:
-    """Train in PyTorch on the batches that tracefold took."""
-    arrays = {name: torch.from_numpy(array) for name, array in np.load(f"{data}.npz").items()}
-    optimizer, losses, size = torch.optim.Adam(parameters, lr), [], report["batch_size"]
-    epochs = [each for each in report["epochs"] if each["epoch"]]
-    for epoch in range(len(epochs)):
-        order = np.random.default_rng([0, epoch]).permutation(report["examples"])
-        for start in range(0, len(order), size):
+def recipes(corpus: Path) -> Iterator[list[object]]:
+    cnn, gpt2 = SAMPLES / "five_classes.onnx", corpus / "distilgpt2.onnx"
+    yield recipe("Digits, CNN", cnn, "digits", None, "--head", "auto")
+    yield recipe("Digits, CNN, `--batch-size 32`", cnn, "digits", None, "--head", "auto", "--batch-size", 32)
+    for title, name, flags in [
+        ("MiniLM", "minilm", []),
+        ("MiniLM, `--lora 8`", "minilm", LORA),
+        ("MiniLM int8, `--lora 8`", "minilm_int8", LORA),
+        ("MiniLM int8, the head alone", "minilm_int8", ["--trainable", "head.*"]),
+    ]:
+        yield recipe(f"Four topics, {title}", corpus / f"{name}.onnx", "sentences.csv", MINILM, *HEAD, *flags)
+    for title, data in (("A dozen sentences", "dozen.txt"), ("A chapter", "debugger.txt")):
+        yield recipe(f"{title}, DistilGPT2", gpt2, data, GPT2)
+        yield recipe(f"{title}, DistilGPT2, `--lora 8`", gpt2, data, GPT2, *LORA)
+
+
+def beside_trainer(model: Path, lora: list[str]) -> list[object]:
+    """Time both commands from the CSV file to the saved model, in turns."""
+    ours = [*TRACEFOLD, "train", model, "--data", "sentences.csv", *tokenizer(MINILM), *HEAD, *lora, "-o", "t.onnx"]
+    runs = []
+    for _ in range(ROUNDS):
+        first = usage(ours)
+        picked = json.dumps(json.loads(Path("t.report.json").read_text())["picked"])
+        peer = [sys.executable, HERE / "trainer_peer.py", "sentences.csv", "peer", picked, *lora[1:]]
+        runs.append((first, usage(peer)))
+    tracefold, trainer = map(median, zip(*runs, strict=True))
+    assert tracefold.succeeded and trainer.succeeded
+    cells = [f"{each.seconds:.1f} s, {each.mebibytes:,.0f} MiB" for each in (tracefold, trainer)]
+    return ["`--lora 8`" if lora else "All weights", *cells, f"{tracefold.seconds / trainer.seconds:.2f}"]
+
+
+def difference_from_pytorch(model: Path) -> float:
+    """Return the largest difference in any step's loss, from the same first weights and on the same batches."""
+    import numpy as np
+    import torch
+    import transformers
+
+    import tracefold
+    from tracefold.training.data.batching import Lengths, plan_batches
+    from trainer_peer import LEAST_TIMESCALE, Classifier, read_examples
+
+    report = tracefold.train(model, "sentences.csv", tokenizer=tokenizer(MINILM)[1], head=4, pool="mean").report
+    head = tracefold.optimize(model, train=True, verify=False, head=4, pool="mean", trainable="head.*").state
+    peer, words, picked = Classifier(4), transformers.AutoTokenizer.from_pretrained(MINILM), report["picked"]
+    peer.head.load_state_dict({name.removeprefix("head."): torch.tensor(array) for name, array in head.items()})
+    examples, collate = read_examples("sentences.csv", words), transformers.DataCollatorWithPadding(words)
+    lengths = Lengths(np.array([len(example["input_ids"]) for example in examples]), may_pad=True)
+    optimizer, losses = torch.optim.AdamW(peer.parameters(), picked["lr"]), []
+    schedule = transformers.get_inverse_sqrt_schedule(optimizer, picked["warmup"], LEAST_TIMESCALE)
+    for epoch in range(picked["epochs"]):
+        for rows in plan_batches(len(examples), 32, lengths, np.random.default_rng([0, epoch])):
             optimizer.zero_grad()
-            loss = loss_of({name: array[order[start : start + size]] for name, array in arrays.items()})
+            loss = peer(**collate([examples[row] for row in rows]))["loss"]
             loss.backward()
+            torch.nn.utils.clip_grad_norm_(peer.parameters(), picked["clip_norm"])
             optimizer.step()
+            schedule.step()
             losses.append(loss.item())
-    first, last = epochs[0], epochs[-1]
-    accuracy = "" if last["validation_accuracy"] is None else f"{last['validation_accuracy']:.1%}"
-    difference = np.abs(np.subtract(losses, report["losses"])).max()
-    return [title, len(losses), f"{first['loss']:.3f} to {last['loss']:.3f}", accuracy, f"{difference:.0e}"]
+    return float(np.abs(np.subtract(losses, report["losses"])).max())
 
 
-def digits() -> list[object]:
-    model = SAMPLES / "five_classes.onnx"
-    report = train(model, "digits", "--validation digits.test.npz --head 10 --batch-size 32 --epochs 10")
-    w = first_weights(model, head=10)
-
-    def loss_of(batch: Batch) -> Any:
-        x = batch["image"]
-        for layer in ("conv1", "conv2"):
-            x = functional.conv2d(x, w[f"{layer}.weight"], w[f"{layer}.bias"], padding=1).relu()
-        logits = functional.linear(functional.max_pool2d(x, 2).flatten(1), w["head.weight"], w["head.bias"])
-        return functional.cross_entropy(logits, batch["target"])
-
-    return row("CNN, `--head 10`", report, "digits", w.values(), 1e-3, loss_of)
+def write_data() -> None:
+    for name in ("digits", "sentences", "texts"):
+        subprocess.run([sys.executable, SAMPLES / "recipe_data.py", name], check=True)
+    chapter = Path("debugger.txt").read_text(encoding="utf-8").replace(". ", ".\n").splitlines()
+    sentences = [text for text in chapter if 40 < len(text) < 200]
+    for name, part in (("dozen.txt", sentences[:12]), ("dozen.test.txt", sentences[12:])):
+        Path(name).write_text("\n".join(part), encoding="utf-8")
 
 
-def sentence_loss(states: Any, batch: Batch, w: dict[str, Any]) -> Any:
-    mask = batch["attention_mask"][..., None]
-    logits = functional.linear((states * mask).sum(1) / mask.sum(1), w["head.weight"], w["head.bias"])
-    return functional.cross_entropy(logits, batch["target"])
-
-
-def sentences(corpus: Path) -> Iterator[list[object]]:
-    flags = "--validation sentences.test.npz --head 4 --pool mean"
-    report = train(corpus / "minilm.onnx", "sentences", f"{flags} --lr 1e-4 --epochs 2")
-    w = first_weights(corpus / "minilm.onnx", head=4, pool="mean", trainable="head.*")
-    encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
-
-    def loss_of(batch: Batch) -> Any:
-        inputs = {name: array for name, array in batch.items() if name != "target"}
-        return sentence_loss(encoder(**inputs).last_hidden_state, batch, w)
-
-    yield row(
-        "MiniLM, `--head 4 --pool mean`", report, "sentences", [*encoder.parameters(), *w.values()], 1e-4, loss_of
-    )
-    yield quantized_sentences(corpus / "minilm_int8.onnx", flags)
-
-
-def quantized_sentences(model: Path, flags: str) -> list[object]:
-    """PyTorch cannot run the quantized layers, so it trains its head on what onnxruntime gives for them."""
-    report = train(model, "sentences", f"{flags} --trainable head.* --lr 0.01 --epochs 10")
-    w, arrays = first_weights(model, head=4, pool="mean", trainable="head.*"), dict(np.load("sentences.npz"))
-    session, inputs = ort.InferenceSession(model), [name for name in arrays if name != "target"]
-    batches = (
-        {name: arrays[name][start : start + 32] for name in inputs} for start in range(0, report["examples"], 32)
-    )
-    np.savez("states.npz", states=np.concatenate([session.run(None, batch)[0] for batch in batches]), **arrays)
-    title = "MiniLM int8, the head alone"
-    return row(title, report, "states", w.values(), 0.01, lambda batch: sentence_loss(batch["states"], batch, w))
-
-
-def texts(corpus: Path) -> list[object]:
-    model, flags = corpus / "distilgpt2.onnx", "--lora 8 --shift-labels --batch-size 4"
-    report, _ = (train(model, topic, flags, topic) for topic in ("debugger", "string-methods"))
-    tracefold_run("optimize", "debugger.onnx", "string-methods.onnx", "--base", model, "-o", "served")
-    served = json.loads(Path("served/report.json").read_text())
-    size = Path("served", served["models"][0]["feeds"]).stat().st_size
-    print(f"DistilGPT2 twice, with --base: {served['compiles']['after']} program, feeds of {size / 1e6:.1f} MB")
-    w = first_weights(model, lora=8, shift_labels=True)
-    config = LoraConfig(r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
-    tuned: Any = get_peft_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), config).eval()
-    for name, module in tuned.base_model.model.named_modules():
-        if hasattr(module, "lora_A"):
-            [stem] = [n[:-7] for n in w if n.endswith(f"{name}.weight.lora_a")]
-            module.lora_A.default.weight.data.copy_(w[f"{stem}.lora_a"].T)
-
-    def loss_of(batch: Batch) -> Any:
-        return tuned(input_ids=batch["input_ids"], labels=batch["target"]).loss
-
-    trained = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
-    return row("DistilGPT2, `--lora 8 --shift-labels`", report, "debugger", trained, 1e-3, loss_of)
-
-
-def recipes_table(corpus: Path) -> None:
-    corpus, home = corpus.resolve(), Path.cwd()
+def main(corpus: Path) -> None:
+    minilm, home = corpus / "minilm.onnx", Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("digits", "sentences", "texts"):
-            subprocess.run([sys.executable, SAMPLES / "recipe_data.py", name], check=True)
-        rows = [digits(), *sentences(corpus), texts(corpus)]
+        write_data()
+        table(["Recipe", "Examples", "Step size", "Steps", "Held out"], recipes(corpus))
+        table(["MiniLM", "tracefold", "Trainer", "Ratio"], (beside_trainer(minilm, lora) for lora in ([], LORA)))
+        print(f"\nLargest difference from PyTorch's loss: {difference_from_pytorch(minilm):.0e}")
         os.chdir(home)
-    table(["Recipe", "Steps", "Loss, first to last epoch", "Accuracy", "Largest difference from PyTorch"], rows)
 
 
 if __name__ == "__main__":
-    recipes_table(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).resolve())

@@ -13,10 +13,17 @@ import re
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 SENTENCE_TOPICS = ("debugger", "formatstrings", "string-methods", "exceptions")
 TEXT_TOPICS = ("debugger", "string-methods")
 _MOST_SENTENCES, _HELD_OUT = 100, 5
+
+
+def split(stem: str, examples: list[Any]) -> dict[str, list[Any]]:
+    """Return the examples to train on and those to test on, by the stem of their file."""
+    kept = [example for index, example in enumerate(examples) if index % _HELD_OUT]
+    return {stem: kept, f"{stem}.test": examples[::_HELD_OUT]}
 
 
 def digits() -> None:
@@ -38,17 +45,17 @@ def sentences_of(topic: str) -> list[str]:
 def sentences() -> None:
     """Write `sentences.csv` and `sentences.test.csv`. A sentence's label is the topic that it stands in."""
     rows = [(text, topic) for topic in SENTENCE_TOPICS for text in sentences_of(topic)[:_MOST_SENTENCES]]
-    kept = [row for index, row in enumerate(rows) if index % _HELD_OUT]
-    for name, part in (("sentences.csv", kept), ("sentences.test.csv", rows[::_HELD_OUT])):
-        with Path(name).open("w", encoding="utf-8", newline="") as file:
+    for stem, part in split("sentences", rows).items():
+        with Path(f"{stem}.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([("text", "label"), *part])
 
 
 def texts() -> None:
-    """Write two chapters, `debugger.txt` and `string-methods.txt`, with a paragraph on each line."""
+    """Write two chapters as `TOPIC.txt` and `TOPIC.test.txt`, with a paragraph on each line."""
     for topic in TEXT_TOPICS:
-        paragraphs = (" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n"))
-        Path(f"{topic}.txt").write_text("\n".join(paragraphs), encoding="utf-8")
+        paragraphs = [" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n")]
+        for stem, part in split(topic, paragraphs).items():
+            Path(f"{stem}.txt").write_text("\n".join(part), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -47,9 +47,16 @@ def test_a_resumed_run_takes_the_recipe_from_its_checkpoint(monkeypatch):
 
     options = {"batch_size": 4, "accumulate": 2, "validation": 0.2, "class_weights": "balanced"}
     unbroken = tracefold.train(net(), DATA, **options)
+    assert unbroken.report["picked"]["schedule"] == "linear"
     tracefold.train(net(), DATA, checkpoint="c.npz", on_step=stop, **options)
     monkeypatch.delattr("tracefold.training.recipe.pick")
     assert tracefold.train(net(), DATA, checkpoint="c.npz", resume=True, **options).model == unbroken.model
+
+
+def test_a_run_with_its_own_epochs_can_be_extended():
+    tracefold.train(net(), DATA, batch_size=8, epochs=1, checkpoint="c.npz")
+    extended = tracefold.train(net(), DATA, batch_size=8, epochs=20, checkpoint="c.npz", resume=True)
+    assert extended.model == tracefold.train(net(), DATA, batch_size=8, epochs=20).model
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,8 @@ def test_columns_by_flag():
         ("t.csv", "text,sentence,label\na,b,c\n", "Name one with --text-column"),
         ("t.csv", "text,label,label\na,b,c\n", "Name one with --label-column"),
         ("t.csv", "text,label\n", "has no examples"),
+        ("t.csv", "", "has no examples"),
+        ("t.jsonl", '\n{"label": 1}', "line 2: has no column called 'text'"),
         ("t.jsonl", '{"text": "a"}\n{"text": \n', "line 2: is not JSON"),
         ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: 'label' is empty"),
         ("t.jsonl", '{"text": ["a"]}\n', "line 1: 'text' is a list"),

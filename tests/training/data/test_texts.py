@@ -109,9 +109,17 @@ def test_a_number_is_predicted_by_a_head_of_one():
         train(encoder(), data, **HEAD)
 
 
-def test_labels_that_differ_only_in_case_get_a_warning():
-    report = train(encoder(), table("t.csv", [*ROWS, ("good", "Yes")]), epochs=1, **HEAD).report
-    assert report["notes"] == ["'yes' and 'Yes' (t.csv, line 26) are two classes. If they are one, spell them alike"]
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        (["yes", "no", "Yes"], "'yes' and 'Yes' (t.csv, line 4) are two classes"),
+        (["0", "1", "n/a"], "'n/a' (t.csv, line 4) is a class of its own, though the others are numbers"),
+        (["yes", "no"] * 30 + ["yse"], "'yse' (t.csv, line 62) is a class of its own, though it stands only once"),
+    ],
+)
+def test_a_label_that_looks_like_a_slip_gets_a_warning(labels, warning):
+    [note] = train(encoder(), table("t.csv", [("good", label) for label in labels]), epochs=1, **HEAD).report["notes"]
+    assert warning in note
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}])

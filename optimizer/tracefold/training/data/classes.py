@@ -18,6 +18,7 @@ from tracefold.storage.reader import ModelFile
 from tracefold.weights.blocks import Array
 
 CLASS_NAMES = "id2label"  # in a model's metadata
+_LEAST_USUAL_CLASS = 20  # Where classes are smaller on average, one of a single example is no surprise.
 
 
 class ClassesInSortedOrder(Note):
@@ -30,6 +31,13 @@ class SimilarLabels(Note):
     second: str
     place: str
     template = "{first!r} and {second!r} ({place}) are two classes. If they are one, spell them alike"
+
+
+class OddLabel(Note):
+    label: str
+    place: str
+    reason: str
+    template = "the label {label!r} ({place}) is a class of its own, though {reason}. If it is a slip, correct it"
 
 
 class Labels:
@@ -51,6 +59,9 @@ class Labels:
             text = text.lower()
         self.places.setdefault(text, place)
         self._of_examples.append(self._codes.setdefault(text, len(self._codes)))
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.places, np.bincount(self._of_examples).tolist(), strict=True))
 
     def targets(self, names: Sequence[str], classes: float | None) -> Array:
         """Return each example's index among `names` or, without names, its number.
@@ -95,9 +106,8 @@ def count_classes(labels: Labels) -> int:
     """Return the number of classes, for `--head auto`."""
     for text, place in labels.places.items():
         if all(map(_is_number, labels.places)) and not _is_integer(text):
-            raise TracefoldError(
-                f"the label {text} is no class", file=place, hint="To predict a number, pass --head 1."
-            )
+            hint = "To predict a number, pass --head 1."
+            raise TracefoldError(f"the label {text} is no class", file=place, hint=hint)
         if len(labels.places) == 1:
             raise TracefoldError(f"every label is {text!r}", file=place, hint="Give examples of two classes or more.")
         if not _is_number(text):
@@ -125,13 +135,18 @@ def class_names(labels: Labels, stored: Sequence[str], classes: int | None, is_n
     return sorted(found)
 
 
-def similar_labels(labels: Labels) -> Iterator[Note]:
-    """Yield a warning for each class that differs from another only in letter case, width or a final period."""
+def doubtful_labels(labels: Labels) -> Iterator[Note]:
+    """Yield a warning for each class that looks like a slip, such as `Yes` beside `yes`, or `n/a` among numbers."""
     seen: dict[str, str] = {}
+    counts, words = labels.counts(), [text for text in labels.places if not _is_number(text)]
     for text, place in labels.places.items():
         first = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
         if first != text:
             yield SimilarLabels(first, text, place)
+        elif words == [text] and len(counts) > 2:
+            yield OddLabel(text, place, "the others are numbers")
+        elif counts[text] == 1 and len(labels) >= _LEAST_USUAL_CLASS * len(counts):
+            yield OddLabel(text, place, "it stands only once")
 
 
 def stored_names(model: ModelFile) -> list[str]:

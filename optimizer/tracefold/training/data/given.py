@@ -132,7 +132,7 @@ class GivenData:
         stored, count = classes.stored_names(source), 2 if options.loss == "bce" else task.classes
         self.names = classes.class_names(labels, stored, count, is_new=bool(options.head))
         if self.names and self.names != stored:
-            self.notes += classes.similar_labels(labels)
+            self.notes += classes.doubtful_labels(labels)
             self.notes += [] if options.head else [classes.ClassesInSortedOrder(self.names)]
 
     def metadata(self) -> dict[str, str]:

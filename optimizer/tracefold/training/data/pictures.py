@@ -50,10 +50,8 @@ class Pictures:
         self.preprocessor = None if options.preprocessor is None else Preprocessor.load(options.preprocessor)
 
     def _list(self, folder: Path) -> None:
-        hint, before = (
-            f"Put the pictures of each class in a folder of its name, as in {folder}/cat/1.jpg.",
-            len(self.files),
-        )
+        hint = f"Put the pictures of each class in a folder of its name, as in {folder}/cat/1.jpg."
+        before = len(self.files)
         for path in _files_in(folder):
             name, *below = path.relative_to(folder).parts
             if path.suffix.lower() not in _SUFFIXES:

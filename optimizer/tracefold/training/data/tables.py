@@ -48,7 +48,7 @@ def read_rows(path: Path, options: DataOptions, reads_labels: bool) -> Iterator[
             if all(value is None or not str(value).strip() for value in cells.values()):
                 continue
             if columns is None or (columns[1] is None and reads_labels):
-                columns = _columns(list(cells), options, path, reads_labels)
+                columns = _columns(list(cells), options, place, reads_labels)
             text, label = columns
             yield Row(place, _cell(cells, text, place), label and _cell(cells, label, place))
     except OSError as error:
@@ -67,7 +67,7 @@ def _wanted(options: DataOptions) -> tuple[Sequence[str], Sequence[str]]:
     return _TEXT_COLUMNS if text is None else [_key(text)], _LABEL_COLUMNS if label is None else [_key(label)]
 
 
-def _columns(names: Sequence[str], options: DataOptions, path: Path, reads_labels: bool) -> tuple[str, str | None]:
+def _columns(names: Sequence[str], options: DataOptions, path: object, reads_labels: bool) -> tuple[str, str | None]:
     def find(wanted: Sequence[str], flag: str, is_needed: bool) -> str | None:
         found = [name for name in names if _key(name) in wanted]
         if len(found) > 1:
@@ -126,7 +126,8 @@ def _read_csv(path: Path, options: DataOptions) -> Iterator[Cells]:
     reader, place = _split(islice(_lines(path), above, None), separator, strict=True), f"{path}, line {above + 1}"
     hint = 'Put quotes around a cell that has a separator or a quote in it, and double each quote inside: "a ""b""".'
     try:
-        header: list[str] = next(reader, [])
+        if (header := next(reader, None)) is None:
+            return
         named = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
         _columns(header, options, path, reads_labels=True)  # A name that stands twice would be lost below.
         while True:
