@@ -196,7 +196,8 @@ def training_findings(report: TrainReport, every_epoch: bool = False) -> Iterato
     for table, row in report.padding_rows.items():
         yield Line(f"Row {row} of {table} is zero, so lookups do not train it, unless you pass --learn-padding")
     steps = report.steps - report.resumed_at
-    yield Line(f"Trained {len(report.parameters):,} parameters for {steps:,} steps in {report.seconds:.1f} s")
+    parameters = counted(len(report.parameters), "parameter")
+    yield Line(f"Trained {parameters} for {counted(steps, 'step')} in {report.seconds:.1f} s")
     yield Line(f"Sessions created: {report.sessions:,} (step sizes: {report.compiles.before:,})", "bold")
     if report.verified == "passed":
         yield Line(f"Verified {report.verification}", "green")

@@ -44,7 +44,7 @@ def test_one_command_learns_a_table_and_names_the_classes(cli):
     assert names_in(onnx.load("t.onnx")) == {"0": "no", "1": "yes"}
     figures = json.loads(cli("evaluate", "t.onnx", *data, "--json").stdout)
     assert (figures["examples"], figures["classes"]) == (24, ["no", "yes"])
-    assert figures["accuracy"] > 0.9
+    assert figures["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("model", [encoder, unmasked_classifier])

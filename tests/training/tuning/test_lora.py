@@ -23,6 +23,7 @@ def net(second="y = MatMul(h, w2)", **constants):
 def test_the_factors_are_merged_into_the_model_as_it_came(alpha):
     result = tracefold.train(net(), DATA, lora_alpha=alpha, validation=DATA, **SETTINGS)
     assert sorted(result.report["parameters"]) == ["w1.lora_a", "w1.lora_b", "w2.lora_a", "w2.lora_b"]
+    assert [entry["module"] for entry in result.report["modules"]] == ["block.query", "w2"]
     assert (ops(result.model), result.report["notes"]) == (ops(net()), [])
     before, after = weights(net()), weights(result.model)
     assert [np.linalg.matrix_rank(after[name] - before[name], 1e-5) for name in ("w1", "w2")] == [2, 2]

@@ -111,6 +111,9 @@ def _name_constants(plan: TrainingPlan, constants: list[Value]) -> None:
         all_names = [*alias_names(value), name, *plan.merged.get(value, ()), *paths.of(value, name)]
         plan.names[value] = list(dict.fromkeys(all_names))
         plan.modules[value] = paths.module(value, name)
+    by_name = {value.name: module for value, module in plan.modules.items()}
+    for factor in filter(is_factor, constants):
+        plan.modules[factor] = by_name.get(factor.name.rpartition(".")[0], plan.modules[factor])
 
 
 def release_parameters(program: Program) -> list[Event]:
