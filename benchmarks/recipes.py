@@ -90,7 +90,7 @@ def difference_from_pytorch(model: Path) -> float:
 
     import tracefold
     from tracefold.training.data.batching import Lengths, plan_batches
-    from trainer_peer import LEAST_TIMESCALE, Classifier, read_examples
+    from trainer_peer import Classifier, read_examples
 
     report = tracefold.train(model, "sentences.csv", tokenizer=tokenizer(MINILM)[1], head=4, pool="mean").report
     head = tracefold.optimize(model, train=True, verify=False, head=4, pool="mean", trainable="head.*").state
@@ -99,7 +99,7 @@ def difference_from_pytorch(model: Path) -> float:
     examples, collate = read_examples("sentences.csv", words), transformers.DataCollatorWithPadding(words)
     lengths = Lengths(np.array([len(example["input_ids"]) for example in examples]), may_pad=True)
     optimizer, losses = torch.optim.AdamW(peer.parameters(), picked["lr"]), []
-    schedule = transformers.get_inverse_sqrt_schedule(optimizer, picked["warmup"], LEAST_TIMESCALE)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, picked["warmup"], report["steps"])
     for epoch in range(picked["epochs"]):
         for rows in plan_batches(len(examples), 32, lengths, np.random.default_rng([0, epoch])):
             optimizer.zero_grad()

@@ -17,7 +17,6 @@ import torch
 import transformers
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-LEAST_TIMESCALE = 50
 
 
 class Classifier(torch.nn.Module):  # type: ignore[misc]
@@ -57,8 +56,7 @@ def main(data: str, output: str, picked: str, rank: str | None = None) -> None:
         train_sampling_strategy="group_by_length",
         num_train_epochs=recipe["epochs"],
         learning_rate=recipe["lr"],
-        lr_scheduler_type="inverse_sqrt",
-        lr_scheduler_kwargs={"timescale": max(recipe["warmup"], LEAST_TIMESCALE)},
+        lr_scheduler_type=recipe["schedule"],
         warmup_steps=recipe["warmup"],
         max_grad_norm=recipe["clip_norm"],
         weight_decay=0.01,
