@@ -30,7 +30,7 @@ class Stepper:
 
     def compile(self, step: LazyProto, fetched: Sequence[str], providers: Sequence[str], threads: int | None) -> None:
         """Create the session and bind the arrays. `fetched` are the outputs that `run` can return."""
-        self._session, self._bindings = None, []  # Free the old session before the new one takes its memory.
+        self.release()  # before the new session takes its memory
         self._session = create_session(step, self._label, providers, alone=len(self._sides) > 1, threads=threads)
         self._fetched = fetched
         self.sessions += 1
@@ -43,6 +43,10 @@ class Stepper:
             for name, array in side.outputs.items():
                 binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(array))
             self._bindings.append(binding)
+
+    def release(self) -> None:
+        """Free the session, whose arena keeps the activations of the largest batch."""
+        self._session, self._bindings = None, []
 
     def run(self, side: int, feed: Mapping[str, Array], wanted: int) -> list[Array]:
         """Return the first few of the fetched outputs."""

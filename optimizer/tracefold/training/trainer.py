@@ -52,6 +52,7 @@ class Trainer(ExitStack):
             outputs = step.names.outputs
             self._sides = [Side(a, {outputs[name]: b[name] for name in outputs}) for a, b in (copies, copies[::-1])]
         self._stepper = Stepper(self._sides, self._label)
+        self.callback(self._stepper.release)
         self._program, self._fetched, self._other_sessions = step.lazy, [step.names.loss], 0
 
     def _balanced_weights(self) -> Array:

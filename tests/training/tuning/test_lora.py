@@ -1,3 +1,4 @@
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,8 @@ import pytest
 
 import tracefold
 from support import assert_same, floats, ops, parse, run, save, session, weights
+from tracefold.api import training_run
+from tracefold.runtime import stepper
 
 DATA = {"x": floats(32, 32), "target": floats(32, 32, seed=1) / 4}
 SETTINGS = {"lora": 2, "optimizer": "adam", "lr": 0.02, "epochs": 5, "batch_size": 16}
@@ -31,6 +34,24 @@ def test_the_factors_are_merged_into_the_model_as_it_came(alpha):
     loss = np.mean((run(result.model, {"x": DATA["x"]})[0] - DATA["target"]) ** 2)
     assert loss == pytest.approx(result.report["epochs"][-1]["validation_loss"], 1e-4)
     assert loss < 0.8 * result.report["losses"][0]
+
+
+def test_the_session_of_the_step_is_freed_before_the_merge_is_checked(monkeypatch):
+    sessions, alive = [], []
+    create, merge = stepper.create_session, training_run.merged_if_same
+
+    def recorded(*args, **keywords):
+        sessions.append(weakref.ref(made := create(*args, **keywords)))
+        return made
+
+    def watched(*args):
+        alive.extend(each() is not None for each in sessions)
+        return merge(*args)
+
+    monkeypatch.setattr(stepper, "create_session", recorded)
+    monkeypatch.setattr(training_run, "merged_if_same", watched)
+    tracefold.train(net(), DATA, **SETTINGS)
+    assert alive == [False]
 
 
 def test_two_fine_tunes_share_one_program(cli, report):
