@@ -40,7 +40,8 @@ def measure(old: Weight, new: Weight) -> ValueChange | None:
             if not math.isfinite(sum(squares)):
                 finite = np.isfinite(before), np.isfinite(after)
                 not_finite += [np.count_nonzero(~each) for each in finite]
-                before, after = (np.where(finite[0] & finite[1], each, np.float64(0)) for each in (before, after))
+                both = finite[0] & finite[1]
+                before, after = (np.where(both, each, 0).astype(np.float64) for each in (before, after))
                 difference = np.nan_to_num(after - before)
                 squares = _square(difference), _square(before)
             largest = max(largest, float(difference.max()), -float(difference.min()))
