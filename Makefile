@@ -30,7 +30,8 @@ test-exports: $(BENCH)/installed
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -c "import re, tomllib; \
-		wanted = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
+		project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+		wanted = project['dependencies'] + project['optional-dependencies']['data']; \
 		print(*(re.sub(r'>=([^,]*).*', r'==\1', entry) for entry in wanted), sep='\n')" > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[test]'
 	$(LOWEST)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
