@@ -32,7 +32,7 @@ class OnnxRuntime(Backend):
         return f"onnxruntime {ort.__version__} {ort.get_build_info()}" if self._providers == _CPU else None
 
     def compile(self, model: ModelFile) -> _Session:
-        return _Session(create_session(model.lazy, model.label, self._providers))
+        return _Session(create_session(model.lazy, model.label, self._providers, memory_pattern=True))
 
     def save(self, model: ModelFile, folder: Path) -> None:
         options = session_options()

@@ -69,10 +69,20 @@ def session_options(alone: bool = False, threads: int | None = None) -> Any:
 
 
 def create_session(
-    lazy: LazyProto, label: str, providers: Sequence[str], alone: bool = False, threads: int | None = None
+    lazy: LazyProto,
+    label: str,
+    providers: Sequence[str],
+    alone: bool = False,
+    threads: int | None = None,
+    memory_pattern: bool = False,
 ) -> Any:
-    """Return a session of a model."""
+    """Return a session of a model.
+
+    With `memory_pattern`, onnxruntime takes one block for all values once it has seen the inputs' shapes. The blocks of
+    the first run stay too, which nearly doubles the memory of a training step and does not make it faster.
+    """
     options = session_options(alone, threads)
+    options.enable_mem_pattern = memory_pattern
 
     def create(model: str | bytes) -> Any:
         return ort.InferenceSession(model, options, providers=list(providers), enable_fallback=False)

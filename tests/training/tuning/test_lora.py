@@ -36,12 +36,13 @@ def test_the_factors_are_merged_into_the_model_as_it_came(alpha):
     assert loss < 0.8 * result.report["losses"][0]
 
 
-def test_the_session_of_the_step_is_freed_before_the_merge_is_checked(monkeypatch):
+def test_the_session_of_the_step_has_no_memory_pattern_and_is_freed_before_the_merge_is_checked(monkeypatch):
     sessions, alive = [], []
     create, merge = stepper.create_session, training_run.merged_if_same
 
     def recorded(*args, **keywords):
         sessions.append(weakref.ref(made := create(*args, **keywords)))
+        assert not made.get_session_options().enable_mem_pattern
         return made
 
     def watched(*args):
