@@ -53,7 +53,7 @@ def rows(corpus: Path, folder: Path) -> Iterator[list[object]]:
     }
     cnn = Path(__file__).parent.parent / "sample_models" / "five_classes.onnx"
     for count in (3, 30):
-        shards = ["--data", folder / str(count), "--batch-size", 500]
+        shards = ["--data", folder / str(count), "--batch-size", 500, "--epochs", 1]
         runs[f"A CNN's head, {count} shards of 5 MB"] = [*TRACEFOLD, "train", cnn, *shards, *common, 10]
     for title, command in runs.items():
         used = usage(command)
