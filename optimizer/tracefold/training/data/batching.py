@@ -17,6 +17,9 @@ class Lengths(NamedTuple):
     values: Array
     may_pad: bool
 
+    def take(self, rows: Array) -> Lengths:
+        return Lengths(self.values[rows], self.may_pad)
+
 
 def shuffled(count: int, rng: np.random.Generator | None) -> Array:
     return np.arange(count) if rng is None or count == 1 else rng.permutation(count)

@@ -104,14 +104,13 @@ def _number(text: str, classes: float | None, place: str) -> float:
 
 def count_classes(labels: Labels) -> int:
     """Return the number of classes, for `--head auto`."""
+    are_numbers = all(map(_is_number, labels.places))
     for text, place in labels.places.items():
-        if all(map(_is_number, labels.places)) and not _is_integer(text):
+        if are_numbers and not _is_integer(text):
             hint = "To predict a number, pass --head 1."
             raise TracefoldError(f"the label {text} is no class", file=place, hint=hint)
         if len(labels.places) == 1:
             raise TracefoldError(f"every label is {text!r}", file=place, hint="Give examples of two classes or more.")
-        if not _is_number(text):
-            break
     return len(labels.places)
 
 

@@ -74,7 +74,7 @@ class Subset:
 
     @property
     def lengths(self) -> Lengths | None:
-        return self.whole.lengths and self.whole.lengths._replace(values=self.whole.lengths.values[self.rows])
+        return self.whole.lengths and self.whole.lengths.take(self.rows)
 
     def take(self, rows: Array) -> dict[str, Array]:
         return self.whole.take(self.rows[rows])
@@ -144,7 +144,7 @@ class Shards:
         count, lengths = self._counts[index], self._lengths[index]
         if self._chosen is not None:
             rows = self._chosen[index]
-            count, lengths = len(rows), lengths and lengths._replace(values=lengths.values[rows])
+            count, lengths = len(rows), lengths and lengths.take(rows)
         return [rows for rows in plan_batches(count, size, lengths, rng) if len(rows) == size or not self._drops_last]
 
     def batch_count(self, size: int) -> int:
