@@ -184,7 +184,8 @@ def test_a_change_that_nobody_has_reviewed_is_refused(monkeypatch):
 def test_every_op_can_go_up_through_every_change():
     schemas = [each for each in onnx.defs.get_all_schemas_with_history() if not each.domain]
     changes = {(each.name, each.since_version) for each in schemas if onnx.defs.has(each.name, each.since_version - 1)}
-    assert {change for change in (*EXTENSIONS, *UPGRADES) if change[1] <= onnx.defs.onnx_opset_version()} <= changes
+    not_installed = range(onnx.defs.onnx_opset_version() + 1, NEWEST_REVIEWED[""] + 1)  # with an older onnx
+    assert {change for change in (*EXTENSIONS, *UPGRADES) if change[1] not in not_installed} <= changes
     missing = {change for change in changes - {*EXTENSIONS, *UPGRADES} if 7 < change[1] <= NEWEST_REVIEWED[""]}
     assert missing == {("GroupNormalization", 21)}  # It is spelled out.
 
